@@ -1,0 +1,25 @@
+"""Advantages from the rewards of groups of samples."""
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from spmd_rl.config import AdvantageConfig
+
+_STD_FLOOR = 1e-6
+_ROUNDING = 1e-12  # rewards this close, relative to their size, are one number summed in different orders
+
+
+def group_advantages(rewards: ArrayLike, config: AdvantageConfig) -> NDArray[np.float64]:
+    """Advantages for `rewards` [groups, samples]. A missing reward (NaN) gets 0 and moves no other."""
+    return np.stack([_one_group(group, config) for group in np.asarray(rewards, np.float64)])
+
+
+def _one_group(rewards: NDArray[np.float64], config: AdvantageConfig) -> NDArray[np.float64]:
+    advantages, present = np.zeros_like(rewards), ~np.isnan(rewards)
+    known = rewards[present]
+    if len(known) < 2 or np.ptp(known) <= _ROUNDING * np.abs(known).max():
+        return advantages
+    baseline = known.mean() if config.baseline == "mean" else (known.sum() - known) / (len(known) - 1)
+    scale = known.std(ddof=1) + _STD_FLOOR if config.scale == "std" else 1.0
+    advantages[present] = (known - baseline) / scale
+    return advantages

@@ -1,0 +1,19 @@
+"""Built-in tasks, whose rows are generated."""
+
+from typing import Any
+
+
+def addition(validation: bool) -> list[dict[str, Any]]:
+    """Sums of two numbers from 1 to 12. A quarter of the pairs is held out, in both orders."""
+    pairs = [(a, b) for a in range(1, 13) for b in range(1, 13)]
+    return [
+        {
+            "prompt": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": f"What is {a} plus {b}?"}],
+            "answer": str(a + b),
+        }
+        for a, b in pairs
+        if ((min(a, b) + 2 * max(a, b)) % 4 == 1) == validation
+    ]
+
+
+TASKS = {"addition": addition}

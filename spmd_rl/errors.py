@@ -1,0 +1,9 @@
+"""Failures whose message says all there is to say, so they are shown without our own traceback."""
+
+
+class UsageError(Exception):
+    """Bad options or input. The message names the cause, and the flag or row to change."""
+
+
+class RunError(Exception):
+    """A run that has started cannot go on. The message says why."""

@@ -1,0 +1,9 @@
+"""The in-process vLLM engine. Nothing outside this package imports vLLM."""
+
+from spmd_rl.compat import vllm_settings
+
+vllm_settings.apply()
+
+from spmd_rl.generator.engine import Generator  # noqa: E402
+
+__all__ = ["Generator"]

@@ -1,0 +1,35 @@
+"""Building blocks that are plain torch on a CPU and fused on a GPU."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def fused[**P, R](function: Callable[P, R]) -> Callable[P, R]:
+    """Compile `function` when its first argument is on a GPU.
+
+    The first dimension of every tensor but a parameter counts tokens. It alone is left symbolic,
+    so that another length costs no new compilation and the other sizes stay constants in the kernels.
+    """
+    compiled = functools.cache(lambda: torch.compile(function, fullgraph=True))
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        tensors = [arg for arg in args if isinstance(arg, Tensor) and not isinstance(arg, torch.nn.Parameter)]
+        if not tensors[0].is_cuda or len(tensors[0]) < 2:  # the compiler treats a length of 1 as a new program
+            return function(*args, **kwargs)
+        for tensor in tensors:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return compiled()(*args, **kwargs)
+
+    return call
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right` for an fp32 `total`, without rounding the product to the factors' type."""
+    if total.is_cuda and left.dtype != total.dtype:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total.addmm_(left.to(total.dtype), right.to(total.dtype))

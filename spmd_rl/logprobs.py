@@ -1,0 +1,179 @@
+"""Logprobs and entropy straight from hidden states, a chunk of tokens at a time.
+
+The [tokens, vocabulary] logits never exist whole: the forward pass keeps a few numbers per token, and the
+backward pass projects each chunk again. Under tensor parallelism a rank holds a slice of the vocabulary,
+and the ranks exchange only those per-token numbers.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from spmd_rl.batch import Sampling
+from spmd_rl.kernels import add_product, fused
+
+_EXCLUDED = -1e30  # not -inf, which would make 0 * log(0) a NaN
+
+
+@dataclass(frozen=True)
+class Head:
+    """This rank's rows of the output projection."""
+
+    weight: Tensor  # [rows, hidden]
+    vocab_size: int  # of the whole model; rows past it are padding
+    chunk_tokens: int
+    group: dist.ProcessGroup | None = None  # the ranks that hold the other rows
+    grad_buffer: Tensor | None = None  # fp32; if given, the weight's gradient is added here and not returned
+
+    @property
+    def first_id(self) -> int:
+        return 0 if self.group is None else self.group.rank() * len(self.weight)
+
+    def logits(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        for start in range(0, len(hidden), self.chunk_tokens):
+            chunk = slice(start, start + self.chunk_tokens)
+            logits = hidden[chunk] @ self.weight.T
+            logits[:, max(self.vocab_size - self.first_id, 0) :].fill_(_EXCLUDED)
+            yield chunk, logits
+
+    def reduced(self, values: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
+        if self.group is not None and self.group.size() > 1:
+            dist.all_reduce(values, op, self.group)
+        return values
+
+
+def token_logprobs(hidden: Tensor, head: Head, ids: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """The fp32 logprobs of `ids` [tokens, k] and the entropy [tokens], given `hidden` [tokens, hidden].
+
+    Collective over the head's group. Column 0 of `ids` is the token that was sampled. It always counts
+    as kept by top-k and top-p, since the generator's cut may have fallen a rounding error away from ours.
+    """
+    return _TokenLogprobs.apply(hidden, head.weight, head, ids, sampling)
+
+
+class _TokenLogprobs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, _: Tensor, head: Head, ids: Tensor, sampling: Sampling) -> Any:
+        columns, scale = ids - head.first_id, 1 / sampling.temperature
+        sampled = columns[:, 0].contiguous()
+        floor, peak, mass, moment = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(4))
+        picked = hidden.new_empty(ids.shape, dtype=torch.float32)
+        for chunk, logits in head.logits(hidden):
+            floor[chunk] = cut = _lowest_kept(logits, head, sampling)
+            peak[chunk], mass[chunk], moment[chunk] = _statistics(logits, cut, sampled[chunk].clone(), scale)
+            index, here = _within(columns[chunk], logits)
+            picked[chunk] = logits.gather(1, index).float() * scale * here
+
+        # Move every rank's sums to the common peak before adding them up.
+        top = head.reduced(peak.clone(), dist.ReduceOp.MAX)
+        shift = peak - top
+        mass, moment = head.reduced(torch.stack([mass, moment + mass * shift]) * shift.exp())
+        normalizer, entropy = top + mass.log(), mass.log() - moment / mass
+        ctx.head, ctx.scale = head, scale
+        ctx.save_for_backward(hidden, columns, floor, normalizer, entropy)
+        return head.reduced(picked) - normalizer[:, None], entropy
+
+    @staticmethod
+    def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor) -> Any:  # type: ignore[override]
+        hidden, columns, floor, normalizer, entropy = ctx.saved_tensors
+        head: Head = ctx.head
+        d_hidden = torch.empty_like(hidden)
+        d_weight = torch.zeros_like(head.weight, dtype=torch.float32) if head.grad_buffer is None else head.grad_buffer
+        per_token = floor, columns[:, 0], normalizer, entropy, d_logprobs[:, 0], d_logprobs.sum(1), d_entropy
+        for chunk, logits in head.logits(hidden):
+            # Copies, because the compiler guards on a view's offset and on its base.
+            d_logits = _gradient(logits, *(values[chunk].detach().clone() for values in per_token), ctx.scale)
+            if columns.shape[1] > 1:
+                index, here = _within(columns[chunk, 1:], logits)
+                d_logits.scatter_add_(1, index, (d_logprobs[chunk, 1:] * ctx.scale * here).to(d_logits.dtype))
+            torch.mm(d_logits, head.weight, out=d_hidden[chunk])
+            add_product(d_weight, d_logits.T, hidden[chunk])
+            del logits, d_logits  # or they would live beside the next chunk's
+        if head.grad_buffer is not None:  # a zero still tells the weight's hooks that its gradient is ready
+            d_weight = head.weight.new_zeros(()).expand_as(head.weight)
+        return head.reduced(d_hidden), d_weight.to(head.weight.dtype), None, None, None
+
+
+def _within(columns: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Indices that are safe to use on `logits`, and whether each really lies on this rank."""
+    index = columns.clamp(0, logits.shape[1] - 1)
+    return index, index == columns
+
+
+def _scaled(logits: Tensor, floor: Tensor, sampled: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    is_sampled = torch.arange(logits.shape[1], device=logits.device) == sampled[:, None]
+    logits = logits.float()
+    return torch.where((logits < floor[:, None]) & ~is_sampled, _EXCLUDED, logits * scale), is_sampled
+
+
+@fused
+def _statistics(logits: Tensor, floor: Tensor, sampled: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+    scaled, _ = _scaled(logits, floor, sampled, scale)
+    peak = scaled.amax(1)
+    shifted = scaled - peak[:, None]
+    weights = shifted.exp()
+    return peak, weights.sum(1), (weights * shifted).sum(1)
+
+
+@fused
+def _gradient(
+    logits: Tensor,
+    floor: Tensor,
+    sampled: Tensor,
+    normalizer: Tensor,
+    entropy: Tensor,
+    d_sampled: Tensor,
+    d_all: Tensor,
+    d_entropy: Tensor,
+    scale: float,
+) -> Tensor:
+    scaled, is_sampled = _scaled(logits, floor, sampled, scale)
+    logprobs = scaled - normalizer[:, None]
+    pull = d_all[:, None] + d_entropy[:, None] * (logprobs + entropy[:, None])
+    return ((is_sampled * d_sampled[:, None] - logprobs.exp() * pull) * scale).to(logits.dtype)
+
+
+def _lowest_kept(logits: Tensor, head: Head, sampling: Sampling) -> Tensor:
+    """For each token, the smallest logit that top-k and then top-p keep."""
+    floor = torch.full((len(logits),), _EXCLUDED / 2, device=logits.device)
+    if 0 < sampling.top_k < head.vocab_size:
+        floor = _highest_cut(lambda cut: head.reduced(_count_from(logits, cut)) >= sampling.top_k, logits)
+    if sampling.top_p < 1:
+        peak = head.reduced(logits.amax(1).float(), dist.ReduceOp.MAX)
+
+        def mass(cut: Tensor) -> Tensor:
+            return head.reduced(_mass_from(logits, cut, peak, 1 / sampling.temperature))
+
+        needed = sampling.top_p * mass(floor)
+        floor = _highest_cut(lambda cut: mass(cut) >= needed, logits)
+    return floor
+
+
+@fused
+def _count_from(logits: Tensor, cut: Tensor) -> Tensor:
+    return (logits.float() >= cut[:, None]).sum(1)
+
+
+@fused
+def _mass_from(logits: Tensor, cut: Tensor, peak: Tensor, scale: float) -> Tensor:
+    logits = logits.float()
+    return torch.where(logits >= cut[:, None], ((logits - peak[:, None]) * scale).exp(), 0).sum(1)
+
+
+def _highest_cut(keeps_enough: Callable[[Tensor], Tensor], logits: Tensor) -> Tensor:
+    """The highest cut in each row that still keeps enough, found bit by bit among the values of the logits' type.
+
+    It is exact, and unlike a sort it needs neither the other ranks' logits nor a copy of ours.
+    """
+
+    def as_float(rank: Tensor) -> Tensor:  # the fp32 number with this rank among all 2**32 of them
+        return torch.where(rank >= 2**31, rank - 2**31, -1 - rank).int().view(torch.float32).clone()
+
+    rank = torch.zeros(len(logits), dtype=torch.int64, device=logits.device)
+    for bit in range(31, 15 if logits.dtype == torch.bfloat16 else -1, -1):  # bf16 is the upper half of fp32
+        rank += keeps_enough(as_float(rank + 2**bit)) * 2**bit
+    return as_float(rank)

@@ -1,0 +1,1 @@
+"""Measuring a run, and writing down what was measured."""

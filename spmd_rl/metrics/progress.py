@@ -1,0 +1,19 @@
+"""The one line that a step shows on the terminal."""
+
+from spmd_rl.batch import Metrics
+
+_COLUMNS = {
+    "reward/mean": "reward {:.3f}",
+    "loss": "loss {:+.4f}",
+    "kl": "kl {:.4f}",
+    "grad_norm": "grad {:6.3f}",
+    "completion/length": "length {:5.1f}",
+    "mismatch/mult_prob_error": "mismatch {:.4f}",
+    "time/step": "{:5.1f}s",
+    "val/reward": "val reward {:.3f}",
+}
+
+
+def progress_line(step: int, steps: int, metrics: Metrics) -> str:
+    columns = [form.format(metrics[name]) for name, form in _COLUMNS.items() if name in metrics]
+    return "  ".join([f"step {step:{len(str(steps))}}/{steps}", *columns])

@@ -1,0 +1,113 @@
+"""Cuts a batch into packed micro-batches, in which sequences with the same prompt share one copy of it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from spmd_rl.batch import Batch, Ints, joined
+from spmd_rl.config import TrainConfig
+from spmd_rl.packing import pack, pack_for_ranks
+
+
+@dataclass(frozen=True, eq=False)
+class MicroBatch:
+    """One row of tokens with no padding. It consists of segments: shared prefixes, and sequences' own tails."""
+
+    tokens: Ints  # [tokens]
+    positions: Ints  # [tokens] each token's position in its sequence
+    query_bounds: Ints  # [segments + 1] where the segments start
+    key_rows: Ints  # [keys] for one segment after another, the tokens that it sees: its prefix, then itself
+    key_bounds: Ints  # [segments + 1] where each segment's part of `key_rows` starts
+    predictors: Ints  # [trained] the token whose output predicts each trained token
+    targets: Ints  # [trained] the trained tokens' ids
+    token_index: Ints  # [trained] their flat indices in the batch
+    sequences: Ints  # [sequences] the batch's sequences that are here
+    owner: Ints  # [trained] each trained token's index into `sequences`
+
+
+@dataclass(frozen=True)
+class _Bundle:
+    """Sequences that share their first `prefix` tokens and stay in one micro-batch."""
+
+    prefix: int
+    members: list[int]
+    size: int
+
+
+def micro_batches(
+    batch: Batch, sequences: Iterable[int], config: TrainConfig, budget: int, rank: int = 0, ranks: int = 1
+) -> list[MicroBatch]:
+    """This data-parallel rank's part of the given sequences. All ranks get equally many micro-batches."""
+    bundles = _bundles(batch, sequences, config.share_prompts, budget, ranks)
+    bins = pack_for_ranks([bundle.size for bundle in bundles], budget, ranks, config.packing)[rank]
+    return [_laid_out(batch, [bundles[i] for i in contents]) if contents else filler() for contents in bins]
+
+
+def filler() -> MicroBatch:
+    """For a rank that must take part in a pass but has no sequence: two tokens, neither of them trained."""
+    both, bounds, none = np.arange(2), np.array([0, 2]), joined([])
+    return MicroBatch(np.zeros(2, np.int64), both, bounds, both, bounds, none, none, none, none, none)
+
+
+def _bundles(batch: Batch, sequences: Iterable[int], share: bool, budget: int, ranks: int) -> list[_Bundle]:
+    groups: dict[tuple[int, bytes | int], dict[int, int]] = {}
+    for index in sequences:
+        sequence = batch.sequences[index]
+        trained = np.flatnonzero(sequence.trained)
+        if not len(trained):
+            continue
+        # The token before the first trained one predicts it, so it stays in the tail.
+        # The last trained token predicts nothing, so the model never sees it.
+        prefix = int(trained[0]) - 1 if share else 0
+        key = sequence.tokens[:prefix].tobytes() if prefix else index
+        groups.setdefault((prefix, key), {})[index] = int(trained[-1]) - prefix
+
+    total = sum(prefix + sum(tails.values()) for (prefix, _), tails in groups.items())
+    bundles = []
+    for (prefix, _), tails in groups.items():
+        # A group is cut where it exceeds the budget, or would leave other ranks idle.
+        room = min(budget - prefix, -(-(total - prefix) // ranks))
+        members, sizes = list(tails), list(tails.values())
+        for contents in pack(sizes, max(room, 0), "ffd"):
+            size = prefix + sum(sizes[i] for i in contents)
+            bundles.append(_Bundle(prefix if len(contents) > 1 else 0, [members[i] for i in contents], size))
+    return bundles
+
+
+def _laid_out(batch: Batch, bundles: list[_Bundle]) -> MicroBatch:
+    tokens, positions, key_rows, predictors, targets = [], [], [], [], []
+    bounds = [0]
+
+    def add_segment(ids: Ints, start: int, end: int, prefix_rows: Ints) -> Ints:
+        rows = np.arange(bounds[-1], bounds[-1] + end - start)
+        tokens.append(ids[start:end])
+        positions.append(np.arange(start, end))
+        key_rows.append(joined([prefix_rows, rows]))
+        bounds.append(bounds[-1] + len(rows))
+        return rows
+
+    for bundle in bundles:
+        prefix_rows = joined([])
+        if bundle.prefix:
+            prefix_rows = add_segment(batch.sequences[bundle.members[0]].tokens, 0, bundle.prefix, prefix_rows)
+        for index in bundle.members:
+            sequence = batch.sequences[index]
+            trained = np.flatnonzero(sequence.trained)
+            rows = add_segment(sequence.tokens, bundle.prefix, trained[-1], prefix_rows)
+            predictors.append(rows[trained - 1 - bundle.prefix])
+            targets.append(sequence.tokens[trained])
+
+    sequences = np.array([index for bundle in bundles for index in bundle.members])
+    return MicroBatch(
+        tokens=joined(tokens),
+        positions=joined(positions),
+        query_bounds=np.array(bounds),
+        key_rows=joined(key_rows),
+        key_bounds=np.cumsum([0, *map(len, key_rows)]),
+        predictors=joined(predictors),
+        targets=joined(targets),
+        token_index=batch.token_indices(sequences),
+        sequences=sequences,
+        owner=np.repeat(np.arange(len(sequences)), [len(part) for part in targets]),
+    )

@@ -1,0 +1,158 @@
+"""A Hugging Face checkpoint: its files, and whether we can train it. Nothing here builds a model."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig, PreTrainedConfig
+
+from spmd_rl.config import ModelConfig
+from spmd_rl.errors import UsageError
+
+_ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_WEIGHT_FILES = {"model.safetensors": "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}
+_VOCAB_MULTIPLE = 64  # vLLM's padding, which the trainer must copy in order to share the embeddings
+
+
+def local_folder(name: str, flag: str, patterns: list[str] = _SMALL_FILES) -> Path:
+    """`name` if it is a folder, or else the Hub's cache of that repository, with the matching files in it."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists() or name.startswith((".", "/", "~")):
+        raise UsageError(f"{flag}: {name} is not a folder")
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:  # the Hub client raises its own, its HTTP library's and the system's
+        raise UsageError(f"{flag}: {name} is not a folder, and the Hub did not supply it: {error}") from None
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """A checkpoint of a supported architecture."""
+
+    options: ModelConfig
+    folder: Path
+    config: PreTrainedConfig
+
+    @classmethod
+    def find(cls, options: ModelConfig, tp: int = 1) -> Self:
+        """Read the configuration, and refuse what we would compute wrongly. Weights are fetched on first use."""
+        folder = local_folder(options.name, "--model.name")
+        try:
+            model_type = json.loads((folder / "config.json").read_bytes()).get("model_type")
+            if model_type not in _ARCHITECTURES:
+                raise ValueError(f"its model type is {model_type!r}; supported are {', '.join(_ARCHITECTURES)}")
+            config = AutoConfig.from_pretrained(folder)
+        except Exception as error:
+            raise UsageError(f"--model.name: cannot use the config.json of {options.name}: {error}") from None
+        config.architectures = config.architectures or [_ARCHITECTURES[model_type]]
+        model = cls(options, folder, config)
+        if features := list(model._unsupported()):
+            raise UsageError(f"--model.name: {options.name} has what is not supported: {'; '.join(features)}")
+        model._check_split(tp)
+        return model
+
+    @property
+    def dtype(self) -> torch.dtype:
+        choice = self.options.dtype
+        return torch.bfloat16 if choice == "bf16" or (choice == "auto" and torch.cuda.is_available()) else torch.float32
+
+    @property
+    def head_dim(self) -> int:
+        return getattr(self.config, "head_dim", None) or self.config.hidden_size // self.config.num_attention_heads
+
+    @property
+    def rope(self) -> dict[str, Any]:
+        return self.config.rope_parameters
+
+    @property
+    def padded_vocab_size(self) -> int:
+        return -(-self.config.vocab_size // _VOCAB_MULTIPLE) * _VOCAB_MULTIPLE
+
+    @property
+    def context_length(self) -> int:
+        if self.rope["rope_type"] == "yarn":
+            return int(self.rope["original_max_position_embeddings"] * self.rope["factor"])
+        return self.config.max_position_embeddings
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        """The files that hold the weights, downloaded if need be; none for random weights."""
+        if self.options.random_init:
+            return []
+        for whole, pattern in _WEIGHT_FILES.items():
+            folder = local_folder(self.options.name, "--model.name", [pattern])
+            index, names = folder / f"{whole}.index.json", [whole]
+            if not (folder / whole).exists() and index.exists():
+                names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            missing = [name for name in names if not (folder / name).exists()]
+            if not missing:
+                return [folder / name for name in names]
+            if missing != names:
+                raise UsageError(f"--model.name: {self.options.name} lacks {', '.join(missing)}")
+        raise UsageError(f"--model.name: {self.options.name} has no weights; --model.random-init trains random ones")
+
+    def _unsupported(self) -> Iterator[str]:
+        config = self.config
+        if config.architectures != [_ARCHITECTURES[config.model_type]]:
+            yield f"the architecture {config.architectures}"
+        if getattr(config, "quantization_config", None):
+            yield "quantized weights"
+        if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
+            yield "sliding-window attention"
+        if self.rope["rope_type"] not in _ROPE_TYPES:
+            yield f"RoPE of type {self.rope['rope_type']!r}"
+        if self.rope.get("partial_rotary_factor", 1) != 1:
+            yield "partial_rotary_factor"
+        if config.hidden_act != "silu":
+            yield f"the activation {config.hidden_act!r}"
+        if config.model_type != "qwen2":
+            yield from (name for name in ("attention_bias", "mlp_bias") if getattr(config, name, False))
+
+    def _check_split(self, tp: int) -> None:
+        sizes = {
+            "key/value heads": self.config.num_key_value_heads,
+            "MLP units": self.config.intermediate_size,
+            "padded vocabulary rows": self.padded_vocab_size,
+        }
+        for what, size in sizes.items():
+            if size % tp:
+                raise UsageError(f"--parallel.tp {tp} does not divide the {size} {what} of {self.options.name}")
+
+
+class StoredWeights(Mapping[str, torch.Tensor]):
+    """A checkpoint's tensors by name. Each is read from the disk when it is asked for."""
+
+    def __init__(self, files: list[Path]) -> None:
+        self._readers = {}
+        for file in files:
+            try:
+                if file.suffix == ".bin":
+                    tensors = torch.load(file, map_location="cpu", mmap=True, weights_only=True)
+                    self._readers.update(dict.fromkeys(tensors, tensors.get))
+                else:
+                    opened = safe_open(file, "pt")
+                    self._readers.update(dict.fromkeys(opened.keys(), opened.get_tensor))
+            except (OSError, RuntimeError, SafetensorError) as error:
+                raise UsageError(f"--model.name: cannot read {file}: {error}") from None
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self._readers[name](name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
+
+    def __len__(self) -> int:
+        return len(self._readers)

@@ -1,0 +1,85 @@
+"""The built-in rewards. They have no time limit of their own, so they run only in a worker process."""
+
+import functools
+import logging
+import re
+from collections.abc import Callable, Mapping
+from decimal import Decimal
+from typing import Any
+
+GOLD_FIELDS = ("answer", "solution", "ground_truth")
+SECONDS_PER_COMPLETION = 5.0
+
+_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?"
+_NUMBER = re.compile(rf"(?:(?<![\w)])-)?(?:{_DIGITS}|(?<![\w.])\.\d+)")
+_LONE_NUMBER = re.compile(rf"[\s*]*(-?)\\?\$?(-?{_DIGITS})\$?[\s*.]*")
+_HASH_MARK = re.compile(r"####[ \t]*(?:\n\s*)?([^\n#]+)")
+
+
+def gold_answer(fields: Mapping[str, Any]) -> str | None:
+    """A row's answer as text, or None if it has none."""
+    for name in GOLD_FIELDS:
+        value = fields.get(name)
+        if isinstance(value, float):
+            return f"{Decimal(repr(value)):f}"  # not 1e-07, in which a parser of mathematics sees Euler's number
+        if isinstance(value, str | int) and str(value).strip():
+            return str(value)
+    return None
+
+
+def math(completion: str, answer: str) -> float | None:
+    """1 if the completion's final answer equals `answer`, else 0. None if `answer` itself cannot be read."""
+    parse, verify = _math_verify()
+    marked = _marked(answer) or answer.strip()
+    # A long `answer` is a worked solution or a sentence; a short one is bare mathematics.
+    is_prose = marked == answer.strip() and re.search(r"(?<![\\{\w])[A-Za-z]{2,} ", answer) is not None
+    gold = parse(answer if is_prose else _as_latex(marked))
+    if not gold:
+        return None
+    reply = completion.rpartition("</think>")[2]
+    final = _marked(reply)
+    return float(verify(gold, parse(reply if final is None else _as_latex(final))))
+
+
+def last_number(completion: str, answer: str) -> float | None:
+    """1 if the last number in the completion is the last number in `answer`, else 0. None if that has none."""
+    given, gold = ([Decimal(n.replace(",", "")) for n in _NUMBER.findall(text)[-1:]] for text in (completion, answer))
+    return float(given == gold) if gold else None
+
+
+BUILT_IN: dict[str, Callable[[str, str], float | None]] = {"math": math, "last_number": last_number}
+
+
+def _marked(text: str) -> str | None:
+    """What the last `\\boxed{}` or `####` holds, whichever comes later."""
+    found: list[tuple[int, str]] = []
+    for mark in _HASH_MARK.finditer(text):
+        if _LONE_NUMBER.fullmatch(mark[1]) or not text[mark.end() :].strip():  # else it is a Markdown heading
+            found.append((mark.start(), mark[1].strip()))
+    if boxes := list(re.finditer(r"\\boxed\s*\{", text)):
+        start, depth = boxes[-1].end(), 1
+        for brace in re.finditer(r"(?<!\\)[{}]", text[start:]):
+            depth += 1 if brace[0] == "{" else -1
+            if depth == 0:
+                found.append((start, text[start : start + brace.start()]))
+                break
+    return max(found)[1] if found else None
+
+
+def _as_latex(answer: str) -> str:
+    if number := _LONE_NUMBER.fullmatch(answer):
+        answer = number[1] + number[2].replace(",", "")
+    elif re.search(r"(?<!\\)\$|\\\(|(?<![\\{\w])[A-Za-z]{3,}\b(?![^{]*\})", answer):
+        return answer  # it has its own delimiters, or words around the value
+    return f"\\boxed{{{answer}}}"
+
+
+@functools.cache
+def _math_verify() -> tuple[Callable[..., list[Any]], Callable[..., bool]]:
+    import math_verify
+
+    # Its own time limits are signals, which work on the main thread only, and it warns when they are off.
+    logging.getLogger("math_verify").setLevel(logging.ERROR)
+    parse = functools.partial(math_verify.parse, parsing_timeout=None)
+    parse("$x + 1$")  # builds the grammar's tables, which should not count against a completion's time
+    return parse, functools.partial(math_verify.verify, timeout_seconds=None)

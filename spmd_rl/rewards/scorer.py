@@ -1,0 +1,130 @@
+"""Scores completions with all reward functions, in the background."""
+
+import math
+import os
+import queue
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from spmd_rl.config import RewardConfig
+from spmd_rl.data.readers import Row
+from spmd_rl.errors import RunError, UsageError
+from spmd_rl.rewards import graders
+from spmd_rl.rewards.functions import SUPPLIED, Call, Result
+from spmd_rl.rewards.worker import Worker, WorkerError
+
+_MOST_WORKERS = 4
+_TAKEN_NAMES = ("mean", "std", "missing", "timeouts", "no_signal")  # by other metrics under reward/
+
+
+@dataclass
+class Score:
+    """One completion's rewards."""
+
+    total: float = math.nan  # the weighted sum; NaN if no function applies, or one timed out
+    parts: dict[str, float] = field(default_factory=dict)  # by function, unweighted
+    timeouts: int = 0
+    metrics: list[tuple[str, float]] = field(default_factory=list)  # from `log_metric`
+    extras: dict[str, Any] = field(default_factory=dict)  # from `log_extra`
+
+
+class Scorer:
+    """A pool of workers. Use it as a context manager, which ends them."""
+
+    def __init__(self, config: RewardConfig, ranks_per_scorer: int = 1) -> None:
+        self._config = config
+        self.names = _metric_names(config.fn)
+        cores = len(os.sched_getaffinity(0)) * ranks_per_scorer // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        self._workers = [Worker(config.fn) for _ in range(config.workers or min(max(cores, 1), _MOST_WORKERS))]
+        self._threads = ThreadPoolExecutor(len(self._workers), "reward")
+        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers:
+            worker.stop()
+
+    def check(self, rows: list[Row]) -> None:
+        """Load the functions, and refuse rows that lack what they need."""
+        self._workers[0].start()
+        columns = column_names(rows)
+        for spec, required in self._workers[0].required_columns.items():
+            if absent := [name for name in required if name not in columns]:
+                raise UsageError(
+                    f"--reward.fn {spec} needs `{'`, `'.join(absent)}`, but for {rows[0].place} it would be called "
+                    f"with the keywords {', '.join([*SUPPLIED, *columns])}"
+                )
+            for row in rows if spec in graders.BUILT_IN else ():
+                if graders.gold_answer(row.fields) is None:
+                    wanted = "`, `".join(graders.GOLD_FIELDS)
+                    raise UsageError(f"{row.place}: --reward.fn {spec} needs text or a number in one of `{wanted}`")
+
+    def warm_up(self) -> None:
+        """Start the other workers, in the background."""
+        for _ in self._workers:
+            self._threads.submit(self._with_worker, Worker.start)
+
+    def submit(self, call: Call, row: Row) -> Callable[[], list[Score]]:
+        """Start scoring, and return a function that waits for the scores."""
+        everything = range(len(call.texts))
+        jobs = []
+        for function, spec in enumerate(self._config.fn):
+            # A built-in sees one completion at a time, so that a hopeless one costs only its own reward.
+            for samples in [range(i, i + 1) for i in everything] if spec in graders.BUILT_IN else [everything]:
+                part = replace(call, texts=[call.texts[i] for i in samples], ids=[call.ids[i] for i in samples])
+                jobs.append((function, samples, self._threads.submit(self._score, spec, part, row)))
+        return lambda: self._combined(jobs, len(everything))
+
+    def _with_worker[T](self, action: Callable[[Worker], T]) -> T:
+        worker = self._idle.get()
+        try:
+            return action(worker)
+        finally:
+            self._idle.put(worker)
+
+    def _score(self, spec: str, call: Call, row: Row) -> Result | None:
+        seconds = min(self._config.timeout, graders.SECONDS_PER_COMPLETION if spec in graders.BUILT_IN else math.inf)
+        try:
+            return self._with_worker(lambda worker: worker.score(spec, call, seconds))
+        except TimeoutError:
+            return None
+        except WorkerError as error:
+            raise RunError(f"--reward.fn {spec} failed on {row.place}: {error}") from None
+
+    def _combined(self, jobs: list[tuple[int, range, Future[Result | None]]], count: int) -> list[Score]:
+        scores = [Score(parts=dict.fromkeys(self.names, math.nan)) for _ in range(count)]
+        for function, samples, future in jobs:
+            result = future.result()
+            for at, score in enumerate(scores[i] for i in samples):
+                if result is None:
+                    score.timeouts += 1
+                    continue
+                score.parts[self.names[function]] = result.rewards[at]
+                score.extras |= {name: values[at] for name, values in result.extras.items()}
+                score.metrics += result.metrics if at == 0 else []
+        weights = self._config.weights or [1.0] * len(self.names)
+        for score in scores:
+            terms = [w * part for w, part in zip(weights, score.parts.values(), strict=True) if not math.isnan(part)]
+            if terms and not score.timeouts:
+                score.total = math.fsum(terms)
+        return scores
+
+
+def column_names(rows: list[Row]) -> list[str]:
+    """The fields that reward functions are given: those of any row, but for the prompt itself."""
+    return [name for name in dict.fromkeys(name for row in rows for name in row.fields) if name != "prompt"]
+
+
+def _metric_names(specs: tuple[str, ...]) -> list[str]:
+    names: list[str] = []
+    for position, spec in enumerate(specs, 1):
+        name = spec.rpartition(":")[2]
+        names.append(f"{name}_{position}" if name in (*names, *_TAKEN_NAMES) else name)
+    return names

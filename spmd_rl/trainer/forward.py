@@ -1,0 +1,92 @@
+"""The one forward path: micro-batches through Megatron's schedule and our head, into a function of the scores."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core import parallel_state
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from spmd_rl.batch import Ints, Sampling
+from spmd_rl.logprobs import Head, token_logprobs
+from spmd_rl.losses import LossInput
+from spmd_rl.microbatch import MicroBatch
+from spmd_rl.pretrained import Pretrained
+from spmd_rl.trainer.attention import Layout, Rope
+
+type Terms = dict[str, Tensor]
+
+
+class Forward:
+    """Runs a model over micro-batches. Nothing in here waits for the device."""
+
+    def __init__(self, model: Pretrained, chunks: list[Any], chunk_tokens: int, device: torch.device) -> None:
+        self._chunks, self._chunk_tokens, self._device = chunks, chunk_tokens, device
+        self._vocab_size, self._rope = model.config.vocab_size, Rope(model, device)
+
+    def __call__(
+        self,
+        micro_batches: list[MicroBatch],
+        sampling: Sampling,
+        consume: Callable[[LossInput], Terms],
+        ids: Tensor | None = None,
+        backward: bool = False,
+    ) -> list[Terms]:
+        """Collective. What `consume` returns for each micro-batch; with `backward`, its `loss` is differentiated."""
+
+        def finish(scores: LossInput) -> tuple[Tensor | None, int, Terms]:
+            terms = consume(scores)
+            # Megatron wants a token count in the middle, for a scaling that we leave to the loss.
+            return terms.get("loss"), 0, {name: value.detach() for name, value in terms.items()}
+
+        def step(remaining: Iterator[MicroBatch], chunk: Any) -> Any:
+            return self._scores(chunk, next(remaining), sampling, ids), finish
+
+        if not micro_batches:
+            return []
+        with torch.set_grad_enabled(backward):
+            return get_forward_backward_func()(
+                forward_step_func=step,
+                data_iterator=iter(micro_batches),
+                model=self._chunks,
+                num_microbatches=len(micro_batches),
+                seq_length=max(len(micro_batch.tokens) for micro_batch in micro_batches),
+                micro_batch_size=1,
+                forward_only=not backward,
+            )
+
+    def _scores(self, chunk: Any, micro: MicroBatch, sampling: Sampling, ids: Tensor | None) -> LossInput:
+        def score(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> LossInput:
+            weight = output_layer.weight if output_weight is None else output_weight
+            group = parallel_state.get_tensor_model_parallel_group()
+            head = Head(weight, self._vocab_size, self._chunk_tokens, group, getattr(weight, "main_grad", None))
+            hidden = hidden_states.squeeze(1).index_select(0, self._send(micro.predictors))
+            token_index, wanted = self._send(micro.token_index), self._send(micro.targets)[:, None]
+            if ids is not None:
+                wanted = torch.cat([wanted, ids[token_index]], 1)
+            logprobs, entropy = token_logprobs(hidden, head, wanted, sampling)
+            sequences, owner = self._send(micro.sequences), self._send(micro.owner)
+            return LossInput(logprobs[:, 0], entropy, logprobs[:, 1:], token_index, sequences, owner)
+
+        tokens = self._send(micro.tokens)[None]
+        return chunk(tokens, None, None, packed_seq_params=self._layout(micro), output_processor=score)
+
+    def _layout(self, micro: MicroBatch) -> Layout:
+        cos, sin = self._rope(self._send(micro.positions))
+        return Layout(
+            qkv_format="thd",
+            cu_seqlens_q=self._send(micro.query_bounds).int(),
+            cu_seqlens_kv=self._send(micro.key_bounds).int(),
+            max_seqlen_q=int(np.diff(micro.query_bounds).max()),
+            max_seqlen_kv=int(np.diff(micro.key_bounds).max()),
+            host=micro,
+            key_rows=self._send(micro.key_rows) if len(micro.key_rows) > len(micro.tokens) else None,
+            cos=cos,
+            sin=sin,
+        )
+
+    def _send(self, values: Ints) -> Tensor:
+        tensor = torch.from_numpy(values)
+        return tensor.pin_memory().to(self._device, non_blocking=True) if self._device.type == "cuda" else tensor
