@@ -1,5 +1,5 @@
 # SmolLM2-135M-Instruct learns to add small numbers, in a few minutes on two CPU cores.
-steps: 20
+steps: 10
 data:
   train: addition
   val: addition
@@ -11,4 +11,4 @@ rollout:
 optim:
   lr: 1e-5
 val:
-  samples_per_prompt: 4
+  samples_per_prompt: 2

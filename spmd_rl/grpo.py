@@ -63,6 +63,7 @@ class GRPO:
                 metrics["lr"] = update["lr"]
 
         metrics["reward/no_signal"] = float((advantages == 0).all(1).mean())
+        metrics["zero_advantage_fraction"] = float((advantages == 0).mean())
         metrics["weights/shared_fraction"] = self.models.generator.shared_fraction()
         _warn(metrics, config)
         return dict(metrics)

@@ -1,5 +1,6 @@
 """A Hugging Face checkpoint: its files, and whether we can train it. Nothing here builds a model."""
 
+import contextlib
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any, Self
 
 import torch
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, PreTrainedConfig
 
@@ -22,15 +24,16 @@ _WEIGHT_FILES = {"model.safetensors": "model*.safetensors", "pytorch_model.bin":
 _VOCAB_MULTIPLE = 64  # vLLM's padding, which the trainer must copy in order to share the embeddings
 
 
-def local_folder(name: str, flag: str, patterns: list[str] = _SMALL_FILES) -> Path:
-    """`name` if it is a folder, or else the Hub's cache of that repository, with the matching files in it."""
+def local_folder(name: str, flag: str, weights: str | None = None) -> Path:
+    """`name` if it is a folder, or else the Hub's cache of that repository, with its small files or its `weights`."""
     path = Path(name).expanduser()
     if path.is_dir():
         return path
     if path.exists() or name.startswith((".", "/", "~")):
         raise UsageError(f"{flag}: {name} is not a folder")
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        with contextlib.nullcontext() if weights else disable_progress_bars():
+            return Path(snapshot_download(name, allow_patterns=weights or _SMALL_FILES))
     except Exception as error:  # the Hub client raises its own, its HTTP library's and the system's
         raise UsageError(f"{flag}: {name} is not a folder, and the Hub did not supply it: {error}") from None
 
@@ -90,10 +93,11 @@ class Pretrained:
         if self.options.random_init:
             return []
         for whole, pattern in _WEIGHT_FILES.items():
-            folder = local_folder(self.options.name, "--model.name", [pattern])
-            index, names = folder / f"{whole}.index.json", [whole]
+            index, names, folder = self.folder / f"{whole}.index.json", [whole], self.folder
             if not (folder / whole).exists() and index.exists():
                 names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            if not all((folder / name).exists() for name in names):
+                folder = local_folder(self.options.name, "--model.name", pattern)
             missing = [name for name in names if not (folder / name).exists()]
             if not missing:
                 return [folder / name for name in names]

@@ -1,4 +1,4 @@
-"""This rank's use of memory, and of its GPU."""
+"""This rank's use of memory, of its GPU and of the compiler."""
 
 import statistics
 import threading
@@ -20,6 +20,7 @@ class Resources:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._readings: list[tuple[int, int]] = []  # bytes in use, percent busy
+        self._graphs = 0
         self._stop = threading.Event()
 
     def __enter__(self) -> Self:
@@ -31,8 +32,10 @@ class Resources:
         self._stop.set()
 
     def take(self) -> Metrics:
-        """Peaks and means since the last call."""
+        """Peaks, means and counts since the last call."""
         metrics = {"memory/host_gib": psutil.Process().memory_info().rss / _GIB}
+        graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        metrics["compilations"], self._graphs = graphs - self._graphs, graphs
         readings, self._readings = self._readings, []
         if readings:
             metrics["memory/gpu_peak_gib"] = max(used for used, _ in readings) / _GIB

@@ -1,0 +1,134 @@
+"""Times whole GRPO steps on random weights, and prints the time by phase and the peak memory.
+
+    .venv/bin/python benchmarks/run.py                            workloads A and B
+    .venv/bin/python benchmarks/run.py A -- --memory.sleep True   flags after `--` go to spmd_rl.grpo
+
+Each workload is one run of the real program, in a process of its own. A figure is the median over the steps
+after the first.
+"""
+
+import argparse
+import json
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+HERE = Path(__file__).resolve().parent
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts: int
+    samples: int
+    prompt_tokens: int
+    new_tokens: int
+    program: tuple[str, ...] = ("-m", "spmd_rl.grpo")
+
+
+WORKLOADS = {
+    "A": Workload(32, 8, 256, 512),
+    "B": Workload(16, 16, 1536, 256),
+    "spread": Workload(16, 8, 256, 2048, (str(HERE / "spread.py"),)),
+    "smoke": Workload(2, 4, 24, 8),
+}
+_SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+SHAPES = {  # the sizes above, then the vocabulary
+    "qwen3-0.6b": (28, 1024, 3072, 16, 8, 151936),
+    "qwen3-1.7b": (28, 2048, 6144, 16, 8, 151936),
+    "qwen3-4b": (36, 2560, 9728, 32, 8, 151936),
+    "tiny": (2, 64, 128, 2, 2, 512),
+}
+PHASES = ("step", "generate", "train", "handover", "reward", "gather")
+
+
+def write_model(folder: Path, shape: str) -> int:
+    """A Qwen3 configuration, and a tokenizer whose word `w7` is token 7. Returns the vocabulary's size."""
+    *sizes, vocab_size = SHAPES[shape]
+    config = dict(zip(_SIZES, sizes, strict=True)) | {
+        "model_type": "qwen3",
+        "vocab_size": vocab_size,
+        "head_dim": 128,
+        "max_position_embeddings": 40960,
+        "rope_theta": 1e6,
+        "tie_word_embeddings": True,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(vocab_size)}, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    (folder / "words").mkdir()
+    words.save(str(folder / "words" / "tokenizer.json"))
+    (folder / "words" / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    return vocab_size
+
+
+def measure(name: str, shape: str, steps: int, flags: list[str], folder: Path) -> dict[str, str]:
+    workload, started = WORKLOADS[name], time.time()
+    vocab_size, rng = write_model(folder, shape), random.Random(0)
+    with (folder / "prompts.jsonl").open("w") as file:
+        for _ in range(workload.prompts * steps):
+            words = (f"w{rng.randrange(vocab_size)}" for _ in range(workload.prompt_tokens))
+            print(json.dumps({"prompt": " ".join(words)}), file=file)
+    options = {
+        "--model.name": folder,
+        "--model.tokenizer": folder / "words",
+        "--data.train": folder / "prompts.jsonl",
+        "--reward.fn": f"{HERE / 'reward.py'}:even_tokens",
+        "--rollout.prompts-per-step": workload.prompts,
+        "--rollout.samples-per-prompt": workload.samples,
+        "--rollout.max-new-tokens": workload.new_tokens,
+        "--steps": steps,
+        "--output-dir": folder / "run",
+    }
+    command = [sys.executable, *workload.program, "--model.random-init", "--rollout.ignore-eos"]
+    if subprocess.run([*command, *(str(x) for option in options.items() for x in option), *flags]).returncode:
+        sys.exit(f"workload {name} failed")
+
+    log = folder / "run" / "metrics.jsonl"
+    lines = [json.loads(line) for line in log.read_text().splitlines()]
+    warm = lines[1:]
+    trained = workload.prompts * workload.samples
+    memory = "memory/gpu_peak_gib" if "memory/gpu_peak_gib" in lines[0] else "memory/host_gib"
+    return {
+        **{f"{phase}, s": f"{statistics.median(x[f'time/{phase}'] for x in warm):.2f}" for phase in PHASES},
+        "trained tokens/s": f"{statistics.median(trained * x['completion/length'] / x['time/train'] for x in warm):.0f}",
+        "peak memory, GiB": f"{max(x.get(memory, 0) for x in lines):.1f}",
+        "worst mismatch": f"{max(x['mismatch/mult_prob_error'] for x in lines):.4f}",
+        "samples not trained": f"{sum(trained * x['zero_advantage_fraction'] for x in lines):.0f}",
+        "compilations by step": ",".join(str(x["compilations"]) for x in lines),
+        "first step done, s": f"{log.stat().st_mtime - sum(x['time/step'] for x in warm) - started:.0f}",
+    }
+
+
+def main() -> None:
+    own, flags = sys.argv[1:], []
+    if "--" in own:
+        own, flags = own[: own.index("--")], own[own.index("--") + 1 :]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", choices=WORKLOADS, help="default: A B")
+    parser.add_argument("--shape", choices=SHAPES, default="qwen3-1.7b")
+    parser.add_argument("--steps", type=int, default=4, help="at least 2")
+    parser.add_argument("--keep", type=Path, help="keep the runs' folders in this one")
+    args = parser.parse_args(own)
+    if args.steps < 2:
+        parser.error("--steps must be at least 2, since the first is not timed")
+
+    results = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in args.workloads or ["A", "B"]:
+            folder = (args.keep or Path(scratch)) / f"{args.shape}-{name}"
+            folder.mkdir(parents=True)
+            results[name] = measure(name, args.shape, args.steps, flags, folder)
+    print(f"\n{args.shape:22}" + "".join(f"{name:>14}" for name in results))
+    for figure in next(iter(results.values())):
+        print(f"{figure:22}" + "".join(f"{column[figure]:>14}" for column in results.values()))
+
+
+if __name__ == "__main__":
+    main()

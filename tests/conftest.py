@@ -1,0 +1,26 @@
+import functools
+import os
+
+import pytest
+from hypothesis import settings
+
+from support import ranks
+
+# Tests run on CPU ranks wherever they are; only `on_gpu` sees a GPU.
+os.environ.update(CUDA_VISIBLE_DEVICES="", VLLM_HOST_IP="127.0.0.1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not ranks.HAS_GPU:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Gives the folder of a tiny model by its name in `support.tiny.MODELS`."""
+    from support import tiny
+
+    return functools.cache(lambda name: tiny.write_model(name, tmp_path_factory.mktemp(name)))

@@ -1,0 +1,1 @@
+"""What the tests share: tiny checkpoints, the Hugging Face oracle, and ranks to run on."""

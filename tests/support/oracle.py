@@ -1,0 +1,50 @@
+"""Plain Hugging Face: one sequence at a time, whole logits, its own samplers' filters."""
+
+import torch
+from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
+
+
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def log_distribution(logits, sampled, sampling):
+    """[tokens, vocabulary], with -inf for what the filters drop. The sampled token is never dropped."""
+    logits = logits / sampling.temperature
+    filtered = logits.detach()
+    if sampling.top_k:
+        filtered = TopKLogitsWarper(sampling.top_k)(None, filtered)
+    if sampling.top_p < 1:
+        filtered = TopPLogitsWarper(sampling.top_p)(None, filtered)
+    kept = filtered.isfinite().scatter(1, sampled[:, None], True)
+    return logits.masked_fill(~kept, -torch.inf).log_softmax(1)
+
+
+def entropy(log_probs):
+    return -(log_probs.exp() * log_probs.masked_fill(log_probs.isinf(), 0)).sum(1)
+
+
+def scores(model, batch):
+    """The flat logprobs of the batch's trained tokens, and their whole distributions."""
+    logits, sampled = [], []
+    for sequence in batch.sequences:
+        tokens, trained = torch.from_numpy(sequence.tokens), torch.from_numpy(sequence.trained)
+        logits.append(model(tokens[None]).logits[0, :-1][trained[1:]])
+        sampled.append(tokens[trained])
+    distributions = log_distribution(torch.cat(logits), torch.cat(sampled), batch.sampling)
+    return distributions.gather(1, torch.cat(sampled)[:, None])[:, 0], distributions
+
+
+def gradients(model, loss):
+    names, parameters = zip(*model.named_parameters(), strict=True)
+    return dict(zip(names, torch.autograd.grad(loss, parameters), strict=True))
+
+
+def relative_errors(actual, expected):
+    assert actual.keys() == expected.keys()
+    return {name: ((actual[name] - wanted).norm() / wanted.norm()).item() for name, wanted in expected.items()}
+
+
+def assert_same_gradients(actual, expected, tolerance=1e-4):
+    errors = relative_errors(actual, expected)
+    assert not {name: error for name, error in errors.items() if not error < tolerance}

@@ -1,0 +1,56 @@
+"""Whole GRPO runs and bare engines, at tiny size."""
+
+import numpy as np
+
+from spmd_rl import grpo
+from spmd_rl.batch import Batch, Request, Sequence
+from spmd_rl.config import ModelConfig
+from spmd_rl.memory import MemoryPlan, Workload
+from spmd_rl.pretrained import Pretrained
+
+from support import tiny
+
+
+def flags(folder, scratch, *more, rows=6):
+    """A short run of the model in `folder`, into `scratch`/run. Later flags override earlier ones."""
+    reward = scratch / "reward.py"
+    vowel_ids = [tiny.VOCABULARY.index(vowel) for vowel in "aeiou"]
+    reward.write_text(
+        "def vowels(completion_ids, **_):\n"
+        f"    return [sum(i in {vowel_ids} for i in ids) / len(ids) for ids in completion_ids]\n"
+    )
+    prompts = [{"prompt": [{"role": "user", "content": f"say {i} words" + " now" * i}]} for i in range(rows)]
+    given = {
+        "--model.name": folder,
+        "--data.train": tiny.write_rows(scratch / "train.jsonl", prompts),
+        "--reward.fn": f"{reward}:vowels",
+        "--reward.workers": 1,
+        "--output-dir": scratch / "run",
+        "--steps": 3,
+        "--optim.lr": 1e-2,
+        "--rollout.prompts-per-step": 2,
+        "--rollout.samples-per-prompt": 4,
+        "--rollout.max-new-tokens": 10,
+        "--log.samples": -1,
+    }
+    return [str(x) for x in (*(x for pair in given.items() for x in pair), *more)]
+
+
+def train(flags):
+    grpo.train(grpo.options(flags))
+
+
+def new_generator(folder, trainer, mesh, stop_ids=(), sleep=False, kv_cache_bytes=2**22):
+    from spmd_rl.generator import Generator
+
+    plan = MemoryPlan(kv_cache_bytes, 64, False, sleep, False, False, False)
+    model, workload = Pretrained.find(ModelConfig(str(folder)), mesh.tp), Workload(4, 16, 100, 40, False)
+    return Generator(model, trainer.weights(), mesh, workload, plan, stop_ids)
+
+
+def sample(generator, prompts, sampling, new_tokens=12, seed=0):
+    """The sampled batch, the generator's flat logprobs, and which completions were cut off."""
+    requests = [Request(np.array(prompt), new_tokens, seed + i) for i, prompt in enumerate(prompts)]
+    done = [completion for _, completion in sorted(generator.generate(requests, sampling), key=lambda pair: pair[0])]
+    batch = Batch(tuple(Sequence.of(p, c.tokens) for p, c in zip(prompts, done, strict=True)), sampling)
+    return batch, np.concatenate([c.logprobs for c in done]), [c.truncated for c in done]

@@ -1,0 +1,84 @@
+"""Tiny checkpoints of every family, with a tokenizer of 61 tokens and a ChatML template."""
+
+import json
+import string
+
+import torch
+from tokenizers import Tokenizer, decoders, models, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SPECIAL = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"]
+VOCABULARY = [*SPECIAL, "ab", *string.ascii_lowercase, *string.digits, *" \n.,?+-=*/<>#BWQA:'"]
+BOS, EOS, END_OF_TURN = 1, 2, 4
+CHATML = (
+    "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% if enable_thinking %}<think>{% endif %}{% endif %}"
+)
+
+
+def _rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **parameters}}
+
+
+MODELS = {
+    "llama": {"model_type": "llama", "tie_word_embeddings": False},
+    "llama3": {"model_type": "llama"}
+    | _rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32),
+    "llama-linear": {"model_type": "llama"} | _rope("linear", factor=2.0),
+    "qwen2": {"model_type": "qwen2", "tie_word_embeddings": False},
+    "qwen3": {"model_type": "qwen3", "hidden_size": 96},
+    "qwen3-yarn": {"model_type": "qwen3"} | _rope("yarn", factor=4.0, original_max_position_embeddings=256),
+    "qwen3-bf16": {"model_type": "qwen3", "dtype": "bfloat16"},
+}
+_COMMON = {
+    "vocab_size": len(VOCABULARY),
+    "hidden_size": 128,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 1024,
+    "tie_word_embeddings": True,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "dtype": "float32",
+}
+
+
+def write_tokenizer(folder, template=CHATML):
+    """It adds a BOS of its own, pads with its EOS, and merges `a` `b` into `ab`."""
+    backend = Tokenizer(models.BPE({token: i for i, token in enumerate(VOCABULARY)}, [("a", "b")], unk_token="<unk>"))
+    backend.decoder = decoders.Fuse()
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    backend.add_special_tokens(SPECIAL)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="</s>")
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+
+
+def write_model(name, folder):
+    """Default initialization hides mistakes: norms are 1, biases 0, and attention is almost uniform."""
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(**_COMMON | MODELS[name])
+    model = AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for key, parameter in model.named_parameters():
+            parameter.normal_(*((1.0, 0.2) if "norm" in key else (0.0, 0.1)))
+    model.save_pretrained(folder)
+    write_tokenizer(folder)
+    return folder
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
