@@ -21,7 +21,13 @@ class Colocation:
     """The models of a run. The device is the trainer's, except inside `generating`. Building this is collective."""
 
     def __init__(
-        self, model: Pretrained, workload: Workload, stop_ids: Sequence[int], cuda_graphs: bool, config: RunConfig, run: Run
+        self,
+        model: Pretrained,
+        workload: Workload,
+        stop_ids: Sequence[int],
+        cuda_graphs: bool,
+        config: RunConfig,
+        run: Run,
     ) -> None:
         mesh, self._clock = run.mesh, run.clock
         free = min(mesh.gather_objects(free_bytes(mesh.device)))  # unequal caches would deadlock a TP group

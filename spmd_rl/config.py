@@ -302,7 +302,9 @@ def _out_of_bounds(section: Any, prefix: str) -> Iterator[str]:
         value, flag = getattr(section, option.name), prefix + option.name.replace("_", "-")
         if is_dataclass(value):
             yield from _out_of_bounds(value, flag + ".")
-        elif any(isinstance(x, float) and not math.isfinite(x) for x in (value if isinstance(value, tuple) else [value])):
+        elif any(
+            isinstance(x, float) and not math.isfinite(x) for x in (value if isinstance(value, tuple) else [value])
+        ):
             yield f"{flag} must be finite, not {value}"
         elif value is not None:
             for kind, bound in option.metadata.items():

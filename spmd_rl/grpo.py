@@ -33,7 +33,9 @@ class GRPO:
             from spmd_rl.rollout import Rollouts
 
         self.config, self.inputs, self.run = config, inputs, run
-        self.models = Colocation(inputs.model, inputs.workload, inputs.stop_ids, config.rollout.cuda_graphs, config, run)
+        self.models = Colocation(
+            inputs.model, inputs.workload, inputs.stop_ids, config.rollout.cuda_graphs, config, run
+        )
         self.rollouts = Rollouts(config, inputs, self.models, run)
         say("weights   shared: the generator is split like the trainer, so it reads the trainer's tensors")
 

@@ -62,7 +62,9 @@ def checked_inputs(config: GRPOConfig) -> Iterator[Inputs]:
             scorer.check([prompt.row for prompt in each.prompts])
         if not config.dry_run:
             StoredWeights(model.weight_files)  # fetches them, and refuses a file that is cut short
-        inputs = Inputs(model, tokenizer, [] if rollout.ignore_eos else tokenizer.stop_ids(), train, val, scorer, workload)
+        inputs = Inputs(
+            model, tokenizer, [] if rollout.ignore_eos else tokenizer.stop_ids(), train, val, scorer, workload
+        )
         _describe(config, inputs, dp)
         yield inputs
 

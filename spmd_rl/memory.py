@@ -106,7 +106,9 @@ def free_bytes(device: torch.device) -> int:
     return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
-def plan_memory(model: Pretrained, workload: Workload, config: RunConfig, dp: int, device: str, free: int) -> MemoryPlan:
+def plan_memory(
+    model: Pretrained, workload: Workload, config: RunConfig, dp: int, device: str, free: int
+) -> MemoryPlan:
     """Take the cheapest measures that make the run fit into `free` bytes. Options that are set stand as they are."""
     size, given, on_gpu = Footprint(model, workload, config, dp, device), config.memory, device == "cuda"
     if (update := size.weights + size.grads + size.optimizer) > free:
@@ -145,7 +147,9 @@ def plan_memory(model: Pretrained, workload: Workload, config: RunConfig, dp: in
     kv_cache = max(least_kv, min(wanted_kv, int(kv_room)))
     room -= 0 if sleep else kv_cache
     recompute = _or(config.train.recompute, room < size.training(fewest, False))
-    tokens = tokens or max(workload.longest, min(size.tokens_within(room, recompute) // 256 * 256, _MOST_TOKENS[device]))
+    tokens = tokens or max(
+        workload.longest, min(size.tokens_within(room, recompute) // 256 * 256, _MOST_TOKENS[device])
+    )
     if sleep:
         _check_allocator()
     return MemoryPlan(kv_cache, tokens, recompute, sleep, release_grads, offload_optimizer, offload_reference)

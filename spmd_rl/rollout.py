@@ -61,7 +61,9 @@ class Rollouts:
     def __init__(self, config: GRPOConfig, inputs: Inputs, models: "Colocation", run: Run) -> None:
         self._config, self._inputs, self._models, self._mesh, self._clock = config, inputs, models, run.mesh, run.clock
         self._columns = {
-            id(each): column_names([prompt.row for prompt in each.prompts]) for each in (inputs.train, inputs.val) if each
+            id(each): column_names([prompt.row for prompt in each.prompts])
+            for each in (inputs.train, inputs.val)
+            if each
         }
 
     def collect(self, step: int) -> Groups:
@@ -134,9 +136,13 @@ class Rollouts:
         ids = [completion.tokens.tolist() for completion in completions]
         columns = {name: prompt.row.fields.get(name) for name in self._columns[id(source)]}
         texts = [self._inputs.tokenizer.decode(each) for each in ids]
-        return self._inputs.scorer.submit(Call(prompt.content, columns, texts, ids, steps_done, self._config.steps), prompt.row)
+        return self._inputs.scorer.submit(
+            Call(prompt.content, columns, texts, ids, steps_done, self._config.steps), prompt.row
+        )
 
-    def _gathered(self, prompts: list[Prompt], sampling: Sampling, own: list[Completion], scores: list[Score]) -> Groups:
+    def _gathered(
+        self, prompts: list[Prompt], sampling: Sampling, own: list[Completion], scores: list[Score]
+    ) -> Groups:
         mesh = self._mesh
         lengths = mesh.concatenate(np.array([len(each.tokens) for each in own], np.int64))
         tokens = np.split(mesh.concatenate(joined(each.tokens for each in own)), lengths.cumsum()[:-1])

@@ -41,9 +41,7 @@ class Tokenizer:
 
     def render(self, messages: Messages, open_turn: bool = True) -> str:
         """A chat as text, by default up to where the assistant's next turn begins."""
-        return self._hf.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=open_turn, **self._switches
-        )
+        return self._hf.apply_chat_template(messages, tokenize=False, add_generation_prompt=open_turn, **self._switches)
 
     def encode(self, texts: list[str], rendered: list[bool]) -> list[list[int]]:
         """Ids of prompts. A rendered chat has its special tokens; plain text gets a BOS if it needs and lacks one."""

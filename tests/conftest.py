@@ -7,7 +7,9 @@ from hypothesis import settings
 from support import ranks
 
 # Tests run on CPU ranks wherever they are; only `on_gpu` sees a GPU.
-os.environ.update(CUDA_VISIBLE_DEVICES="", VLLM_HOST_IP="127.0.0.1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ.update(
+    CUDA_VISIBLE_DEVICES="", VLLM_HOST_IP="127.0.0.1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false"
+)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")

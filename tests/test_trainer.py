@@ -39,7 +39,9 @@ def assert_matches_oracle(folder, layout, batches, settings):
     ranks, tp = layout
     wanted = [expected(folder, batch) for batch in batches]
     for results in (each for rank in on_ranks(ranks, score_all, folder, tp, batches, settings) for each in rank):
-        for (logprobs, metrics, gradients), (hf_logprobs, hf_metrics, hf_gradients) in zip(results, wanted, strict=True):
+        for (logprobs, metrics, gradients), (hf_logprobs, hf_metrics, hf_gradients) in zip(
+            results, wanted, strict=True
+        ):
             assert logprobs.dtype == torch.float32
             torch.testing.assert_close(logprobs, hf_logprobs, atol=1e-4, rtol=0)
             assert {name: metrics[name] for name in hf_metrics} == pytest.approx(hf_metrics, rel=1e-4)
@@ -68,7 +70,9 @@ def test_scaled_rope_matches_hugging_face(checkpoint, name):
 def test_ranks_with_unequal_work_or_none_give_the_one_rank_gradient(checkpoint):
     rng = np.random.default_rng(0)
     uneven = Batch(tuple(Sequence.of(rng.integers(0, 61, 2), rng.integers(0, 61, n - 2)) for n in (30, 30, 30, 4)))
-    assert_matches_oracle(checkpoint("llama"), LAYOUTS["dp2"], [uneven, uneven.select([3])], [{"micro_batch_tokens": 32}])
+    assert_matches_oracle(
+        checkpoint("llama"), LAYOUTS["dp2"], [uneven, uneven.select([3])], [{"micro_batch_tokens": 32}]
+    )
 
 
 def logprobs_of(folder, batches):
@@ -78,8 +82,14 @@ def logprobs_of(folder, batches):
 
 
 def test_a_sequence_does_not_see_what_is_packed_before_it(checkpoint):
-    b, a, other_a = Sequence.of([5, 6, 7], [8, 9, 10, 11]), Sequence.of([20] * 9, [21] * 9), Sequence.of([30] * 7, [9] * 20)
-    ((alone, *packed),) = on_ranks(1, logprobs_of, checkpoint("llama"), [Batch((b,)), Batch((a, b)), Batch((other_a, b))])
+    b, a, other_a = (
+        Sequence.of([5, 6, 7], [8, 9, 10, 11]),
+        Sequence.of([20] * 9, [21] * 9),
+        Sequence.of([30] * 7, [9] * 20),
+    )
+    ((alone, *packed),) = on_ranks(
+        1, logprobs_of, checkpoint("llama"), [Batch((b,)), Batch((a, b)), Batch((other_a, b))]
+    )
     for logprobs in packed:
         torch.testing.assert_close(logprobs[-4:], alone, atol=1e-5, rtol=0)
 
@@ -157,7 +167,9 @@ def update_and_save(folder, tp, batch, optim, updates, out, **options):
         return rates, trainer.logprobs(batch)
 
 
-@pytest.mark.parametrize(("layout", "family", "offload"), [("one", "qwen2", True), ("dp2", "qwen3", True), ("tp2", "llama", False)])
+@pytest.mark.parametrize(
+    ("layout", "family", "offload"), [("one", "qwen2", True), ("dp2", "qwen3", True), ("tp2", "llama", False)]
+)
 def test_updates_are_clipped_adamw_and_transformers_loads_the_result(checkpoint, tmp_path, layout, family, offload):
     folder, batch, (ranks, tp) = checkpoint(family), mixed_batch(), LAYOUTS[layout]
     # A large epsilon keeps the update sensitive to the gradient's scale, and so to the clipping.

@@ -8,7 +8,10 @@ def addition(validation: bool) -> list[dict[str, Any]]:
     pairs = [(a, b) for a in range(1, 13) for b in range(1, 13)]
     return [
         {
-            "prompt": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": f"What is {a} plus {b}?"}],
+            "prompt": [
+                {"role": "system", "content": "Be brief."},
+                {"role": "user", "content": f"What is {a} plus {b}?"},
+            ],
             "answer": str(a + b),
         }
         for a, b in pairs

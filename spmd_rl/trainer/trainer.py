@@ -63,7 +63,9 @@ class _Model:
 class FrozenModel(_Model):
     """A model that only scores, such as the reference. Building it is collective."""
 
-    def __init__(self, model: Pretrained, config: TrainConfig, mesh: Mesh, seed: int = 0, offload: bool = False) -> None:
+    def __init__(
+        self, model: Pretrained, config: TrainConfig, mesh: Mesh, seed: int = 0, offload: bool = False
+    ) -> None:
         super().__init__(model, config, mesh, seed, trainable=False)
         self._offload = Offload(lambda: self.weights().values(), offload, change=False)
 
@@ -79,7 +81,13 @@ class Trainer(_Model):
     """
 
     def __init__(
-        self, model: Pretrained, config: TrainConfig, optim: OptimConfig, mesh: Mesh, seed: int = 0, offload: bool = False
+        self,
+        model: Pretrained,
+        config: TrainConfig,
+        optim: OptimConfig,
+        mesh: Mesh,
+        seed: int = 0,
+        offload: bool = False,
     ) -> None:
         super().__init__(model, config, mesh, seed, trainable=True)
         self._optimizer = Optimizer(self._chunks, optim, model.dtype)

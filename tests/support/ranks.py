@@ -19,7 +19,9 @@ import torch
 
 _VISIBLE = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
 HAS_GPU = bool(
-    _VISIBLE and shutil.which("nvidia-smi") and b"GPU" in subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout
+    _VISIBLE
+    and shutil.which("nvidia-smi")
+    and b"GPU" in subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout
 )
 
 _FORKS = multiprocessing.get_context("forkserver")
@@ -32,7 +34,9 @@ def on_ranks(count, function, *args, **kwargs):
 
 
 def on_gpu(function, *args, **kwargs):
-    (result,) = _run(multiprocessing.get_context("spawn"), 1, {"CUDA_VISIBLE_DEVICES": _VISIBLE}, (function, args, kwargs))
+    (result,) = _run(
+        multiprocessing.get_context("spawn"), 1, {"CUDA_VISIBLE_DEVICES": _VISIBLE}, (function, args, kwargs)
+    )
     return result
 
 
