@@ -93,14 +93,15 @@ def measure(name: str, shape: str, steps: int, flags: list[str], folder: Path) -
     log = folder / "run" / "metrics.jsonl"
     lines = [json.loads(line) for line in log.read_text().splitlines()]
     warm = lines[1:]
-    trained = workload.prompts * workload.samples
+    samples = workload.prompts * workload.samples
     memory = "memory/gpu_peak_gib" if "memory/gpu_peak_gib" in lines[0] else "memory/host_gib"
+    speed = samples * statistics.median(x["completion/length"] / x["time/train"] for x in warm)
     return {
         **{f"{phase}, s": f"{statistics.median(x[f'time/{phase}'] for x in warm):.2f}" for phase in PHASES},
-        "trained tokens/s": f"{statistics.median(trained * x['completion/length'] / x['time/train'] for x in warm):.0f}",
+        "trained tokens/s": f"{speed:.0f}",
         "peak memory, GiB": f"{max(x.get(memory, 0) for x in lines):.1f}",
         "worst mismatch": f"{max(x['mismatch/mult_prob_error'] for x in lines):.4f}",
-        "samples not trained": f"{sum(trained * x['zero_advantage_fraction'] for x in lines):.0f}",
+        "samples not trained": f"{sum(samples * x['zero_advantage_fraction'] for x in lines):.0f}",
         "compilations by step": ",".join(str(x["compilations"]) for x in lines),
         "first step done, s": f"{log.stat().st_mtime - sum(x['time/step'] for x in warm) - started:.0f}",
     }

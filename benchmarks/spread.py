@@ -1,4 +1,4 @@
-"""spmd_rl.grpo with completion lengths drawn evenly from 32 to the longest. Random weights do not stop by themselves."""
+"""spmd_rl.grpo with completion lengths drawn evenly from 32 to the longest. Random weights hardly ever stop."""
 
 import random
 import sys

@@ -55,7 +55,7 @@ class Batch:
     @cached_property
     def offsets(self) -> Ints:
         """Sequence `i` owns the flat indices from `offsets[i]` up to `offsets[i + 1]`."""
-        return np.cumsum([0, *(np.count_nonzero(sequence.trained) for sequence in self.sequences)], dtype=np.int64)
+        return np.cumsum([0, *(int(sequence.trained.sum()) for sequence in self.sequences)], dtype=np.int64)
 
     @property
     def token_count(self) -> int:

@@ -78,7 +78,7 @@ class _TokenLogprobs(torch.autograd.Function):
         return head.reduced(picked) - normalizer[:, None], entropy
 
     @staticmethod
-    def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor) -> Any:
         hidden, columns, floor, normalizer, entropy = ctx.saved_tensors
         head: Head = ctx.head
         d_hidden = torch.empty_like(hidden)
@@ -86,7 +86,7 @@ class _TokenLogprobs(torch.autograd.Function):
         per_token = floor, columns[:, 0], normalizer, entropy, d_logprobs[:, 0], d_logprobs.sum(1), d_entropy
         for chunk, logits in head.logits(hidden):
             # Copies, because the compiler guards on a view's offset and on its base.
-            d_logits = _gradient(logits, *(values[chunk].detach().clone() for values in per_token), ctx.scale)
+            d_logits = _gradient(logits, ctx.scale, *(values[chunk].detach().clone() for values in per_token))
             if columns.shape[1] > 1:
                 index, here = _within(columns[chunk, 1:], logits)
                 d_logits.scatter_add_(1, index, (d_logprobs[chunk, 1:] * ctx.scale * here).to(d_logits.dtype))
@@ -122,6 +122,7 @@ def _statistics(logits: Tensor, floor: Tensor, sampled: Tensor, scale: float) ->
 @fused
 def _gradient(
     logits: Tensor,
+    scale: float,
     floor: Tensor,
     sampled: Tensor,
     normalizer: Tensor,
@@ -129,7 +130,6 @@ def _gradient(
     d_sampled: Tensor,
     d_all: Tensor,
     d_entropy: Tensor,
-    scale: float,
 ) -> Tensor:
     scaled, is_sampled = _scaled(logits, floor, sampled, scale)
     logprobs = scaled - normalizer[:, None]

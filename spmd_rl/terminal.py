@@ -42,7 +42,7 @@ def noise_to(log: Path) -> Iterator[None]:
         lead_to(*originals)
         return debugger(*args, **kwargs)
 
-    with log.open("ab") as file, open(originals[0], "w", errors="backslashreplace") as _terminal:
+    with log.open("ab") as file, os.fdopen(originals[0], "w", errors="backslashreplace") as _terminal:
         lead_to(file.fileno(), file.fileno())
         sys.breakpointhook = debug_on_terminal
         try:

@@ -54,22 +54,15 @@ class PackedSelfAttention(SelfAttention):
         layout = packed_seq_params
         mixed, _bias = self.linear_qkv(hidden_states)  # [tokens, 1, width]
         norms = (self.q_layernorm.weight, self.k_layernorm.weight) if self.config.qk_layernorm else (None, None)
-        sizes = self.num_query_groups_per_partition, self.hidden_size_per_attention_head
-        query, key, value = _heads(mixed, layout.cos, layout.sin, *norms, *sizes, self.config.layernorm_epsilon)
+        groups, eps = self.num_query_groups_per_partition, self.config.layernorm_epsilon
+        query, key, value = _heads(mixed, layout.cos, layout.sin, groups, eps, *norms)
         attend = _flash_attention if query.is_cuda and query.dtype == torch.bfloat16 else _attention_by_segment
         return self.linear_proj(attend(query, key, value, layout).reshape(len(query), 1, -1))
 
 
 @fused
 def _heads(
-    mixed: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    query_norm: Tensor | None,
-    key_norm: Tensor | None,
-    groups: int,
-    head_dim: int,
-    eps: float,
+    mixed: Tensor, cos: Tensor, sin: Tensor, groups: int, eps: float, query_norm: Tensor | None, key_norm: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Split, normalize and rotate. Each key/value group holds its query heads, then its key, then its value."""
 
@@ -80,7 +73,7 @@ def _heads(
         first, second = heads.chunk(2, -1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(mixed.dtype)
 
-    grouped = mixed.view(mixed.shape[0], groups, -1, head_dim)
+    grouped = mixed.view(mixed.shape[0], groups, -1, 2 * cos.shape[2])
     query, key, value = grouped.split([grouped.shape[2] - 2, 1, 1], 2)
     return rotated(query, query_norm), rotated(key, key_norm), value.squeeze(2).contiguous()
 

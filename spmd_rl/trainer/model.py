@@ -66,7 +66,7 @@ def _settings(model: Pretrained, config: TrainConfig, mesh: Mesh, trainable: boo
 
 
 def build_model(model: Pretrained, config: TrainConfig, mesh: Mesh, seed: int, trainable: bool) -> list[Any]:
-    """Collective. This rank's model chunks, in Megatron's DDP if trainable. One seed gives one set of random weights."""
+    """Collective. This rank's model chunks, in Megatron's DDP if trainable. The seed decides random weights."""
     if not parallel_state.is_initialized():
         minutes = int(TIMEOUT.total_seconds() / 60)
         parallel_state.initialize_model_parallel(

@@ -1,0 +1,108 @@
+"""The patches by themselves. Every test of the trainer and the generator also runs through them."""
+
+import importlib.util
+import sys
+import tomllib
+from importlib.metadata import PackageNotFoundError
+from pathlib import Path
+
+import pytest
+import torch
+
+from spmd_rl.batch import Sampling
+from spmd_rl.compat import versions, vllm_on_cpu
+from spmd_rl.distributed import join
+from spmd_rl.errors import UsageError
+
+from support.ranks import on_ranks
+from support.runs import new_generator, sample
+from support.training import new_trainer
+
+
+def test_the_patched_versions_are_the_pinned_ones():
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())
+    pins = project["project"]["dependencies"] + project["dependency-groups"]["bridge"]
+    assert {f"{name}=={version}" for name, version in versions.PATCHED.items()} <= set(pins)
+
+
+def test_a_missing_bridge_or_another_vllm_is_answered_with_the_command(monkeypatch):
+    def version(package):
+        if package == "vllm":
+            return "0.27.0"
+        raise PackageNotFoundError
+
+    monkeypatch.setattr(versions, "version", version)
+    with pytest.raises(UsageError, match=r"is not installed; run `pip install --no-deps megatron-bridge==0\.6\.2`"):
+        versions.require("megatron-bridge")
+    with pytest.raises(UsageError, match=r"is at version 0\.27\.0; run `pip install vllm==0\.26\.0`"):
+        versions.require("vllm")
+
+
+def after_import():
+    import spmd_rl.trainer  # noqa: F401, I001
+    from megatron.core.tensor_parallel import layers
+
+    with torch.device("meta"):
+        on_meta = torch.zeros(1).device.type
+    total, inputs = torch.full((1, 1), 1024.0), torch.tensor([[[1.0]], [[2**-9]]]).bfloat16()
+    layers.fused_weight_gradient_mlp_cuda.wgrad_gemm_accum_fp32(inputs, torch.ones_like(inputs), total)
+    return {
+        "lora": "megatron.bridge.peft.lora_layers" in sys.modules,
+        "te": "transformer_engine" in sys.modules,
+        "devices": (torch.ones(1, device="cuda").cuda().device.type, on_meta),
+        "total": total.item(),
+    }
+
+
+@pytest.mark.skipif(importlib.util.find_spec("transformer_engine"), reason="the patches are for its absence")
+def test_megatron_imports_on_a_cpu_with_no_trace_of_a_placeholder_and_accumulates_in_fp32():
+    assert on_ranks(1, after_import) == [{"lora": True, "te": False, "devices": ("cpu", "meta"), "total": 1025 + 2**-9}]
+
+
+def test_paged_attention_equals_dense_attention():
+    torch.manual_seed(0)
+    lengths, counts, table = [7, 3, 9], [1, 3, 1], torch.tensor([[5, 1, 0], [2, 0, 0], [3, 6, 4]])
+    caches, sequences = torch.randn(2, 7, 2, 4, 8), [torch.randn(3, length, 2, 8) for length in lengths]
+    slots, positions = torch.empty(19, dtype=torch.long), torch.cat([torch.arange(length) for length in lengths])
+    vllm_on_cpu.slots_of(torch.tensor([0, 7, 10, 19]), positions, table, slots, 4)
+    vllm_on_cpu.write_cache(*torch.cat(sequences, 1)[1:], *caches, slots)
+
+    query, wanted = torch.cat([each[0, -count:] for each, count in zip(sequences, counts, strict=True)]), []
+    for each, count in zip(sequences, counts, strict=True):
+        dense = torch.nn.functional.scaled_dot_product_attention(*each.transpose(1, 2), is_causal=True, scale=0.3)
+        wanted.append(dense.transpose(0, 1)[-count:])
+    output = torch.empty_like(query)
+    vllm_on_cpu.paged_attention(query, *caches, output, torch.tensor([0, 1, 4, 5]), torch.tensor(lengths), 0.3, table)
+    torch.testing.assert_close(output, torch.cat(wanted))
+
+
+def sample_with_scheduler(folder, stock, prefill_tokens):
+    from spmd_rl import memory
+    from spmd_rl.compat.vllm_lean_decode import LeanScheduler
+
+    memory.PREFILL_TOKENS["cpu"] = prefill_tokens
+    (parent,) = LeanScheduler.__bases__
+
+    def update_as_vllm_does(scheduler, scheduled, result):
+        outputs = parent.update_from_output(scheduler, scheduled, result)
+        for output in outputs[0].outputs if outputs else ():
+            scheduler.logprobs[output.request_id].append(output.new_logprobs.logprobs.item())
+        return outputs
+
+    if stock:
+        LeanScheduler.update_from_output = update_as_vllm_does
+        LeanScheduler._skip_allocation_within_blocks = lambda _: None
+    with join() as mesh:
+        generator = new_generator(folder, new_trainer(folder, mesh), mesh, stop_ids=[2, 9])
+        batch, logprobs, truncated = sample(
+            generator, [range(5, 5 + n) for n in (1, 15, 16, 17, 50, 50)], Sampling(), 40
+        )
+        return [sequence.tokens.tolist() for sequence in batch.sequences], truncated, logprobs.tolist()
+
+
+def test_the_lean_scheduler_and_seeds_under_chunked_prefill_give_what_stock_vllm_gives(checkpoint):
+    stock, lean = (
+        on_ranks(1, sample_with_scheduler, checkpoint("llama"), *args)[0] for args in ((True, 2048), (False, 20))
+    )
+    assert lean[:2] == stock[:2]
+    assert lean[2] == pytest.approx(stock[2], abs=1e-4)

@@ -1,0 +1,124 @@
+"""The programs as a user starts them: real processes, the real torchrun, the real terminal streams."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from support import oracle, runs, tiny
+
+ROOT = Path(__file__).parents[1]
+
+
+def launch(*args, cwd=None):
+    return subprocess.run([ROOT / "launch" / "run", *map(str, args)], capture_output=True, text=True, cwd=cwd)
+
+
+@pytest.mark.parametrize(
+    ("args", "status", "shown"),
+    [
+        (["--help"], 0, "--rollout.samples-per-prompt"),
+        (["--optim.lr", "fast"], 2, "--optim.lr"),
+        (["--rollout.top-p", "1.5"], 2, "--rollout.top-p must be at most 1"),
+        (["--recipe", "gsm"], 2, "gsm8k, quickstart"),
+    ],
+)
+@pytest.mark.parametrize("program", [["spmd_rl.grpo"], ["spmd_rl.launch", "grpo"]])
+def test_help_and_option_errors_come_before_any_heavy_import(program, args, status, shown):
+    result = subprocess.run([sys.executable, "-X", "importtime", "-m", *program, *args], capture_output=True, text=True)
+    assert result.returncode == status
+    assert shown in result.stdout + result.stderr
+    assert "Traceback" not in result.stderr
+    assert not re.search(r"\| +(torch|transformers|numpy|vllm|megatron)\b", result.stderr)
+
+
+def test_a_dry_run_shows_rows_as_text_and_touches_nothing(checkpoint, tmp_path):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"question": "clear \x1b[2J this", "answer": 1}] * 7)
+    result = launch("grpo", "--dry-run", "--model.name", checkpoint("llama"), "--data.train", rows, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert "7 rows" in result.stdout
+    assert "7 training rows for 32 prompts" in result.stdout
+    assert "<|im_start|>user\nclear \\x1b[2J this<|im_end|>" in result.stdout
+    assert [path.name for path in tmp_path.iterdir()] == ["rows.jsonl"]
+
+
+def test_bad_data_is_one_plain_message_however_many_ranks_find_it(checkpoint, tmp_path):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "fine", "answer": 1}, {"text": "no prompt"}])
+    result = launch("grpo", "--model.name", checkpoint("llama"), "--data.train", rows, "--parallel.tp", 2, cwd=tmp_path)
+    assert result.returncode == 2
+    assert result.stderr == f"error: {rows}, line 2: found no `prompt`, `question` or `problem`; the fields are: text\n"
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_reward_that_raises_on_one_rank_ends_all_and_is_the_traceback_shown(checkpoint, tmp_path):
+    (tmp_path / "fragile.py").write_text(
+        "import os\n"
+        "def fragile(completions, **_):\n"
+        "    if os.environ['RANK'] == '1':\n"
+        "        raise KeyError('only on the second rank')\n"
+        "    return [0.0] * len(completions)\n"
+    )
+    flags = runs.flags(checkpoint("llama"), tmp_path, "--reward.fn", "fragile:fragile")
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    result = subprocess.run([*torchrun, "-m", "spmd_rl.grpo", *flags], capture_output=True, text=True, cwd=tmp_path)
+    assert result.returncode != 0
+    assert "stopped on rank 1: --reward.fn fragile:fragile failed on" in result.stderr
+    assert re.search(r'fragile.py", line 4.*KeyError: .only on the second rank', result.stderr, re.DOTALL)
+    assert "on rank 0" not in result.stderr
+    assert "gloo" not in result.stderr
+
+
+def test_the_quick_start_learns_held_out_sums_with_a_tidy_terminal(tmp_path):
+    result = launch("grpo", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    folder = tmp_path / "runs" / "grpo"
+    lines = tiny.read_lines(folder / "metrics.jsonl")
+    assert lines[-1]["val/reward"] >= lines[0]["val/reward"] + 0.3
+    assert max(line["mismatch/mult_prob_error"] for line in lines[1:]) < 1.001
+
+    shown = [line.split()[0] for line in result.stdout.splitlines()]
+    assert shown == ["model", "train", "val", "steps", "output", "memory", "weights", "ready", *["step"] * 11, "saved"]
+    assert "megatron" not in result.stderr.lower()
+    assert "megatron" in (folder / "logs" / "rank0.log").read_text()
+
+    tokenizer, model = AutoTokenizer.from_pretrained(folder / "hf"), oracle.load(folder / "hf")
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is 3 plus 5?"}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    with torch.no_grad():
+        reply = model.generate(**prompt, max_new_tokens=12, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+    assert re.findall(r"\d+", tokenizer.decode(reply))[-1] == "8"
+
+
+def test_the_benchmark_runs_the_real_loop_and_prints_its_phases():
+    command = [sys.executable, ROOT / "benchmarks" / "run.py", "smoke", "--shape", "tiny", "--steps", "2"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    figures = {line[:22].strip(): line[22:].strip() for line in result.stdout.split("\n\n")[-1].splitlines()}
+    assert {"step, s", "generate, s", "train, s", "peak memory, GiB"} <= figures.keys()
+    assert float(figures["worst mismatch"]) < 1.001
+    assert figures["samples not trained"] == "0"
+
+
+def test_the_slurm_script_passes_flags_through_with_their_quoting(tmp_path):
+    for name, body in {"scontrol": "printf 'n1\\nn2\\n'", "srun": "printf '%s\\0' \"$@\""}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    job = {"SLURM_SUBMIT_DIR": str(ROOT), "SLURM_JOB_ID": "12345", "SLURM_JOB_NODELIST": "n[1-2]"}
+    flags = ["--data.system-prompt", 'it\'s "$(a test)" * \n']
+    environment = os.environ | job | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    output = subprocess.check_output([ROOT / "scripts/slurm/train.sbatch", "grpo", *flags], env=environment, text=True)
+    words = output.split("\0")[:-1]
+    assert words[-4:] == ["-m", "spmd_rl.grpo", *flags]
+    assert [words[words.index(flag) + 1] for flag in ("--nnodes", "--rdzv-endpoint")] == ["2", "n1:22345"]
