@@ -85,8 +85,10 @@ def started(algorithm: str, config: RunConfig) -> Iterator[Run]:
 def run_loop(algorithm: Algorithm, run: Run, validate_every: int) -> None:
     """Collective. Validate, train for the configured steps, and write the final model."""
     steps, clock = run.config.steps, run.clock
-    phases = ", ".join(f"{name.removeprefix('time/')} {seconds:.0f} s" for name, seconds in clock.take().items())
-    say(f"ready     after {time.time() - psutil.Process().create_time():.0f} s ({phases})")
+    total, phases = time.time() - psutil.Process().create_time(), clock.take()
+    phases = {"inputs": total - sum(phases.values())} | phases
+    parts = ", ".join(f"{name.removeprefix('time/')} {seconds:.0f} s" for name, seconds in phases.items())
+    say(f"ready     after {total:.0f} s ({parts})")
 
     def validation(steps_done: int) -> Metrics:
         with clock.phase("val"):

@@ -86,7 +86,9 @@ class Footprint:
 
         # A layer keeps its two norms' inputs and outputs, QKV before and after RoPE, and the MLP's three products.
         layer = (4 * hidden + 3 * queries + 4 * keys + 3 * mlp) * item
-        self._per_token = {False: (layers + 2) * layer, True: layers * hidden * item + 3 * layer}
+        # One layer at a time repeats a shared prompt's keys and values, and their gradients, for each sample.
+        repeats = config.train.share_prompts * workload.samples // workload.prompts * (2 * queries + 4 * keys) * item
+        self._per_token = {False: (layers + 2) * layer + repeats, True: layers * hidden * item + 3 * layer + repeats}
         # The head's logits and their gradient, unfused on a CPU; later, the embedding's dense gradient and its sum.
         logits = config.train.logprob_chunk_tokens * vocab * (2 * item if device == "cuda" else 32)
         self._head = max(logits, 3 * vocab * hidden * item)

@@ -61,9 +61,7 @@ class Rollouts:
     def __init__(self, config: GRPOConfig, inputs: Inputs, models: "Colocation", run: Run) -> None:
         self._config, self._inputs, self._models, self._mesh, self._clock = config, inputs, models, run.mesh, run.clock
         self._columns = {
-            id(each): column_names([prompt.row for prompt in each.prompts])
-            for each in (inputs.train, inputs.val)
-            if each
+            each: column_names([prompt.row for prompt in each.prompts]) for each in (inputs.train, inputs.val) if each
         }
 
     def collect(self, step: int) -> Groups:
@@ -134,7 +132,7 @@ class Rollouts:
         self, source: PromptSet, prompt: Prompt, completions: list[Completion], steps_done: int
     ) -> Callable[[], list[Score]]:
         ids = [completion.tokens.tolist() for completion in completions]
-        columns = {name: prompt.row.fields.get(name) for name in self._columns[id(source)]}
+        columns = {name: prompt.row.fields.get(name) for name in self._columns[source]}
         texts = [self._inputs.tokenizer.decode(each) for each in ids]
         return self._inputs.scorer.submit(
             Call(prompt.content, columns, texts, ids, steps_done, self._config.steps), prompt.row

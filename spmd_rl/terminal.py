@@ -25,6 +25,11 @@ def say(text: str) -> None:
             print(printable(text), file=_terminal, flush=True)
 
 
+def stream() -> TextIO | None:
+    """The terminal, if the standard streams lead elsewhere at present."""
+    return _terminal
+
+
 @contextlib.contextmanager
 def noise_to(log: Path) -> Iterator[None]:
     """Send standard output and error to `log`, those of C libraries and child processes too."""

@@ -1,6 +1,7 @@
 """The patches by themselves. Every test of the trainer and the generator also runs through them."""
 
 import importlib.util
+import itertools
 import sys
 import tomllib
 from importlib.metadata import PackageNotFoundError
@@ -8,9 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from spmd_rl.batch import Sampling
 from spmd_rl.compat import versions, vllm_on_cpu
+from spmd_rl.compat.vllm_shared_prefix_decode import split_cache
 from spmd_rl.distributed import join
 from spmd_rl.errors import UsageError
 
@@ -74,6 +78,36 @@ def test_paged_attention_equals_dense_attention():
     output = torch.empty_like(query)
     vllm_on_cpu.paged_attention(query, *caches, output, torch.tensor([0, 1, 4, 5]), torch.tensor(lengths), 0.3, table)
     torch.testing.assert_close(output, torch.cat(wanted))
+
+
+@given(
+    st.lists(
+        st.tuples(st.lists(st.integers(0, 1), min_size=4, max_size=4), st.integers(0, 8)), min_size=2, max_size=12
+    ),
+    st.integers(1, 5),
+)
+def test_shared_prefix_and_suffix_together_are_exactly_each_sequences_cache(sequences, longest_run):
+    table, lengths = (torch.tensor(column, dtype=torch.int32) for column in zip(*sequences, strict=True))
+    split = split_cache(table, lengths, 2, longest_run)
+
+    def slots(blocks, length):
+        return [(int(blocks[i // 2]), i % 2) for i in range(length)]
+
+    bounds = split.run_bounds.tolist()
+    assert (bounds[0], bounds[-1]) == (0, len(table))
+    for run, (start, end) in enumerate(itertools.pairwise(bounds)):
+        assert 0 <= end - start <= longest_run
+        for row in range(start, end):
+            prefix = slots(split.prefix_table[run], split.prefix_lengths[run])
+            assert prefix + slots(split.suffix_table[row], split.suffix_lengths[row]) == slots(table[row], lengths[row])
+            assert split.suffix_lengths[row] > 0 or lengths[row] == 0
+
+
+def test_groups_behind_one_system_prompt_each_share_their_whole_prompt():
+    table = torch.tensor([[1, 2, 3, 10], [1, 2, 3, 11], [1, 2, 3, 12], [1, 4, 13, 0], [1, 4, 14, 0], [0, 0, 0, 0]])
+    split = split_cache(table, torch.tensor([50, 60, 64, 40, 33, 0]), 16, 8)
+    assert split.run_bounds.tolist() == [0, 3, 5, 6, 6, 6, 6]
+    assert split.prefix_lengths.tolist() == [48, 32, 0, 0, 0, 0]
 
 
 def sample_with_scheduler(folder, stock, prefill_tokens):

@@ -115,6 +115,30 @@ def test_cuda_graphs_follow_the_weights_through_sleeps_and_updates(checkpoint):
     assert moved > 0.5
 
 
+def decode_groups(folder):
+    from spmd_rl.compat import vllm_shared_prefix_decode as decode
+
+    decode.WORTHWHILE_TOKENS, split_cache, splits = 0, decode.split_cache, []
+    decode.split_cache = lambda *args: splits.append(1) or split_cache(*args)
+    rng = np.random.default_rng(0)
+    sizes = {100: 40, 96: 8, 70: 1, 50: 8, 33: 3, 5: 4}  # prompt length: samples. All begin with the same block.
+    prompts = [p for n, size in sizes.items() for p in [[*range(5, 21), *rng.integers(5, 61, 84)][:n]] * size]
+    with join() as mesh:
+        generator = runs.new_generator(
+            folder, new_trainer(folder, mesh), mesh, [2, 9], kv_cache_bytes=2**27, samples=64
+        )
+        return *runs.sample(generator, prompts, Sampling(), 40)[:2], len(splits)
+
+
+def test_decoding_with_shared_prefixes_matches_hugging_face_as_groups_thin_out(checkpoint):
+    batch, logprobs, splits = on_gpu(decode_groups, checkpoint("qwen3-wide-heads"))
+    gaps = np.abs(logprobs - oracle.scores(oracle.load(checkpoint("qwen3-wide-heads")), batch)[0].detach().numpy())
+    print(gaps.mean(), gaps.max())
+    assert splits > 0
+    assert gaps.mean() < 0.03
+    assert gaps.max() < 0.3
+
+
 def test_a_run_with_every_memory_measure_keeps_the_two_sides_together(checkpoint, tmp_path):
     measures = ["sleep", "release-grads", "offload-optimizer", "offload-reference"]
     more = [x for name in measures for x in (f"--memory.{name}", "True")]

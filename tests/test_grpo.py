@@ -202,7 +202,7 @@ def train_with_a_private_copy(flags):
 
 def test_stale_weights_cause_a_warning_and_then_a_stop(checkpoint, tmp_path):
     with pytest.raises(RunError, match=r"mismatch at step \d+ is .* above --mismatch.stop 2.0"):
-        run(checkpoint("llama"), tmp_path, "--steps", 30, "--optim.lr", 1e-3, program=train_with_a_private_copy)
+        run(checkpoint("llama"), tmp_path, "--steps", 30, "--optim.lr", 2e-4, program=train_with_a_private_copy)
     errors = [line["mismatch/mult_prob_error"] for line in tiny.read_lines(tmp_path / "run" / "metrics.jsonl")]
     assert errors[0] < 1.001
     warnings = (tmp_path / "run" / "logs" / "rank0.log").read_text().count("above --mismatch.warn 1.05")

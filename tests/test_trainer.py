@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from spmd_rl.batch import Batch, Sampling, Sequence
 from spmd_rl.config import LossConfig, ModelConfig, OptimConfig, TrainConfig
 from spmd_rl.distributed import join
-from spmd_rl.errors import UsageError
+from spmd_rl.errors import RunError, UsageError
 from spmd_rl.losses import Experience, Loss, PolicyLoss
 from spmd_rl.pretrained import Pretrained
 
@@ -153,6 +153,18 @@ def test_samples_with_no_advantage_are_measured_and_counted_but_add_no_gradient(
         assert metrics["mismatch/mult_prob_error"] == pytest.approx(math.exp(0.1), rel=1e-4)
     for metrics, _, update in (none, masked):
         assert (metrics["loss"], update["grad_norm"]) == (0, 0)
+
+
+def diverge(folder):
+    with join() as mesh:
+        trainer = new_trainer(folder, mesh)
+        trainer.forward_backward(mixed_batch(), TokenMean(0))
+        trainer.optim_step()
+
+
+def test_a_gradient_that_is_not_finite_stops_the_run(checkpoint):
+    with pytest.raises(RunError, match="update 1 is not finite"):
+        on_ranks(1, diverge, checkpoint("llama"))
 
 
 def update_and_save(folder, tp, batch, optim, updates, out, **options):

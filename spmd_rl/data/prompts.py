@@ -25,7 +25,7 @@ class Prompt:
     ids: Ints
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PromptSet:
     source: str
     prompts: list[Prompt]

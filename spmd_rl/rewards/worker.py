@@ -12,6 +12,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
 
+from spmd_rl import terminal
 from spmd_rl.errors import UsageError
 from spmd_rl.rewards import functions
 
@@ -42,6 +43,8 @@ class Worker:
             [sys.executable, "-c", program],
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
+            stdout=terminal.stream(),  # what a user's function prints is not a library's noise
+            stderr=terminal.stream(),
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         )
         theirs.close()

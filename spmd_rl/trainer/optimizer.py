@@ -1,5 +1,6 @@
 """Megatron's distributed AdamW, with its learning-rate schedule."""
 
+import math
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from spmd_rl.batch import Metrics
 from spmd_rl.config import OptimConfig
+from spmd_rl.errors import RunError
 
 
 class Optimizer:
@@ -51,8 +53,12 @@ class Optimizer:
 
     def step(self) -> Metrics:
         """Collective. Clip the reduced gradients and update the weights."""
+        if not self._schedule.num_steps:
+            torch.cuda.empty_cache()  # or Adam's moments would settle in the activations' blocks, and fragment them
         self._schedule.step(1)  # before the update, so that the first one of a warm-up is not at rate 0
         _, grad_norm, _ = self._optimizer.step()
+        if not math.isfinite(grad_norm):
+            raise RunError(f"the gradient of update {self._schedule.num_steps} is not finite; try a lower --optim.lr")
         self._optimizer.zero_grad()
         return {"grad_norm": float(grad_norm), "lr": float(self._schedule.get_lr({}))}
 

@@ -17,7 +17,8 @@ from pathlib import Path
 
 import torch
 
-_VISIBLE = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+# Kept in the environment for pytest's own worker processes, which inherit the emptied variable.
+_VISIBLE = os.environ.setdefault("GPUS_FOR_TESTS", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
 HAS_GPU = bool(
     _VISIBLE
     and shutil.which("nvidia-smi")

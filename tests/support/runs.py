@@ -40,11 +40,11 @@ def train(flags):
     grpo.train(grpo.options(flags))
 
 
-def new_generator(folder, trainer, mesh, stop_ids=(), sleep=False, kv_cache_bytes=2**22):
+def new_generator(folder, trainer, mesh, stop_ids=(), sleep=False, kv_cache_bytes=2**22, samples=16):
     from spmd_rl.generator import Generator
 
     plan = MemoryPlan(kv_cache_bytes, 64, False, sleep, False, False, False)
-    model, workload = Pretrained.find(ModelConfig(str(folder)), mesh.tp), Workload(4, 16, 100, 40, False)
+    model, workload = Pretrained.find(ModelConfig(str(folder)), mesh.tp), Workload(4, samples, 100, 40, False)
     return Generator(model, trainer.weights(), mesh, workload, plan, stop_ids)
 
 
