@@ -20,8 +20,8 @@ from spmd_rl.terminal import printable
 _SECONDS_TO_YIELD = 10
 
 
-def parse[C: RunConfig](kind: type[C], args: Sequence[str], quick_start: str) -> C:
-    """Options from `args`. The recipe `quick_start` applies when they name neither a recipe nor data."""
+def parse[C: RunConfig](kind: type[C], args: Sequence[str], name: str, quick_start: str) -> C:
+    """The program `name`'s options. The recipe `quick_start` applies when `args` have neither a recipe nor data."""
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     early.add_argument("--recipe")
     known, flags = early.parse_known_args(args)
@@ -34,7 +34,7 @@ def parse[C: RunConfig](kind: type[C], args: Sequence[str], quick_start: str) ->
         f"{kind.__doc__}\n\n--recipe NAME_OR_FILE reads options from YAML; flags override it. "
         f"Named recipes: {', '.join(recipe_names())}."
     )
-    return resolved(tyro.cli(kind, args=flags, default=defaults, description=description, prog="spmd_rl"))
+    return resolved(tyro.cli(kind, args=flags, default=defaults, description=description, prog=f"launch/run {name}"))
 
 
 def run(program: Callable[[], object]) -> None:

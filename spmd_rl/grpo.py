@@ -115,7 +115,7 @@ def train(config: GRPOConfig) -> None:
 
 
 def options(args: list[str]) -> GRPOConfig:
-    return cli.parse(GRPOConfig, args, quick_start="quickstart")
+    return cli.parse(GRPOConfig, args, "grpo", quick_start="quickstart")
 
 
 if __name__ == "__main__":

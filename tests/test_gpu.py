@@ -135,8 +135,8 @@ def test_decoding_with_shared_prefixes_matches_hugging_face_as_groups_thin_out(c
     gaps = np.abs(logprobs - oracle.scores(oracle.load(checkpoint("qwen3-wide-heads")), batch)[0].detach().numpy())
     print(gaps.mean(), gaps.max())
     assert splits > 0
-    assert gaps.mean() < 0.03
-    assert gaps.max() < 0.3
+    assert gaps.mean() < 0.02
+    assert gaps.max() < 0.15
 
 
 def test_a_run_with_every_memory_measure_keeps_the_two_sides_together(checkpoint, tmp_path):

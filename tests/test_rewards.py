@@ -71,6 +71,10 @@ def needy(completions, reference): ...
         ("0.0000001", 1e-7, 1),
         ("Either 7 or, better, 17", "7", 0),
         (r"<think>\boxed{7}</think> I give up.", "7", 0),
+        (r"\boxed{Yes}", "yes", 1),
+        (r"\boxed{No}", "yes", 0),
+        (r"\boxed{\text{Evelyn}}", r"\text{Evelyn}", 1),
+        (r"\boxed{(3, \pi/2)}", r"\left( 3, \frac{\pi}{2} \right)", 1),
         ("", "7", 0),
     ],
 )

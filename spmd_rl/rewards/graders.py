@@ -13,6 +13,8 @@ SECONDS_PER_COMPLETION = 5.0
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?"
 _NUMBER = re.compile(rf"(?:(?<![\w)])-)?(?:{_DIGITS}|(?<![\w.])\.\d+)")
 _LONE_NUMBER = re.compile(rf"[\s*]*(-?)\\?\$?(-?{_DIGITS})\$?[\s*.]*")
+_DELIMITER = re.compile(r"(?<!\\)\$|\\[(\[]")
+_WORD = re.compile(r"(?<![\\{\w])[A-Za-z]{3,}\b(?![^{]*\})")  # not a LaTeX command, and not in braces
 _HASH_MARK = re.compile(r"####[ \t]*(?:\n\s*)?([^\n#]+)")
 
 
@@ -30,10 +32,7 @@ def gold_answer(fields: Mapping[str, Any]) -> str | None:
 def math(completion: str, answer: str) -> float | None:
     """1 if the completion's final answer equals `answer`, else 0. None if `answer` itself cannot be read."""
     parse, verify = _math_verify()
-    marked = _marked(answer) or answer.strip()
-    # A long `answer` is a worked solution or a sentence; a short one is bare mathematics.
-    is_prose = marked == answer.strip() and re.search(r"(?<![\\{\w])[A-Za-z]{2,} ", answer) is not None
-    gold = parse(answer if is_prose else _as_latex(marked))
+    gold = parse(_as_latex(_marked(answer) or answer.strip()))
     if not gold:
         return None
     reply = completion.rpartition("</think>")[2]
@@ -69,8 +68,8 @@ def _marked(text: str) -> str | None:
 def _as_latex(answer: str) -> str:
     if number := _LONE_NUMBER.fullmatch(answer):
         answer = number[1] + number[2].replace(",", "")
-    elif re.search(r"(?<!\\)\$|\\\(|(?<![\\{\w])[A-Za-z]{3,}\b(?![^{]*\})", answer):
-        return answer  # it has its own delimiters, or words around the value
+    elif _DELIMITER.search(answer) or (_WORD.search(answer) and _NUMBER.search(answer)):
+        return answer  # a sentence, in which math-verify finds the value by itself
     return f"\\boxed{{{answer}}}"
 
 
