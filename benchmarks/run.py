@@ -43,8 +43,10 @@ SHAPES = {  # the sizes above, then the vocabulary
     "qwen3-0.6b": (28, 1024, 3072, 16, 8, 151936),
     "qwen3-1.7b": (28, 2048, 6144, 16, 8, 151936),
     "qwen3-4b": (36, 2560, 9728, 32, 8, 151936),
+    "moe-2b": (8, 2048, 768, 32, 4, 151936),
     "tiny": (2, 64, 128, 2, 2, 512),
 }
+EXPERTS = {"moe-2b": 48}  # Qwen3-30B-A3B's layer with fewer experts, of which a token takes 8
 PHASES = ("step", "generate", "train", "handover", "reward", "gather")
 
 
@@ -59,6 +61,9 @@ def write_model(folder: Path, shape: str) -> int:
         "rope_theta": 1e6,
         "tie_word_embeddings": True,
     }
+    if shape in EXPERTS:
+        routing = {"num_experts": EXPERTS[shape], "num_experts_per_tok": 8, "norm_topk_prob": True}
+        config |= routing | {"model_type": "qwen3_moe", "moe_intermediate_size": config["intermediate_size"]}
     (folder / "config.json").write_text(json.dumps(config))
     words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(vocab_size)}, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -84,6 +89,7 @@ def measure(name: str, shape: str, steps: int, flags: list[str], folder: Path) -
         "--rollout.samples-per-prompt": workload.samples,
         "--rollout.max-new-tokens": workload.new_tokens,
         "--steps": steps,
+        "--checkpoint.keep": 0,
         "--output-dir": folder / "run",
     }
     command = [sys.executable, *workload.program, "--model.random-init", "--rollout.ignore-eos"]
@@ -101,6 +107,8 @@ def measure(name: str, shape: str, steps: int, flags: list[str], folder: Path) -
         "trained tokens/s": f"{speed:.0f}",
         "peak memory, GiB": f"{max(x.get(memory, 0) for x in lines):.1f}",
         "worst mismatch": f"{max(x['mismatch/mult_prob_error'] for x in lines):.4f}",
+        "worst mismatch KL": f"{max(x['mismatch/kl'] for x in lines):.5f}",
+        "shared weights": f"{min(x['weights/shared_fraction'] for x in lines):.0%}",
         "samples not trained": f"{sum(samples * x['zero_advantage_fraction'] for x in lines):.0f}",
         "compilations by step": ",".join(str(x["compilations"]) for x in lines),
         "first step done, s": f"{log.stat().st_mtime - sum(x['time/step'] for x in warm) - started:.0f}",

@@ -10,9 +10,10 @@ from typing import NoReturn
 
 import tyro
 
-from spmd_rl.config import RunConfig, resolved
-from spmd_rl.errors import RunError, UsageError
+from spmd_rl.config import RunConfig, checked
+from spmd_rl.errors import RunError, UsageError, is_lost_peer
 from spmd_rl.recipe import apply_recipe, recipe_names
+from spmd_rl.stopping import die_with_torchrun
 from spmd_rl.terminal import printable
 
 # torchrun ends all ranks as soon as one exits. A rank whose error is a copy or a consequence of
@@ -34,7 +35,12 @@ def parse[C: RunConfig](kind: type[C], args: Sequence[str], name: str, quick_sta
         f"{kind.__doc__}\n\n--recipe NAME_OR_FILE reads options from YAML; flags override it. "
         f"Named recipes: {', '.join(recipe_names())}."
     )
-    return resolved(tyro.cli(kind, args=flags, default=defaults, description=description, prog=f"launch/run {name}"))
+    return checked(tyro.cli(kind, args=flags, default=defaults, description=description, prog=f"launch/run {name}"))
+
+
+def parse_flags[C](kind: type[C], args: Sequence[str], name: str) -> C:
+    """The options of a program that has no recipes."""
+    return tyro.cli(kind, args=args, prog=f"launch/run {name}")
 
 
 def run(program: Callable[[], object]) -> None:
@@ -42,6 +48,7 @@ def run(program: Callable[[], object]) -> None:
     rank = os.environ.get("RANK", "0")
     several = os.environ.get("WORLD_SIZE", "1") != "1"
     where = f" on rank {rank}" if several else ""
+    die_with_torchrun()
     try:
         program()
     except UsageError as error:
@@ -53,11 +60,7 @@ def run(program: Callable[[], object]) -> None:
     except Exception as error:
         if not several:
             raise  # leaves the traceback to Python, or to pdb
-        _exit(1, f"failed{where}:\n{traceback.format_exc()}", wait=_is_lost_peer(error))
-
-
-def _is_lost_peer(error: Exception) -> bool:
-    return type(error).__module__.startswith("torch.distributed") or "gloo/transport" in str(error)
+        _exit(1, f"failed{where}:\n{traceback.format_exc()}", wait=is_lost_peer(error))
 
 
 def _exit(status: int, message: str, wait: bool) -> NoReturn:

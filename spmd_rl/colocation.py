@@ -5,14 +5,11 @@ import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import torch
-
-from spmd_rl.config import RunConfig
 from spmd_rl.errors import RunError
-from spmd_rl.generator import Generator
-from spmd_rl.loop import Run
-from spmd_rl.memory import GIB, Workload, free_bytes, plan_memory
+from spmd_rl.generator import Generator, SharedWeights, StreamedWeights
+from spmd_rl.memory import GIB, Workload, plan_memory
 from spmd_rl.pretrained import Pretrained
+from spmd_rl.run import Run
 from spmd_rl.terminal import say
 from spmd_rl.trainer import FrozenModel, Trainer
 
@@ -26,40 +23,38 @@ class Colocation:
         workload: Workload,
         stop_ids: Sequence[int],
         cuda_graphs: bool,
-        config: RunConfig,
         run: Run,
     ) -> None:
-        mesh, self._clock = run.mesh, run.clock
-        free = min(mesh.gather_objects(free_bytes(mesh.device)))  # unequal caches would deadlock a TP group
-        self.plan = plan = plan_memory(model, workload, config, mesh.dp, mesh.device.type, free)
-        say(f"memory    {free / GIB:.1f} GiB free: {plan.describe()}")
+        config, mesh, layout, self._clock = run.config, run.mesh, workload.engine, run.clock
+        self.plan = plan = plan_memory(model, workload, config, mesh.size, mesh.device.type, run.free_bytes)
+        say(f"memory    {run.free_bytes / GIB:.1f} GiB free: {plan.describe()}")
+        say(f"weights   {layout.describe()}")
         train = replace(config.train, micro_batch_tokens=plan.micro_batch_tokens, recompute=plan.recompute)
 
-        with self._phase("load", "loading the model", "use more ranks or a larger --parallel.tp"):
+        with self._phase("load", "loading the model", "use more ranks, or a larger --parallel.tp, .pp or .ep"):
             self.reference = None
             if workload.has_reference:
                 self.reference = FrozenModel(model, train, mesh, config.seed, plan.offload_reference)
-            self.trainer = Trainer(model, train, config.optim, mesh, config.seed, plan.offload_optimizer)
+            saved = run.resumed.state if run.resumed else None
+            self.trainer = Trainer(model, train, config.optim, mesh, config.seed, plan.offload_optimizer, saved)
+        weights = SharedWeights(self.trainer.weights()) if layout.shared else StreamedWeights(self.trainer.hf_tensors)
         with self._phase("engine", "starting the generator", self._smaller_cache), self._room_for_cache():
-            self.generator = Generator(model, self.trainer.weights(), mesh, workload, plan, stop_ids, cuda_graphs)
+            self.generator = Generator(model, weights, mesh, workload, plan, stop_ids, cuda_graphs)
             gc.freeze()  # or every later collection, and so every sleep, would walk the libraries' objects
-            if plan.sleep:
-                self.generator.sleep()
+            self.generator.sleep()
 
     @contextlib.contextmanager
     def generating(self) -> Iterator[Generator]:
-        """Hand the device to the generator. There are no weights to send: it reads the trainer's."""
+        """Hand the device to the generator. Collective."""
         with contextlib.ExitStack() as room:
             with self._phase("handover", "waking the generator", self._smaller_cache):
                 room.enter_context(self._room_for_cache())
-                if self.plan.sleep:
-                    torch.cuda.empty_cache()  # the cache's allocator is not torch's, and cannot use what that holds
-                    self.generator.wake()
+                self.trainer.gather_weights()
+                self.generator.wake()
             with self._phase("generate", "generating", self._smaller_cache):
                 yield self.generator
             with self._phase("handover", "returning to the trainer", self._smaller_cache):
-                if self.plan.sleep:
-                    self.generator.sleep()
+                self.generator.sleep()
                 room.close()
 
     def training(self) -> contextlib.AbstractContextManager[None]:

@@ -21,7 +21,7 @@ class ModelConfig:
     """The policy to train."""
 
     name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """Hub name or folder of a Llama, Qwen2 or Qwen3 checkpoint."""
+    """Hub name or folder of a Llama, Mistral, Qwen2, Qwen3 or Qwen3-MoE checkpoint."""
     tokenizer: str | None = None
     """Hub name or folder of the tokenizer, if it is not the model's own."""
     random_init: bool = False
@@ -57,7 +57,7 @@ class RewardConfig:
     timeout: float = _bounded(60.0, above=0)
     """Seconds for one call. A call that takes longer is killed and counted; its samples get no reward."""
     workers: int | None = _bounded(None, at_least=1)
-    """Scoring processes for each data-parallel rank. Unset: as many as it has cores, up to 4."""
+    """Scoring processes for each engine of the generator. Unset: as many as it has cores, up to 4."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,10 @@ class RolloutConfig:
     """Never stop before the longest completion; for benchmarks."""
     cuda_graphs: bool = True
     """Decode with CUDA graphs on a GPU. Without them a run starts sooner and generates more slowly."""
+    tp: int | None = _bounded(None, at_least=1)
+    """Tensor-parallel size of the generator. Unset: the trainer's, which sharing the weights needs."""
+    weights: Literal["auto", "shared", "streamed"] = "auto"
+    """The generator reads the trainer's tensors, or is sent a copy. auto shares wherever the layouts agree."""
 
 
 @dataclass(frozen=True)
@@ -130,6 +134,8 @@ class OptimConfig:
     """Decoupled weight decay; norms and biases are exempt."""
     clip_grad: float = _bounded(1.0, at_least=0)
     """Largest gradient norm. 0 turns clipping off."""
+    max_skips: int = _bounded(3, at_least=0)
+    """An update whose gradient is not finite is skipped. More than this many in a row stop the run."""
 
 
 @dataclass(frozen=True)
@@ -169,7 +175,37 @@ class ParallelConfig:
     """The layout of the ranks. Data parallelism takes the rest."""
 
     tp: int = _bounded(1, at_least=1)
-    """Tensor-parallel size, of the trainer and the generator alike."""
+    """Tensor-parallel size."""
+    sp: bool = False
+    """Sequence parallelism: between the projections, TP ranks split the tokens. MoE with TP always has it."""
+    pp: int = _bounded(1, at_least=1)
+    """Pipeline-parallel size."""
+    vpp: int = _bounded(1, at_least=1)
+    """Virtual pipeline stages on each rank."""
+    stage_layers: tuple[int, ...] = ()
+    """The number of layers in each of the pp x vpp stages, first to last. Unset: as even as can be."""
+    cp: int = _bounded(1, at_least=1)
+    """Context-parallel size: these ranks split each micro-batch's tokens."""
+    ep: int = _bounded(1, at_least=1)
+    """Expert-parallel size. It splits whole experts over the ranks of a pipeline stage, and takes no further ones."""
+    timeout: float = _bounded(7200.0, at_least=1)
+    """Seconds that a rank waits for the others, whose rollouts may be far longer, before the run counts as stalled."""
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    """Saving. The same command resumes from the newest checkpoint in the run's folder."""
+
+    every: int = _bounded(50, at_least=1)
+    """Steps between saves. The last step is always saved."""
+    keep: int = _bounded(2, at_least=0)
+    """How many of the newest checkpoints stay. At 0 none is written, so the run cannot be resumed."""
+    best: str | None = None
+    """Also keep the checkpoint with the best value of this metric, such as val/reward."""
+    best_is: Literal["max", "min"] = "max"
+    """Whether the best value is the highest or the lowest."""
+    time_limit: float | None = _bounded(None, above=0)
+    """Seconds from the start of the process. The run saves and exits when another step might not end within them."""
 
 
 @dataclass(frozen=True)
@@ -217,7 +253,7 @@ class RunConfig:
     seed: int = _bounded(0, at_least=0, below=2**31)
     """Decides the order of the rows, the samples, and random weights."""
     output_dir: str = "runs/run"
-    """The run's folder. One that already holds a run is refused."""
+    """The run's folder. A run that it already holds is resumed."""
     dry_run: bool = False
     """Read the options, the tokenizer and all data, print the plan, and load no model."""
     profile: bool = False
@@ -228,12 +264,18 @@ class RunConfig:
     train: TrainConfig = TrainConfig()
     memory: MemoryConfig = MemoryConfig()
     parallel: ParallelConfig = ParallelConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
     log: LogConfig = LogConfig()
 
     @property
     def updates(self) -> int:
         """Optimizer updates in the whole run."""
         return self.steps
+
+    @property
+    def fewest_ranks(self) -> int:
+        """The ranks that the layout takes. A run may have any multiple of them."""
+        return math.lcm(self.parallel.tp * self.parallel.cp, self.parallel.ep) * self.parallel.pp
 
     def problems(self) -> Iterator[str]:
         """Everything wrong with these options that can be told from them alone."""
@@ -242,6 +284,22 @@ class RunConfig:
             yield "--data.train is not set: name a file, a Hub dataset or a built-in task"
         if not self.output_dir:
             yield "--output-dir is empty"
+        parallel, checkpoint = self.parallel, self.checkpoint
+        if parallel.sp and parallel.tp == 1:
+            yield "--parallel.sp needs a --parallel.tp above 1"
+        if parallel.vpp > 1 and parallel.pp == 1:
+            yield "--parallel.vpp needs a --parallel.pp above 1"
+        if parallel.stage_layers and len(parallel.stage_layers) != parallel.pp * parallel.vpp:
+            yield (
+                f"--parallel.stage-layers has {len(parallel.stage_layers)} numbers, "
+                f"but there are PP {parallel.pp} x VPP {parallel.vpp} = {parallel.pp * parallel.vpp} stages"
+            )
+        if min(parallel.stage_layers, default=1) < 1:
+            yield "--parallel.stage-layers must give every stage at least one layer"
+        if not checkpoint.keep and (checkpoint.best or checkpoint.time_limit):
+            yield "--checkpoint.keep 0 writes no checkpoints, which --checkpoint.best and --checkpoint.time-limit need"
+        if (checkpoint.best or "").startswith("val/") and not self.data.val:
+            yield f"--checkpoint.best {checkpoint.best} needs --data.val"
         optim = self.optim
         if optim.decay == "constant" and (optim.decay_updates or optim.min_lr):
             yield "--optim.decay-updates and --optim.min-lr need --optim.decay linear or cosine"
@@ -260,7 +318,7 @@ class GRPOConfig(RunConfig):
     """Train a language model with GRPO. With neither --recipe nor --data.train, this is the quick start."""
 
     output_dir: str = "runs/grpo"
-    """The run's folder. One that already holds a run is refused."""
+    """The run's folder. A run that it already holds is resumed."""
     updates_per_step: int = _bounded(1, at_least=1)
     """Optimizer updates for each rollout batch, each on its own part of the batch."""
     reward: RewardConfig = RewardConfig()
@@ -273,6 +331,10 @@ class GRPOConfig(RunConfig):
     @property
     def updates(self) -> int:
         return self.steps * self.updates_per_step
+
+    @property
+    def fewest_ranks(self) -> int:
+        return math.lcm(super().fewest_ranks, self.rollout.tp or 1)
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
@@ -288,12 +350,17 @@ class GRPOConfig(RunConfig):
             yield "--rollout.top-k 1 makes all samples of a group equal, so nothing can be learned"
 
 
-def resolved[C: RunConfig](config: C) -> C:
-    """Refuse bad options, and fix the decay's horizon so that the stored options state it."""
+def checked[C: RunConfig](config: C) -> C:
+    """Refuse bad options."""
     if problems := list(config.problems()):
         raise UsageError("\n".join(problems))
+    return config
+
+
+def with_horizon[C: RunConfig](config: C, earlier: int | None = None) -> C:
+    """Fix where an open decay ends, so that the stored options state it. A resumed run keeps its `earlier` end."""
     if config.optim.decay != "constant" and config.optim.decay_updates is None:
-        return replace(config, optim=replace(config.optim, decay_updates=config.updates))
+        return checked(replace(config, optim=replace(config.optim, decay_updates=earlier or config.updates)))
     return config
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -12,33 +12,31 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
-from spmd_rl.errors import UsageError
-
-# A rank waits this long for the others, whose rollouts may be much longer than its own.
-TIMEOUT = timedelta(hours=2)
+from spmd_rl.config import ParallelConfig
+from spmd_rl.errors import RunError, UsageError
 
 
 @dataclass(frozen=True)
 class Mesh:
-    """This rank's place. Tensor-parallel ranks are neighbours, as both Megatron and vLLM arrange them."""
+    """This rank's place. Ranks count through TP first, then CP, DP and PP, as in Megatron."""
 
     rank: int
     size: int
-    tp: int
+    parallel: ParallelConfig
     device: torch.device
     host_group: dist.ProcessGroup  # all ranks, on gloo
 
     @property
     def dp(self) -> int:
-        return self.size // self.tp
+        return self.size // (self.parallel.tp * self.parallel.cp * self.parallel.pp)
 
     @property
     def dp_rank(self) -> int:
-        return self.rank // self.tp
+        return self.rank // (self.parallel.tp * self.parallel.cp) % self.dp
 
     @property
-    def tp_rank(self) -> int:
-        return self.rank % self.tp
+    def pp_rank(self) -> int:
+        return self.rank * self.parallel.pp // self.size
 
     def barrier(self) -> None:
         """Collective."""
@@ -50,6 +48,19 @@ class Mesh:
         dist.all_gather_object(values, value, self.host_group)
         return values
 
+    def from_first[T](self, action: Callable[[], T]) -> T:
+        """Collective. Only the first rank acts. Every rank gets its small result, or raises its plain error."""
+        outcome: list[Any] = [None]
+        if self.rank == 0:
+            try:
+                outcome = [action()]
+            except (UsageError, RunError) as error:
+                outcome = [error]
+        dist.broadcast_object_list(outcome, 0, self.host_group)
+        if isinstance(outcome[0], UsageError | RunError):
+            raise outcome[0]
+        return outcome[0]
+
     def concatenate[A: NDArray[Any]](self, values: A) -> A:
         """Collective. Every rank's array, joined along the first dimension in rank order."""
         lengths = self.gather_objects(len(values))
@@ -60,18 +71,13 @@ class Mesh:
         return torch.cat([part[:length] for part, length in zip(parts, lengths, strict=True)]).numpy()  # type: ignore[return-value]
 
 
-def data_parallel_size(tp: int) -> int:
-    """What is left of the launched ranks after tensor parallelism."""
-    ranks = int(os.environ.get("WORLD_SIZE", "1"))
-    if ranks % tp:
-        raise UsageError(f"--parallel.tp {tp} does not divide the number of ranks, {ranks}")
-    return ranks // tp
+def launched_ranks() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
 
 
 @contextlib.contextmanager
-def join(tp: int = 1) -> Iterator[Mesh]:
+def join(parallel: ParallelConfig = ParallelConfig()) -> Iterator[Mesh]:
     """Collective. Join the ranks that torchrun started, or be the only rank of a plain `python` process."""
-    data_parallel_size(tp)
     for name, value in (("RANK", "0"), ("LOCAL_RANK", "0"), ("WORLD_SIZE", "1")):
         os.environ.setdefault(name, value)  # vLLM reads them too
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -81,8 +87,8 @@ def join(tp: int = 1) -> Iterator[Mesh]:
         if device.index >= torch.cuda.device_count():
             raise UsageError(f"this node has more ranks (--nproc-per-node) than GPUs ({torch.cuda.device_count()})")
         torch.cuda.set_device(device)
-    store = dist.HashStore() if size == 1 else None
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT)
-    yield Mesh(rank, size, tp, device, dist.new_group(backend="gloo", timeout=TIMEOUT))
+    store, timeout = dist.HashStore() if size == 1 else None, timedelta(seconds=parallel.timeout)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    yield Mesh(rank, size, parallel, device, dist.new_group(backend="gloo", timeout=timeout))
     # Not after a failure: the other ranks would see a lost connection before this one has said why.
     dist.destroy_process_group()

@@ -7,3 +7,8 @@ class UsageError(Exception):
 
 class RunError(Exception):
     """A run that has started cannot go on. The message says why."""
+
+
+def is_lost_peer(error: Exception) -> bool:
+    """Whether this is only the consequence of another rank's end."""
+    return type(error).__module__.startswith("torch.distributed") or "gloo/transport" in str(error)

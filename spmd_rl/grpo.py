@@ -13,31 +13,29 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from spmd_rl import cli
-from spmd_rl.config import GRPOConfig, MismatchConfig, resolved
+from spmd_rl.config import GRPOConfig, MismatchConfig, checked
 from spmd_rl.errors import RunError
 from spmd_rl.folder import RunFolder
+from spmd_rl.stopping import Stop
 from spmd_rl.terminal import say
 
 if TYPE_CHECKING:
     from spmd_rl.batch import Metrics
     from spmd_rl.inputs import Inputs
-    from spmd_rl.loop import Run
+    from spmd_rl.run import Run
 
 
 class GRPO:
     def __init__(self, config: GRPOConfig, inputs: "Inputs", run: "Run") -> None:
-        if run.mesh.tp_rank == 0:
+        if run.mesh.rank % inputs.workload.engine.tp == 0:
             inputs.scorer.warm_up()
         with run.clock.phase("import"):
             from spmd_rl.colocation import Colocation
             from spmd_rl.rollout import Rollouts
 
         self.config, self.inputs, self.run = config, inputs, run
-        self.models = Colocation(
-            inputs.model, inputs.workload, inputs.stop_ids, config.rollout.cuda_graphs, config, run
-        )
+        self.models = Colocation(inputs.model, inputs.workload, inputs.stop_ids, config.rollout.cuda_graphs, run)
         self.rollouts = Rollouts(config, inputs, self.models, run)
-        say("weights   shared: the generator is split like the trainer, so it reads the trainer's tensors")
 
     def step(self, number: int) -> "Metrics":
         from spmd_rl.advantages import group_advantages
@@ -62,6 +60,7 @@ class GRPO:
                 for name, value in terms.items():  # means over the tokens of the whole step
                     metrics[name] += value * part.batch.token_count / groups.batch.token_count
                 metrics["grad_norm"] += update["grad_norm"] / config.updates_per_step
+                metrics["skipped_updates"] += update["skipped_updates"]
                 metrics["lr"] = update["lr"]
 
         metrics["reward/no_signal"] = float((advantages == 0).all(1).mean())
@@ -73,10 +72,14 @@ class GRPO:
     def validate(self, steps_done: int) -> "Metrics":
         return self.rollouts.validate(steps_done)
 
-    def save(self, folder: Path) -> None:
+    def write_state(self, folder: Path) -> None:
+        self.models.trainer.save(folder)  # the rows and the seeds follow from the step's number
+
+    def write_model_files(self, folder: Path) -> None:
+        self.inputs.write_model_files(folder)
+
+    def write_weights(self, folder: Path) -> None:
         self.models.trainer.save_hf(folder)
-        if self.run.mesh.rank == 0:
-            self.inputs.tokenizer.save(folder)
 
 
 def _stop_on_mismatch(step: int, terms: "Metrics", limits: MismatchConfig) -> None:
@@ -92,6 +95,8 @@ def _stop_on_mismatch(step: int, terms: "Metrics", limits: MismatchConfig) -> No
 def _warn(metrics: "Metrics", config: GRPOConfig) -> None:
     if not (error := metrics["mismatch/mult_prob_error"]) <= config.mismatch.warn:
         say(f"warning: the trainer/generator mismatch is {error:.6g}, above --mismatch.warn {config.mismatch.warn}")
+    if count := metrics["skipped_updates"]:
+        say(f"warning: skipped {count:.0f} update(s) whose gradient was not finite")
     if count := metrics["reward/timeouts"]:
         say(f"warning: {count:.0f} rewards timed out (--reward.timeout), and their samples got no advantage")
     elif metrics["reward/missing"] == config.rollout.prompts_per_step * config.rollout.samples_per_prompt:
@@ -100,18 +105,20 @@ def _warn(metrics: "Metrics", config: GRPOConfig) -> None:
 
 def train(config: GRPOConfig) -> None:
     """Collective. A whole run, from checking its inputs to writing the final model."""
-    config = resolved(config)
+    stop = Stop(checked(config).checkpoint.time_limit)
     if not config.dry_run:
         RunFolder(config.output_dir).check_usable()
     from spmd_rl.inputs import checked_inputs, show_dry_run
-    from spmd_rl.loop import run_loop, started
+    from spmd_rl.loop import run_loop
+    from spmd_rl.run import started
 
     with checked_inputs(config) as inputs:
         if config.dry_run:
             show_dry_run(config, inputs)
             return
-        with started("grpo", config) as run:
-            run_loop(GRPO(config, inputs, run), run, config.val.every)
+        with started("grpo", config, inputs.identity()) as run:
+            if run is not None:
+                run_loop(GRPO(config, inputs, run), run, config.val.every, stop)
 
 
 def options(args: list[str]) -> GRPOConfig:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,9 +11,11 @@ import torch
 from spmd_rl.compat import versions
 from spmd_rl.config import GRPOConfig
 from spmd_rl.data.prompts import PromptSet, load_prompts
-from spmd_rl.distributed import data_parallel_size
+from spmd_rl.distributed import launched_ranks
 from spmd_rl.errors import UsageError
+from spmd_rl.hf_folder import write_config
 from spmd_rl.memory import GIB, Workload, free_bytes, plan_memory
+from spmd_rl.parallelism import check_layout, describe_layout, engine_layout
 from spmd_rl.pretrained import Pretrained, StoredWeights
 from spmd_rl.rewards.scorer import Scorer
 from spmd_rl.terminal import say
@@ -31,15 +34,24 @@ class Inputs:
     scorer: Scorer
     workload: Workload
 
+    def identity(self) -> dict[str, str]:
+        """Fingerprints of what cannot change when a run is resumed."""
+        return {"--model.name": self.model.fingerprint(), "--data.train": self.train.fingerprint}
+
+    def write_model_files(self, folder: Path) -> None:
+        """All of a Hugging Face folder but its weights."""
+        write_config(self.model, folder)
+        self.tokenizer.save(folder)
+
 
 @contextlib.contextmanager
 def checked_inputs(config: GRPOConfig) -> Iterator[Inputs]:
     """Read and describe the inputs, or raise `UsageError`. The reward workers live as long as this context."""
     for package in versions.PATCHED:
         versions.require(package)
-    rollout, tp = config.rollout, config.parallel.tp
-    dp = 1 if config.dry_run else data_parallel_size(tp)
-    model = Pretrained.find(config.model, tp)
+    rollout, ranks, model = config.rollout, _ranks(config), Pretrained.find(config.model)
+    check_layout(model, config.parallel, ranks)
+    layout = engine_layout(model, config.parallel, rollout, ranks)
     tokenizer = Tokenizer(model, config.data.thinking)
 
     limit = model.context_length - rollout.max_new_tokens
@@ -53,11 +65,12 @@ def checked_inputs(config: GRPOConfig) -> Iterator[Inputs]:
     val = load_prompts(config.data.val, *reading, validation=True) if config.data.val else None
     sets = [train, val] if val else [train]
 
-    samples = -(-rollout.prompts_per_step * rollout.samples_per_prompt // dp)
-    prompts = -(-samples // rollout.samples_per_prompt) + (rollout.prompts_per_step % dp > 0)
+    engines = ranks // layout.tp
+    samples = -(-rollout.prompts_per_step * rollout.samples_per_prompt // engines)
+    prompts = -(-samples // rollout.samples_per_prompt) + (rollout.prompts_per_step % engines > 0)
     longest = max(each.longest for each in sets)
-    workload = Workload(prompts, samples, longest, rollout.max_new_tokens, config.loss.kl_coef > 0)
-    with Scorer(config.reward, tp) as scorer:
+    workload = Workload(prompts, samples, longest, rollout.max_new_tokens, config.loss.kl_coef > 0, layout)
+    with Scorer(config.reward, layout.tp) as scorer:
         for each in sets:
             scorer.check([prompt.row for prompt in each.prompts])
         if not config.dry_run:
@@ -65,7 +78,7 @@ def checked_inputs(config: GRPOConfig) -> Iterator[Inputs]:
         inputs = Inputs(
             model, tokenizer, [] if rollout.ignore_eos else tokenizer.stop_ids(), train, val, scorer, workload
         )
-        _describe(config, inputs, dp)
+        _describe(config, inputs)
         yield inputs
 
 
@@ -73,21 +86,28 @@ def show_dry_run(config: GRPOConfig, inputs: Inputs) -> None:
     """The memory plan for this machine, and the first rows as the model would see them."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        plan = plan_memory(inputs.model, inputs.workload, config, 1, device.type, free := free_bytes(device))
+        free = free_bytes(device)
+        plan = plan_memory(inputs.model, inputs.workload, config, _ranks(config), device.type, free)
         say(f"memory    {free / GIB:.1f} GiB free: {plan.describe()}")
     except UsageError as error:  # the real run may well be on another machine
         say(f"memory    not on this machine: {error}")
+    say(f"weights   {inputs.workload.engine.describe()}")
     lengths = np.percentile([len(prompt.ids) for prompt in inputs.train.prompts], [50, 90, 99], method="higher")
     say("prompts   median {} tokens, 90% up to {}, 99% up to {}".format(*lengths))
     for prompt in inputs.train.prompts[:_ROWS_SHOWN]:
         say(f"\n--- {prompt.row.place} ({len(prompt.ids)} tokens)\n{prompt.text}")
 
 
-def _describe(config: GRPOConfig, inputs: Inputs, dp: int) -> None:
+def _ranks(config: GRPOConfig) -> int:
+    return config.fewest_ranks if config.dry_run else launched_ranks()
+
+
+def _describe(config: GRPOConfig, inputs: Inputs) -> None:
     rollout, model = config.rollout, inputs.model
     kind = "GPU" if torch.cuda.is_available() else "CPU"
     weights = f"{'random ' * config.model.random_init}{str(model.dtype).removeprefix('torch.')} weights"
-    say(f"model     {config.model.name}, {weights}, on {kind} ranks as DP {dp} x TP {config.parallel.tp}")
+    layout = describe_layout(config.parallel, _ranks(config))
+    say(f"model     {config.model.name}, {weights}, on {kind} ranks as {layout}")
     say(f"train     {inputs.train.describe()}")
     if inputs.val:
         say(f"val       {inputs.val.describe()}")

@@ -1,39 +1,67 @@
-"""What `launch/run ALGORITHM [flags]` does once the environment exists: check the options, then start torchrun."""
+"""What `launch/run PROGRAM [flags]` does once the environment exists: check the options, then start torchrun.
+
+Options before the program's name go to torchrun, to join several nodes. `--is-finished` there starts nothing: the
+exit status says whether the run has all its steps.
+"""
 
 import importlib
+import itertools
 import logging
+import os
+import signal
 import sys
 
-from spmd_rl import cli
-from spmd_rl.errors import UsageError
+import psutil
 
-_ALGORITHMS = ("grpo",)
+from spmd_rl import cli, export
+from spmd_rl.config import RunConfig
+from spmd_rl.errors import UsageError
+from spmd_rl.folder import RunFolder
+
+_PROGRAMS = ("grpo", "export")
+_USAGE = f"usage: launch/run [--TORCHRUN-OPTION=VALUE ...] {{{','.join(_PROGRAMS)}}} [--help] [flags]"
 
 
 def main(args: list[str]) -> None:
-    usage = f"usage: launch/run {{{','.join(_ALGORITHMS)}}} [--help] [flags]"
     if args[:1] in (["-h"], ["--help"]):
-        print(usage)
+        print(_USAGE)
         return
-    if not args or args[0] not in _ALGORITHMS:
-        raise UsageError(f"{f'there is no program {args[0]!r}' if args else 'name a program'}\n{usage}")
-    module, flags = f"spmd_rl.{args[0]}", args[1:]
-    program = importlib.import_module(module)
+    own = list(itertools.takewhile(lambda word: word.startswith("-"), args))
+    name, *flags = args[len(own) :] or [None]  # type: ignore[list-item]
+    if name not in _PROGRAMS:
+        raise UsageError(f"{f'there is no program {name!r}' if name else 'name a program'}\n{_USAGE}")
+    if name == "export":
+        export.export(export.options(flags))
+        return
+    program = importlib.import_module(module := f"spmd_rl.{name}")
     config = program.options(flags)  # before importing torch, which alone takes seconds
+    if "--is-finished" in own:
+        sys.exit(0 if config.dry_run or RunFolder(config.output_dir).is_finished(config.steps) else 1)
     if config.dry_run:
         program.train(config)
-        return
+    else:
+        _torchrun(own, ["-m", module, *flags], config)
+
+
+def _torchrun(options: list[str], command: list[str], config: RunConfig) -> None:
+    # torchrun itself would die of SIGUSR1, and kill the ranks 30 s after a SIGTERM, saved or not.
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, _pass_to_ranks)
 
     import torch
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    ranks = torch.cuda.device_count() or config.parallel.tp
+    alone = not any(option.startswith(("--nnodes", "--rdzv", "--master")) for option in options)
+    ranks = torch.cuda.device_count() or (config.fewest_ranks if alone else 1)
+    defaults = [f"--nproc-per-node={ranks}", "--signals-to-handle=SIGINT,SIGHUP,SIGQUIT"]
+    defaults += ["--standalone", "--local-addr=127.0.0.1"] if alone else []
+    defaults += [f"--node-rank={os.environ['SLURM_NODEID']}"] if not alone and "SLURM_NODEID" in os.environ else []
     for name in ("torch.distributed.run", "torch.distributed.elastic"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
-        torchrun.main(["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", "-m", module, *flags])
+        torchrun.main([*defaults, *options, *command])
     except SignalException as stop:
         sys.exit(128 + stop.sigval)
     except ChildFailedError as error:  # the rank has said why, and torchrun's own traceback would bury that
@@ -41,6 +69,13 @@ def main(args: list[str]) -> None:
         if failure.exitcode < 0:
             sys.exit(f"rank {rank} was killed by {failure.signal_name()}; see {config.output_dir}/logs")
         sys.exit(failure.exitcode)
+
+
+def _pass_to_ranks(number: int, _: object) -> None:
+    if not (ranks := psutil.Process().children()):
+        os._exit(0)  # nothing has started, so there is nothing to save
+    for rank in ranks:
+        os.kill(rank.pid, number)
 
 
 if __name__ == "__main__":

@@ -1,30 +1,27 @@
-"""The one loop: the cadence of steps, validation, logging and saving. It knows no algorithm."""
+"""The one loop: the cadence of steps, validation, logging, saving and stopping. It knows no algorithm."""
 
 import contextlib
-import itertools
+import difflib
+import shutil
 import time
-import traceback
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import psutil
 import torch
 
-from spmd_rl import distributed
 from spmd_rl.batch import Metrics
-from spmd_rl.config import RunConfig
-from spmd_rl.folder import RunFolder
-from spmd_rl.metrics.clock import Clock
-from spmd_rl.metrics.progress import progress_line
-from spmd_rl.metrics.resources import Resources
-from spmd_rl.metrics.trackers import Tracker, trackers
-from spmd_rl.terminal import noise_to, say
+from spmd_rl.checkpoints import is_better
+from spmd_rl.errors import RunError
+from spmd_rl.folder import strict
+from spmd_rl.run import Run
+from spmd_rl.stopping import Stop
+from spmd_rl.terminal import say
 
 
 class Algorithm(Protocol):
-    """All three methods are collective."""
+    """It takes up `Run.resumed` when it is built. All methods but `write_model_files` are collective."""
 
     def step(self, number: int) -> Metrics:
         """Train on one batch. Steps count from 1."""
@@ -32,59 +29,20 @@ class Algorithm(Protocol):
     def validate(self, steps_done: int) -> Metrics:
         """Metrics under val/, or none if there is nothing to validate on."""
 
-    def save(self, folder: Path) -> None:
-        """Write the model as a Hugging Face checkpoint."""
+    def write_state(self, folder: Path) -> None:
+        """Write all that decides the next step, besides its number and the options."""
+
+    def write_model_files(self, folder: Path) -> None:
+        """Write a Hugging Face folder's configuration and tokenizer."""
+
+    def write_weights(self, folder: Path) -> None:
+        """Write its weights."""
 
 
-@dataclass(frozen=True)
-class Run:
-    """A started run: its ranks, its folder and its instruments."""
-
-    config: RunConfig
-    mesh: distributed.Mesh
-    folder: RunFolder
-    clock: Clock
-    resources: Resources
-    trackers: list[Tracker]
-
-    def log_samples(self, step: int, samples: Iterable[dict[str, Any]]) -> None:
-        if self.mesh.rank == 0:
-            count = self.config.log.samples
-            self.folder.add_samples(step, itertools.islice(samples, None if count < 0 else count))
-
-    def log_metrics(self, step: int, metrics: Metrics) -> None:
-        if self.mesh.rank == 0:
-            self.folder.add_metrics(step, metrics)
-            for track in self.trackers:
-                track(step, metrics)
-            say(progress_line(step, self.config.steps, metrics))
-
-
-@contextlib.contextmanager
-def started(algorithm: str, config: RunConfig) -> Iterator[Run]:
-    """Collective. Join the other ranks, open the run's folder, and keep the libraries off the terminal."""
-    folder = RunFolder(config.output_dir)
-    with contextlib.ExitStack() as stack:
-        mesh = stack.enter_context(distributed.join(config.parallel.tp))
-        mesh.barrier()  # every rank has checked the folder before any writes into it
-        chosen = []
-        if mesh.rank == 0:
-            folder.start(algorithm, config)
-            chosen = stack.enter_context(trackers(config, folder.path))  # on the terminal: wandb may ask for a key
-        if not config.log.verbose:
-            stack.enter_context(noise_to(folder.log_file(mesh.rank)))
-        say(f"output    {folder.path}")
-        try:
-            yield Run(config, mesh, folder, Clock(mesh.device), stack.enter_context(Resources(mesh.device)), chosen)
-        except Exception:
-            if not config.log.verbose:
-                traceback.print_exc()  # into the log, beside what the libraries had to say of it
-            raise
-
-
-def run_loop(algorithm: Algorithm, run: Run, validate_every: int) -> None:
-    """Collective. Validate, train for the configured steps, and write the final model."""
+def run_loop(algorithm: Algorithm, run: Run, validate_every: int, stop: Stop) -> None:
+    """Collective. Train up to the configured step and write the final model, or save and return when told to stop."""
     steps, clock = run.config.steps, run.clock
+    step = saved = run.resumed.step if run.resumed else 0
     total, phases = time.time() - psutil.Process().create_time(), clock.take()
     phases = {"inputs": total - sum(phases.values())} | phases
     parts = ", ".join(f"{name.removeprefix('time/')} {seconds:.0f} s" for name, seconds in phases.items())
@@ -96,21 +54,87 @@ def run_loop(algorithm: Algorithm, run: Run, validate_every: int) -> None:
         seconds = clock.take()["time/val"]
         return metrics | {"time/val": seconds} if metrics else {}
 
-    if metrics := validation(0):
+    metrics = {} if step else validation(0)
+    if metrics:
         run.log_metrics(0, metrics)
-    for step in range(1, steps + 1):
-        run.resources.take()
-        with _traced(run, run.config.profile and step == min(2, steps)), clock.phase("step"):
-            metrics = algorithm.step(step)
-        metrics |= clock.take() | run.resources.take()
-        if step % validate_every == 0 or step == steps:
-            metrics |= validation(step)
-        run.log_metrics(step, metrics)
+        _check_best_metric(run, metrics, validated=True)
+    with stop.on_sigterm():
+        while step < steps:
+            if reason := next(filter(None, run.mesh.gather_objects(stop.reason())), None):
+                if saved < step and _save(algorithm, run, step, metrics):
+                    saved = step
+                say(f"stopped   on {reason} after step {step}; the same command goes on from step {saved + 1}")
+                return
+            step += 1
+            with stop.timing("step"):
+                run.resources.take()
+                with _traced(run, run.config.profile and step == min(2, steps)), clock.phase("step"):
+                    metrics = algorithm.step(step)
+                metrics |= clock.take() | run.resources.take()
+                if step % validate_every == 0 or step == steps:
+                    metrics |= validation(step)
+            run.log_metrics(step, metrics)
+            _check_best_metric(run, metrics, validated=False)
+            if step % run.config.checkpoint.every == 0 or step == steps or _is_best_validation(run, metrics):
+                with stop.timing("save"):
+                    saved = step if _save(algorithm, run, step, metrics) else saved
+        _write_final_model(algorithm, run)
 
-    with run.folder.final_model(run.mesh.rank == 0) as folder:
-        algorithm.save(folder)
+
+def _save(algorithm: Algorithm, run: Run, step: int, metrics: Metrics) -> bool:
+    """Collective. Whether the options allowed for a checkpoint."""
+    mesh, checkpoints = run.mesh, run.folder.checkpoints
+    if not run.config.checkpoint.keep:
+        return False
+    with _writing(run, f"the checkpoint of step {step}"):
+        checkpoint = mesh.from_first(lambda: checkpoints.begin(step, strict(metrics), mesh.size, run.free_bytes))
+        algorithm.write_state(checkpoint.state)
+        if mesh.rank == 0:
+            algorithm.write_model_files(checkpoint.model_files)
+            run.folder.flush()
+            checkpoints.commit(checkpoint, run.config.checkpoint)
+    mesh.barrier()
+    return True
+
+
+def _write_final_model(algorithm: Algorithm, run: Run) -> None:
+    with _writing(run, "the final model"):
+        folder = run.mesh.from_first(run.folder.begin_model)
+        algorithm.write_weights(folder)
+        if run.mesh.rank == 0:
+            algorithm.write_model_files(folder)
+            run.folder.commit_model(folder, run.config.steps)
     run.mesh.barrier()
     say(f"saved     {run.folder.path / 'hf'}")
+
+
+@contextlib.contextmanager
+def _writing(run: Run, what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        free, newest = shutil.disk_usage(run.folder.path).free, run.folder.checkpoints.newest()
+        run.folder.checkpoints.remove_partial()
+        left = f"The checkpoint of step {newest.step} is whole, and the same command resumes from it" if newest else ""
+        raise RunError(
+            f"could not write {what} into {run.folder.path}, which has {free / 2**30:.1f} GiB free: {error}. {left}"
+        ) from error
+
+
+def _is_best_validation(run: Run, metrics: Metrics) -> bool:
+    """Collective. A new best validation is saved off the cadence too."""
+    config = run.config.checkpoint
+    if config.best not in metrics or not config.best.startswith("val/"):
+        return False
+    return run.mesh.from_first(lambda: is_better(strict(metrics), run.folder.checkpoints.best(config), config))
+
+
+def _check_best_metric(run: Run, metrics: Metrics, validated: bool) -> None:
+    """At the first line that must have it."""
+    name = run.config.checkpoint.best
+    if name is not None and name.startswith("val/") == validated and name not in metrics:
+        (nearest,) = difflib.get_close_matches(name, metrics, n=1, cutoff=0)
+        raise RunError(f"--checkpoint.best {name} is not a metric of this run; the nearest is {nearest}")
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ import torch
 
 from spmd_rl.config import RunConfig
 from spmd_rl.errors import UsageError
+from spmd_rl.parallelism import EngineLayout, expert_tp, has_sequence_parallelism, stage_layers
 from spmd_rl.pretrained import Pretrained
 
 GIB = 2**30
@@ -18,19 +19,22 @@ _MOST_SEQUENCES = 1024  # sampled at one time
 _MOST_TOKENS = {"cuda": 16384, "cpu": 2048}  # a larger micro-batch is no faster
 _COMFORTABLE_TOKENS = 8192  # on a GPU, a smaller one begins to wait for the host
 _FEWEST_TOKENS = 2048  # below this, recomputing is faster than cutting finer
+_MICRO_BATCHES_PER_STAGE = 4
 _LIBRARY_BYTES = 2 * GIB  # CUDA graphs, communicators, workspaces
 _FRAGMENTATION = 1.15
+_EXPERT_IMBALANCE = 2  # under EP, the tokens that the busiest rank gets, over its share
 
 
 @dataclass(frozen=True)
 class Workload:
-    """One data-parallel rank's share of a step, at its largest."""
+    """One engine's share of a step, at its largest."""
 
     prompts: int
     samples: int
     prompt_tokens: int
     new_tokens: int
     has_reference: bool
+    engine: EngineLayout = EngineLayout()
 
     @property
     def longest(self) -> int:
@@ -54,7 +58,7 @@ class MemoryPlan:
     def describe(self) -> str:
         measures = {
             "activations recomputed": self.recompute,
-            "KV cache asleep while training": self.sleep,
+            "generator asleep while training": self.sleep,
             "gradients released while generating": self.release_grads,
             "optimizer offloaded": self.offload_optimizer,
             "reference offloaded": self.offload_reference,
@@ -64,34 +68,54 @@ class MemoryPlan:
 
 
 class Footprint:
-    """Estimated bytes on one rank."""
+    """Estimated bytes on the fullest rank."""
 
-    def __init__(self, model: Pretrained, workload: Workload, config: RunConfig, dp: int, device: str) -> None:
-        shape, tp, item = model.config, config.parallel.tp, model.dtype.itemsize
-        hidden, layers = shape.hidden_size, shape.num_hidden_layers
-        # Widths of this rank's shards.
-        queries = shape.num_attention_heads * model.head_dim // tp
-        keys = shape.num_key_value_heads * model.head_dim // tp
-        mlp, vocab = shape.intermediate_size // tp, model.padded_vocab_size // tp
+    def __init__(self, model: Pretrained, workload: Workload, config: RunConfig, ranks: int, device: str) -> None:
+        shape, parallel, item = model.config, config.parallel, model.dtype.itemsize
+        hidden, tp, pp = shape.hidden_size, parallel.tp, parallel.pp
+        # Widths before any split.
+        queries, keys = shape.num_attention_heads * model.head_dim, shape.num_key_value_heads * model.head_dim
+        embedding, expert = model.padded_vocab_size * hidden, 3 * hidden * model.mlp_width
+        dense = hidden * (2 * queries + 2 * keys) + (0 if model.experts else expert)
+        unsplit, tables = hidden * (2 + model.experts), 1 if shape.tie_word_embeddings else 2
 
-        embeddings = (1 if shape.tie_word_embeddings else 2) * vocab * hidden
-        self.parameters = layers * hidden * (2 * queries + 2 * keys + 3 * mlp + 2) + embeddings
+        layers = max(sum(stage_layers(model, parallel)[rank::pp]) for rank in range(pp))
+        common = layers * (dense // tp + unsplit) + (tables if pp == 1 else 1) * embedding // tp
+        expert_ranks = parallel.ep * expert_tp(parallel)
+        experts = layers * model.experts * expert // expert_ranks
+        self.parameters = common + experts
         self.weights = self.parameters * item
         self.grads = self.parameters * 4
-        self.optimizer = self.parameters * (8 if item == 4 else 12) // dp  # two moments, and masters under bf16
+        # Two moments, and masters under bf16, split among the ranks that hold the same parameters.
+        self.optimizer = (common * tp + experts * expert_ranks) * (8 if item == 4 else 12) * pp // ranks
         self.reference = self.weights if workload.has_reference else 0
-        self.kv_per_token = 2 * layers * keys * item
+
+        engine, everything = workload.engine, shape.num_hidden_layers
+        self.kv_per_token = 2 * everything * keys // engine.tp * item
         # The sampler holds about three fp32 copies of the logits.
-        self.engine = (_LIBRARY_BYTES if device == "cuda" else 0) + workload.concurrent * vocab * tp * 12
+        self.engine = (_LIBRARY_BYTES if device == "cuda" else 0) + workload.concurrent * model.padded_vocab_size * 12
+        whole = everything * (dense + model.experts * expert) + tables * embedding
+        self.streamed = 0 if engine.shared else whole * item // engine.tp
+        self.streaming = 0 if engine.shared else 3 * max(embedding, max(model.experts, 1) * expert) * item
 
         # A layer keeps its two norms' inputs and outputs, QKV before and after RoPE, and the MLP's three products.
-        layer = (4 * hidden + 3 * queries + 4 * keys + 3 * mlp) * item
+        mlp = 3 * model.mlp_width // tp
+        if model.experts:  # for each expert that a token goes to, and a copy of the token
+            copies = shape.num_experts_per_tok * (_EXPERT_IMBALANCE if parallel.ep > 1 else 1)
+            mlp = copies * (mlp + hidden * expert_tp(parallel) // tp)
+        stream = hidden // (tp if has_sequence_parallelism(model, parallel) else 1)
+        layer = (4 * stream + (3 * queries + 4 * keys) // tp + mlp) * item
         # One layer at a time repeats a shared prompt's keys and values, and their gradients, for each sample.
-        repeats = config.train.share_prompts * workload.samples // workload.prompts * (2 * queries + 4 * keys) * item
-        self._per_token = {False: (layers + 2) * layer + repeats, True: layers * hidden * item + 3 * layer + repeats}
-        # The head's logits and their gradient, unfused on a CPU; later, the embedding's dense gradient and its sum.
-        logits = config.train.logprob_chunk_tokens * vocab * (2 * item if device == "cuda" else 32)
-        self._head = max(logits, 3 * vocab * hidden * item)
+        group = config.train.share_prompts * workload.samples // workload.prompts
+        repeats = group * (2 * queries + 4 * keys) // tp * item
+        held = layers * pp * (1 + 1 / parallel.vpp if parallel.vpp > 1 else 1)  # a pipeline has several under way
+        per_token = {False: (held + 2) * layer + repeats, True: held * stream * item + 3 * layer + repeats}
+        self._per_token = {recompute: size / parallel.cp for recompute, size in per_token.items()}
+        # The head's logits and their gradient, unfused on a CPU; later, a dense gradient and its sum.
+        logits = (
+            config.train.logprob_chunk_tokens * model.padded_vocab_size // tp * (2 * item if device == "cuda" else 32)
+        )
+        self._head = max(logits, 3 * embedding // tp * item, 2 * experts // layers * item)
 
     def training(self, tokens: int, recompute: bool) -> float:
         """What a micro-batch needs while it runs."""
@@ -109,14 +133,19 @@ def free_bytes(device: torch.device) -> int:
 
 
 def plan_memory(
-    model: Pretrained, workload: Workload, config: RunConfig, dp: int, device: str, free: int
+    model: Pretrained, workload: Workload, config: RunConfig, ranks: int, device: str, free: int
 ) -> MemoryPlan:
     """Take the cheapest measures that make the run fit into `free` bytes. Options that are set stand as they are."""
-    size, given, on_gpu = Footprint(model, workload, config, dp, device), config.memory, device == "cuda"
+    size, given, on_gpu = Footprint(model, workload, config, ranks, device), config.memory, device == "cuda"
     if (update := size.weights + size.grads + size.optimizer) > free:
         raise UsageError(
             f"{model.options.name} needs {update / GIB:.1f} GiB on each rank for its weights, gradients and optimizer, "
-            f"but {free / GIB:.1f} GiB are free; use more ranks, or a larger --parallel.tp"
+            f"but {free / GIB:.1f} GiB are free; use more ranks, or a larger --parallel.tp, .pp or .ep"
+        )
+    if (need := size.weights + size.streamed + size.streaming) > free:
+        raise UsageError(
+            f"{model.options.name} needs {need / GIB:.1f} GiB on each rank for the trainer's weights and the streamed "
+            f"copy, but {free / GIB:.1f} GiB are free; use a larger --rollout.tp, or a layout that shares the weights"
         )
     # A sample may waste part of a block, and repeats its prompt's last one. The engine keeps one block back.
     slack = 2 * KV_BLOCK_TOKENS
@@ -136,22 +165,25 @@ def plan_memory(
 
     def is_cramped(room: float) -> bool:
         to_train = size.training(fewest, config.train.recompute is not False)
-        return on_gpu and (room < to_train or room + size.grads < max(least_kv, wanted_kv / 4))
+        return on_gpu and (room < to_train or room + size.grads - size.streamed < max(least_kv, wanted_kv / 4))
 
     room = free - update - size.reference - size.engine
     offload_reference = workload.has_reference and _or(given.offload_reference, is_cramped(room))
     offload_optimizer = _or(given.offload_optimizer, is_cramped(room + size.reference * offload_reference))
-    sleep = on_gpu and _or(given.sleep, room < wanted_kv + comfortable)
-    room += size.reference * offload_reference + size.optimizer * offload_optimizer
-    release_grads = _or(given.release_grads, sleep and room < wanted_kv)
+    sleep = on_gpu and _or(given.sleep, size.streamed > 0 or room < wanted_kv + comfortable)
+    room += size.reference * offload_reference + size.optimizer * offload_optimizer - size.streamed * (not sleep)
+    release_grads = _or(given.release_grads, sleep and room - size.streamed < max(wanted_kv, size.streaming))
 
-    kv_room = room + size.grads * release_grads if sleep else max(room - comfortable, room / 2)
+    kv_room = room - size.streamed + size.grads * release_grads if sleep else max(room - comfortable, room / 2)
     kv_cache = max(least_kv, min(wanted_kv, int(kv_room)))
     room -= 0 if sleep else kv_cache
     recompute = _or(config.train.recompute, room < size.training(fewest, False))
-    tokens = tokens or max(
-        workload.longest, min(size.tokens_within(room, recompute) // 256 * 256, _MOST_TOKENS[device])
-    )
+    most = _MOST_TOKENS[device] * config.parallel.cp
+    if config.parallel.pp > 1:  # a pipeline idles unless it has several micro-batches for each stage
+        dp = ranks // (config.parallel.tp * config.parallel.cp * config.parallel.pp)
+        share = all_tokens * (ranks // workload.engine.tp) // dp
+        most = min(most, max(share // (_MICRO_BATCHES_PER_STAGE * config.parallel.pp), _FEWEST_TOKENS))
+    tokens = tokens or max(workload.longest, min(size.tokens_within(room, recompute), most) // 256 * 256)
     if sleep:
         _check_allocator()
     return MemoryPlan(kv_cache, tokens, recompute, sleep, release_grads, offload_optimizer, offload_reference)

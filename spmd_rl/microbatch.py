@@ -1,7 +1,7 @@
 """Cuts a batch into packed micro-batches, in which sequences with the same prompt share one copy of it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -25,6 +25,19 @@ class MicroBatch:
     sequences: Ints  # [sequences] the batch's sequences that are here
     owner: Ints  # [trained] each trained token's index into `sequences`
 
+    def padded(self, multiple: int) -> "MicroBatch":
+        """For ranks that split the row evenly: with a last, untrained segment that rounds up its length."""
+        if not (count := -len(self.tokens) % multiple):
+            return self
+        return replace(
+            self,
+            tokens=np.pad(self.tokens, (0, count)),
+            positions=joined([self.positions, np.arange(count)]),
+            query_bounds=np.append(self.query_bounds, len(self.tokens) + count),
+            key_rows=joined([self.key_rows, len(self.tokens) + np.arange(count)]),
+            key_bounds=np.append(self.key_bounds, len(self.key_rows) + count),
+        )
+
 
 @dataclass(frozen=True)
 class _Bundle:
@@ -36,11 +49,20 @@ class _Bundle:
 
 
 def micro_batches(
-    batch: Batch, sequences: Iterable[int], config: TrainConfig, budget: int, rank: int = 0, ranks: int = 1
+    batch: Batch,
+    sequences: Iterable[int],
+    config: TrainConfig,
+    budget: int,
+    rank: int = 0,
+    ranks: int = 1,
+    multiple: int = 1,
 ) -> list[MicroBatch]:
-    """This data-parallel rank's part of the given sequences. All ranks get equally many micro-batches."""
-    bundles = _bundles(batch, sequences, config.share_prompts, budget, ranks)
-    bins = pack_for_ranks([bundle.size for bundle in bundles], budget, ranks, config.packing)[rank]
+    """This data-parallel rank's part of the given sequences. All ranks get equally many micro-batches.
+
+    That number is a multiple of `multiple`, for a pipeline that takes them in rounds.
+    """
+    bundles = _bundles(batch, sequences, config.share_prompts, budget, ranks * multiple)
+    bins = pack_for_ranks([bundle.size for bundle in bundles], budget, ranks, config.packing, multiple)[rank]
     return [_laid_out(batch, [bundles[i] for i in contents]) if contents else filler() for contents in bins]
 
 

@@ -21,16 +21,18 @@ def pack(sizes: Sequence[int], budget: int, method: Method = "mffd") -> list[lis
     return bins
 
 
-def pack_for_ranks(sizes: Sequence[int], budget: int, ranks: int, method: Method = "mffd") -> list[list[list[int]]]:
+def pack_for_ranks(
+    sizes: Sequence[int], budget: int, ranks: int, method: Method = "mffd", multiple: int = 1
+) -> list[list[list[int]]]:
     """Each rank's bins: equally many on every rank, since ranks step together, and about equal in total.
 
-    A bin is empty only on a rank that has fewer items than bins.
+    Their number is a multiple of `multiple`. A bin is empty only on a rank that has fewer items than bins.
     """
     shares = [
         [[share[i] for i in contents] for contents in pack([sizes[i] for i in share], budget, method)]
         for share in balance(sizes, ranks)
     ]
-    count = max(map(len, shares))
+    count = -(-max(map(len, shares)) // multiple) * multiple
     for bins in shares:
         while len(bins) < count:
             fullest = max(bins, key=len, default=[])

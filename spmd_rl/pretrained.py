@@ -1,6 +1,7 @@
 """A Hugging Face checkpoint: its files, and whether we can train it. Nothing here builds a model."""
 
 import contextlib
+import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -17,8 +18,15 @@ from transformers import AutoConfig, PreTrainedConfig
 from spmd_rl.config import ModelConfig
 from spmd_rl.errors import UsageError
 
-_ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+_ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+}
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_SOFT_CAPS = ("attn_logit_softcapping", "final_logit_softcapping")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _WEIGHT_FILES = {"model.safetensors": "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}
 _VOCAB_MULTIPLE = 64  # vLLM's padding, which the trainer must copy in order to share the embeddings
@@ -47,7 +55,7 @@ class Pretrained:
     config: PreTrainedConfig
 
     @classmethod
-    def find(cls, options: ModelConfig, tp: int = 1) -> Self:
+    def find(cls, options: ModelConfig) -> Self:
         """Read the configuration, and refuse what we would compute wrongly. Weights are fetched on first use."""
         folder = local_folder(options.name, "--model.name")
         try:
@@ -61,7 +69,6 @@ class Pretrained:
         model = cls(options, folder, config)
         if features := list(model._unsupported()):
             raise UsageError(f"--model.name: {options.name} has what is not supported: {'; '.join(features)}")
-        model._check_split(tp)
         return model
 
     @property
@@ -72,6 +79,16 @@ class Pretrained:
     @property
     def head_dim(self) -> int:
         return getattr(self.config, "head_dim", None) or self.config.hidden_size // self.config.num_attention_heads
+
+    @property
+    def experts(self) -> int:
+        """In each layer; 0 for a dense model."""
+        return self.config.num_experts if self.config.model_type == "qwen3_moe" else 0
+
+    @property
+    def mlp_width(self) -> int:
+        """Of the MLP, or of one expert."""
+        return self.config.moe_intermediate_size if self.experts else self.config.intermediate_size
 
     @property
     def rope(self) -> dict[str, Any]:
@@ -105,14 +122,29 @@ class Pretrained:
                 raise UsageError(f"--model.name: {self.options.name} lacks {', '.join(missing)}")
         raise UsageError(f"--model.name: {self.options.name} has no weights; --model.random-init trains random ones")
 
+    def fingerprint(self) -> str:
+        """Tells checkpoints apart wherever they lie, by the configuration and a sample of each weight file."""
+        settings = json.loads((self.folder / "config.json").read_bytes())
+        digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
+        for path in self.weight_files:
+            with path.open("rb") as file:
+                for eighth in range(8):
+                    file.seek(path.stat().st_size * eighth // 8)
+                    digest.update(file.read(2**16))
+        return digest.hexdigest()
+
     def _unsupported(self) -> Iterator[str]:
         config = self.config
         if config.architectures != [_ARCHITECTURES[config.model_type]]:
             yield f"the architecture {config.architectures}"
         if getattr(config, "quantization_config", None):
             yield "quantized weights"
-        if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
+        window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
+        if "sliding_attention" in kinds if kinds else window:
             yield "sliding-window attention"
+        yield from (name for name in _SOFT_CAPS if getattr(config, name, None))
+        if self.experts and (config.mlp_only_layers or config.decoder_sparse_step != 1):
+            yield "dense layers among the MoE layers (mlp_only_layers, decoder_sparse_step)"
         if self.rope["rope_type"] not in _ROPE_TYPES:
             yield f"RoPE of type {self.rope['rope_type']!r}"
         if self.rope.get("partial_rotary_factor", 1) != 1:
@@ -121,16 +153,6 @@ class Pretrained:
             yield f"the activation {config.hidden_act!r}"
         if config.model_type != "qwen2":
             yield from (name for name in ("attention_bias", "mlp_bias") if getattr(config, name, False))
-
-    def _check_split(self, tp: int) -> None:
-        sizes = {
-            "key/value heads": self.config.num_key_value_heads,
-            "MLP units": self.config.intermediate_size,
-            "padded vocabulary rows": self.padded_vocab_size,
-        }
-        for what, size in sizes.items():
-            if size % tp:
-                raise UsageError(f"--parallel.tp {tp} does not divide the {size} {what} of {self.options.name}")
 
 
 class StoredWeights(Mapping[str, torch.Tensor]):

@@ -14,9 +14,9 @@ from spmd_rl.config import GRPOConfig
 from spmd_rl.data.order import rows_of_step
 from spmd_rl.data.prompts import Prompt, PromptSet
 from spmd_rl.inputs import Inputs
-from spmd_rl.loop import Run
 from spmd_rl.rewards.functions import Call
 from spmd_rl.rewards.scorer import Score, column_names
+from spmd_rl.run import Run
 
 if TYPE_CHECKING:
     from spmd_rl.colocation import Colocation
@@ -56,7 +56,7 @@ class Groups:
 
 
 class Rollouts:
-    """Samples and scores. Each data-parallel rank takes a run of the samples; their seeds do not depend on which."""
+    """Samples and scores. Each engine takes a run of the samples; their seeds do not depend on which."""
 
     def __init__(self, config: GRPOConfig, inputs: Inputs, models: "Colocation", run: Run) -> None:
         self._config, self._inputs, self._models, self._mesh, self._clock = config, inputs, models, run.mesh, run.clock
@@ -108,17 +108,18 @@ class Rollouts:
     def _sample(
         self, source: PromptSet, rows: Iterable[int], size: int, temperature: float, stream: int, steps_done: int
     ) -> Groups:
-        mesh, prompts = self._mesh, [source.prompts[row] for row in rows]
+        prompts, tp = [source.prompts[row] for row in rows], self._inputs.workload.engine.tp
+        (engine, place), engines = divmod(self._mesh.rank, tp), self._mesh.size // tp
         sampling = Sampling(temperature, self._config.rollout.top_p, self._config.rollout.top_k)
         requests = self.requests(prompts, size, stream)
-        mine = range(len(requests) * mesh.dp_rank // mesh.dp, len(requests) * (mesh.dp_rank + 1) // mesh.dp)
+        mine = range(len(requests) * engine // engines, len(requests) * (engine + 1) // engines)
 
-        # One rank of each tensor-parallel group speaks for it, and scores a group as soon as that is complete.
+        # One rank of each engine speaks for it, and scores a group as soon as that is complete.
         done: dict[int, Completion] = {}
         scoring: dict[int, Callable[[], list[Score]]] = {}
         with self._models.generating() as generator:
             for at, completion in generator.generate([requests[i] for i in mine], sampling):
-                if mesh.tp_rank == 0:
+                if place == 0:
                     done[mine[at]], group = completion, mine[at] // size
                     members = range(max(group * size, mine.start), min((group + 1) * size, mine.stop))
                     if all(i in done for i in members):

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from spmd_rl.batch import Batch, Sampling, Sequence
-from spmd_rl.config import LossConfig, ModelConfig, OptimConfig, TrainConfig
+from spmd_rl.config import LossConfig, ModelConfig, OptimConfig, ParallelConfig, TrainConfig
 from spmd_rl.distributed import join
 from spmd_rl.errors import RunError, UsageError
 from spmd_rl.losses import Experience, Loss, PolicyLoss
@@ -17,9 +17,9 @@ from spmd_rl.pretrained import Pretrained
 
 from support import oracle, tiny
 from support.ranks import on_ranks
-from support.training import EverythingLoss, actual, expected, mixed_batch, new_trainer
+from support.training import EverythingLoss, assert_matches_oracle, expected, mixed_batch, new_trainer
 
-LAYOUTS = {"one": (1, 1), "dp2": (2, 1), "tp2": (2, 2)}  # ranks, TP
+LAYOUTS = {"one": (1, ParallelConfig()), "dp2": (2, ParallelConfig()), "tp2": (2, ParallelConfig(tp=2))}
 SETTINGS = [
     {"micro_batch_tokens": 4096},
     {"micro_batch_tokens": 4096, "share_prompts": False, "logprob_chunk_tokens": 50},
@@ -29,49 +29,30 @@ SETTINGS = [
 ]
 
 
-def score_all(folder, tp, batches, settings):
-    with join(tp) as mesh:
-        trainers = (new_trainer(folder, mesh, **each) for each in settings)
-        return [[actual(trainer, batch) for batch in batches] for trainer in trainers]
-
-
-def assert_matches_oracle(folder, layout, batches, settings):
-    ranks, tp = layout
-    wanted = [expected(folder, batch) for batch in batches]
-    for results in (each for rank in on_ranks(ranks, score_all, folder, tp, batches, settings) for each in rank):
-        for (logprobs, metrics, gradients), (hf_logprobs, hf_metrics, hf_gradients) in zip(
-            results, wanted, strict=True
-        ):
-            assert logprobs.dtype == torch.float32
-            torch.testing.assert_close(logprobs, hf_logprobs, atol=1e-4, rtol=0)
-            assert {name: metrics[name] for name in hf_metrics} == pytest.approx(hf_metrics, rel=1e-4)
-            oracle.assert_same_gradients(gradients, hf_gradients)
-            norm = torch.stack([gradient.norm() for gradient in hf_gradients.values()]).norm()
-            assert metrics["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
 def test_logprobs_and_gradients_match_hugging_face_however_the_batch_is_cut(checkpoint, family, layout):
     # The vocabulary is 61, so it is padded; Qwen3's embeddings are tied and the others' are not.
     batches = [mixed_batch(), mixed_batch(Sampling(0.7, top_p=0.8, top_k=20), seed=1)]
-    assert_matches_oracle(checkpoint(family), LAYOUTS[layout], batches, SETTINGS)
+    assert_matches_oracle(checkpoint(family), *LAYOUTS[layout], batches, SETTINGS)
 
 
 def test_data_and_tensor_parallelism_compose(checkpoint):
-    assert_matches_oracle(checkpoint("qwen3"), (4, 2), [mixed_batch(), mixed_batch(seed=1)], SETTINGS[2:3])
+    assert_matches_oracle(
+        checkpoint("qwen3"), 4, ParallelConfig(tp=2), [mixed_batch(), mixed_batch(seed=1)], SETTINGS[2:3]
+    )
 
 
 @pytest.mark.parametrize("name", ["llama3", "llama-linear", "qwen3-yarn"])
 def test_scaled_rope_matches_hugging_face(checkpoint, name):
-    assert_matches_oracle(checkpoint(name), LAYOUTS["one"], [mixed_batch(stretch=3)], SETTINGS[:1])
+    assert_matches_oracle(checkpoint(name), *LAYOUTS["one"], [mixed_batch(stretch=3)], SETTINGS[:1])
 
 
 def test_ranks_with_unequal_work_or_none_give_the_one_rank_gradient(checkpoint):
     rng = np.random.default_rng(0)
     uneven = Batch(tuple(Sequence.of(rng.integers(0, 61, 2), rng.integers(0, 61, n - 2)) for n in (30, 30, 30, 4)))
     assert_matches_oracle(
-        checkpoint("llama"), LAYOUTS["dp2"], [uneven, uneven.select([3])], [{"micro_batch_tokens": 32}]
+        checkpoint("llama"), *LAYOUTS["dp2"], [uneven, uneven.select([3])], [{"micro_batch_tokens": 32}]
     )
 
 
@@ -155,20 +136,33 @@ def test_samples_with_no_advantage_are_measured_and_counted_but_add_no_gradient(
         assert (metrics["loss"], update["grad_norm"]) == (0, 0)
 
 
-def diverge(folder):
+class Poisoned(TokenMean):
+    def __call__(self, scores):
+        return {"loss": super().__call__(scores)["loss"] * (math.nan if torch.distributed.get_rank() == 1 else 1)}
+
+
+def update_with_poison(folder, poisoned):
     with join() as mesh:
-        trainer = new_trainer(folder, mesh)
-        trainer.forward_backward(mixed_batch(), TokenMean(0))
-        trainer.optim_step()
+        trainer, batch, results = new_trainer(folder, mesh, OptimConfig(lr=1e-2, max_skips=2)), mixed_batch(), []
+        for is_poisoned in poisoned:
+            trainer.forward_backward(batch, (Poisoned if is_poisoned else TokenMean)(batch.token_count), last=True)
+            results.append((trainer.optim_step()["skipped_updates"], trainer.logprobs(batch)))
+        return results
 
 
-def test_a_gradient_that_is_not_finite_stops_the_run(checkpoint):
-    with pytest.raises(RunError, match="update 1 is not finite"):
-        on_ranks(1, diverge, checkpoint("llama"))
+def test_a_gradient_that_is_not_finite_on_one_rank_is_skipped_on_all_and_repeats_stop_the_run(checkpoint):
+    folder, poisoned = checkpoint("llama"), [0, 1, 1, 0, 1, 1, 0]
+    clean = on_ranks(2, update_with_poison, folder, [0, 0, 0])[0]
+    for results in on_ranks(2, update_with_poison, folder, poisoned):
+        assert [skipped for skipped, _ in results] == poisoned
+        for (_, logprobs), applied in zip(results, [0, 0, 0, 1, 1, 1, 2], strict=True):
+            assert torch.equal(logprobs, clean[applied][1])
+    with pytest.raises(RunError, match=r"update 4 is not finite, which makes 3 in a row \(--optim.max-skips 2\)"):
+        on_ranks(2, update_with_poison, folder, [0, 1, 1, 1])
 
 
-def update_and_save(folder, tp, batch, optim, updates, out, **options):
-    with join(tp) as mesh:
+def update_and_save(folder, parallel, batch, optim, updates, out, **options):
+    with join(parallel) as mesh:
         trainer, rates = new_trainer(folder, mesh, optim, **options), []
         for _ in range(updates):
             with trainer.grads_released():
@@ -183,10 +177,10 @@ def update_and_save(folder, tp, batch, optim, updates, out, **options):
     ("layout", "family", "offload"), [("one", "qwen2", True), ("dp2", "qwen3", True), ("tp2", "llama", False)]
 )
 def test_updates_are_clipped_adamw_and_transformers_loads_the_result(checkpoint, tmp_path, layout, family, offload):
-    folder, batch, (ranks, tp) = checkpoint(family), mixed_batch(), LAYOUTS[layout]
+    folder, batch, (ranks, parallel) = checkpoint(family), mixed_batch(), LAYOUTS[layout]
     # A large epsilon keeps the update sensitive to the gradient's scale, and so to the clipping.
     optim = OptimConfig(lr=1e-2, eps=1e-3, beta2=0.95, weight_decay=0.1, clip_grad=0.5, warmup_updates=2)
-    _, logprobs = on_ranks(ranks, update_and_save, folder, tp, batch, optim, 3, tmp_path, offload=offload)[0]
+    _, logprobs = on_ranks(ranks, update_and_save, folder, parallel, batch, optim, 3, tmp_path, offload=offload)[0]
 
     model, start = oracle.load(folder), load_file(folder / "model.safetensors")
     groups = [{"params": [p], "weight_decay": 0.1 if p.ndim > 1 else 0} for p in model.parameters()]
@@ -208,7 +202,9 @@ def test_updates_are_clipped_adamw_and_transformers_loads_the_result(checkpoint,
 @pytest.mark.parametrize("decay", ["cosine", "linear"])
 def test_the_rate_follows_its_closed_form(checkpoint, tmp_path, decay):
     optim = OptimConfig(lr=1e-3, min_lr=1e-4, warmup_updates=2, decay=decay, decay_updates=12)
-    ((rates, _),) = on_ranks(1, update_and_save, checkpoint("llama"), 1, mixed_batch().select([0]), optim, 13, tmp_path)
+    ((rates, _),) = on_ranks(
+        1, update_and_save, checkpoint("llama"), ParallelConfig(), mixed_batch().select([0]), optim, 13, tmp_path
+    )
     shape = {"cosine": lambda x: (1 + math.cos(math.pi * x)) / 2, "linear": lambda x: 1 - x}[decay]
     assert rates == pytest.approx([5e-4, 1e-3, *(1e-4 + 9e-4 * shape(i / 10) for i in range(1, 11)), 1e-4])
 
@@ -216,7 +212,9 @@ def test_the_rate_follows_its_closed_form(checkpoint, tmp_path, decay):
 @pytest.mark.parametrize("offload", [False, True])
 def test_bf16_weights_survive_updates_at_rate_zero_bit_for_bit(checkpoint, tmp_path, offload):
     folder, optim = checkpoint("qwen3-bf16"), OptimConfig(lr=0.0)
-    on_ranks(2, update_and_save, folder, 1, mixed_batch(), optim, 2, tmp_path, dtype="bf16", offload=offload)
+    on_ranks(
+        2, update_and_save, folder, ParallelConfig(), mixed_batch(), optim, 2, tmp_path, dtype="bf16", offload=offload
+    )
     saved, original = load_file(tmp_path / "model.safetensors"), load_file(folder / "model.safetensors")
     assert {tensor.dtype for tensor in saved.values()} == {torch.bfloat16}
     torch.testing.assert_close(saved, original, atol=0, rtol=0)
@@ -225,8 +223,8 @@ def test_bf16_weights_survive_updates_at_rate_zero_bit_for_bit(checkpoint, tmp_p
 def frozen_logprobs(options, batch):
     from spmd_rl.trainer import FrozenModel, Trainer
 
-    with join(2) as mesh:
-        model, config = Pretrained.find(options, 2), TrainConfig(micro_batch_tokens=64)
+    with join(ParallelConfig(tp=2)) as mesh:
+        model, config = Pretrained.find(options), TrainConfig(micro_batch_tokens=64)
         frozen = FrozenModel(model, config, mesh, seed=3, offload=True)
         policy, other = (Trainer(model, config, OptimConfig(), mesh, seed) for seed in (3, 4))
         results = [each.logprobs(batch) for each in (frozen, frozen, policy, other)]
@@ -244,10 +242,10 @@ def test_an_offloaded_reference_starts_equal_to_a_policy_with_random_weights(che
 
 
 def save_in_shards(folder, out):
-    from spmd_rl.trainer import convert
+    from spmd_rl import hf_folder
 
-    convert._SHARD_BYTES = 100_000
-    update_and_save(folder, 1, mixed_batch(), OptimConfig(lr=0.0), 1, out)
+    hf_folder._SHARD_BYTES = 100_000
+    update_and_save(folder, ParallelConfig(), mixed_batch(), OptimConfig(lr=0.0), 1, out)
 
 
 def test_pickled_and_sharded_checkpoints_load_and_large_models_are_saved_in_shards(checkpoint, tmp_path):

@@ -1,6 +1,9 @@
 """Turns rows into tokenized prompts."""
 
+import hashlib
 import itertools
+import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +34,7 @@ class PromptSet:
     prompts: list[Prompt]
     too_long: int  # rows that were dropped
     limit: int
+    fingerprint: str  # of the rows, wherever they lie and however they are rendered
 
     @property
     def longest(self) -> int:
@@ -45,9 +49,10 @@ def load_prompts(
     source: str, config: DataConfig, tokenizer: Tokenizer, limit: int, vocab_size: int, validation: bool = False
 ) -> PromptSet:
     """Read, render and tokenize every row. Prompts of more than `limit` tokens are dropped and counted."""
-    prompts, total = [], 0
+    prompts, total, digest = [], 0, hashlib.sha256()
     for rows in itertools.batched(read_rows(source, validation), _ROWS_AT_ONCE):
         total += len(rows)
+        digest.update(json.dumps([row.fields for row in rows], default=_stable_text).encode())
         contents = [_content(row, config, tokenizer) for row in rows]
         texts = [_text(row, content, tokenizer) for row, content in zip(rows, contents, strict=True)]
         encoded = tokenizer.encode(texts, [isinstance(content, list) for content in contents])
@@ -68,7 +73,12 @@ def load_prompts(
             f"all {total} prompts of {source} are longer than {limit} tokens "
             "(--data.max-prompt-tokens, or the model's context less --rollout.max-new-tokens)"
         )
-    return PromptSet(source, prompts, total - len(prompts), limit)
+    return PromptSet(source, prompts, total - len(prompts), limit, digest.hexdigest())
+
+
+def _stable_text(value: Any) -> str:
+    """For what JSON lacks. An object's default text has its address, which differs from run to run."""
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", str(value))
 
 
 def _content(row: Row, config: DataConfig, tokenizer: Tokenizer) -> str | Messages:

@@ -5,5 +5,7 @@ from spmd_rl.compat import vllm_settings
 vllm_settings.apply()
 
 from spmd_rl.generator.engine import Generator  # noqa: E402
+from spmd_rl.generator.sharing import SharedWeights  # noqa: E402
+from spmd_rl.generator.streaming import StreamedWeights  # noqa: E402
 
-__all__ = ["Generator"]
+__all__ = ["Generator", "SharedWeights", "StreamedWeights"]

@@ -85,7 +85,8 @@ class Worker:
 
 def serve(descriptor: int) -> None:
     """The worker's main loop. It ends when the rank closes its end of the pipe, or dies."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the rank to handle
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):  # for the rank to handle, which may finish its step
+        signal.signal(number, signal.SIG_IGN)
     with Connection(descriptor) as connection, contextlib.suppress(EOFError, ConnectionError):
         while True:
             seconds, function, args = connection.recv()

@@ -16,6 +16,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from spmd_rl.kernels import fused
 from spmd_rl.microbatch import MicroBatch
 from spmd_rl.pretrained import Pretrained
+from spmd_rl.trainer.context import to_all_heads, to_all_tokens
 
 
 @dataclass(kw_only=True)
@@ -24,7 +25,7 @@ class Layout(PackedSeqParams):
 
     host: MicroBatch
     key_rows: Tensor | None  # None if no prefix is shared, and so each segment sees just itself
-    cos: Tensor  # [tokens, 1, head_dim / 2] fp32
+    cos: Tensor  # [this context-parallel rank's tokens, 1, head_dim / 2] fp32
     sin: Tensor
 
 
@@ -57,7 +58,12 @@ class PackedSelfAttention(SelfAttention):
         groups, eps = self.num_query_groups_per_partition, self.config.layernorm_epsilon
         query, key, value = _heads(mixed, layout.cos, layout.sin, groups, eps, *norms)
         attend = _flash_attention if query.is_cuda and query.dtype == torch.bfloat16 else _attention_by_segment
-        return self.linear_proj(attend(query, key, value, layout).reshape(len(query), 1, -1))
+        if (group := self.pg_collection.cp).size() == 1:
+            attended = attend(query, key, value, layout)
+        else:
+            query, key, value = (to_all_tokens(heads, group) for heads in (query, key, value))
+            attended = to_all_heads(attend(query, key, value, layout), group)
+        return self.linear_proj(attended.reshape(len(mixed), 1, -1))
 
 
 @fused

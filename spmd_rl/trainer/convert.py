@@ -1,104 +1,135 @@
 """Weights between Hugging Face's layout and Megatron's, one tensor at a time, by Bridge's mappings."""
 
-import copy
-import json
-import shutil
+import re
 from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from megatron.bridge import AutoBridge
+from megatron.bridge.models.conversion.param_mapping import RowParallelMapping
+from megatron.core import parallel_state
 from megatron.core.utils import unwrap_model
-from safetensors.torch import save_file
 from torch import Tensor
 
+from spmd_rl.distributed import Mesh
 from spmd_rl.errors import UsageError
 from spmd_rl.pretrained import Pretrained, StoredWeights
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_SHARD_BYTES = 4 * 2**30
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-def _tasks(model: Pretrained, chunks: list[Any]) -> list[Any]:
-    """One for each parameter. Bridge's own loader only warns about a tensor that it cannot find, so we do the loop."""
-    chunks = unwrap_model(chunks)
-    tasks = AutoBridge.from_hf_config(model.config)._model_bridge.build_conversion_tasks(model.config, chunks)
-    mapped = {id(task.param_weight) for task in tasks if task is not None}
-    if unmapped := [name for chunk in chunks for name, p in chunk.named_parameters() if id(p) not in mapped]:
-        raise RuntimeError(f"Bridge has no mapping for {', '.join(unmapped)}")
-    return tasks
+@dataclass(frozen=True)
+class Shard:
+    """This rank's part of a parameter, or of one expert in it."""
+
+    mapping: Any  # Bridge's
+    module: Any
+    parameter: Any
+    expert: int | None = None  # its index in the parameter
+    is_copy: bool = False  # the last pipeline stage's, of tied embeddings
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """The shard within a tensor of the parameter's shape."""
+        return tensor if self.expert is None else tensor[self.expert]
 
 
-@torch.no_grad()
-def load_weights(model: Pretrained, chunks: list[Any]) -> None:
-    """Collective. Every parameter must be in the checkpoint, and every tensor of the checkpoint must be used."""
-    stored, tied = StoredWeights(model.weight_files), model.config.tie_word_embeddings
-    unused = {name for name in stored if not name.endswith("inv_freq")} - ({_HEAD} if tied else set())
+class Converter:
+    """Knows which Hugging Face tensors the parameters are made of. Building it and its methods are collective."""
 
-    def read(name: str) -> Tensor:
-        source = _HEAD if tied and name == _EMBEDDING and name not in stored else name
-        if source not in stored:
-            raise UsageError(f"--model.name: the weights of {model.options.name} lack {name}")
-        unused.discard(source)
-        tensor = stored[source].to(model.dtype)
-        if name in (_EMBEDDING, _HEAD) and model.padded_vocab_size > model.config.vocab_size:
-            tensor = torch.nn.functional.pad(tensor, (0, 0, 0, model.padded_vocab_size - model.config.vocab_size))
-        return tensor
+    def __init__(self, model: Pretrained, chunks: list[Any], mesh: Mesh) -> None:
+        bridge = AutoBridge.from_hf_config(model.config)._model_bridge
+        bridge.hf_config = model.config
+        self._model, self._registry = model, bridge.mapping_registry()
+        own = dict(pair for chunk in unwrap_model(chunks) for pair in self._named_shards(chunk))
+        self.shards = list(own.values())
 
-    for task in _tasks(model, chunks):
-        names = task.mapping.hf_param
-        source = read(names) if isinstance(names, str) else {part: read(name) for part, name in names.items()}
-        shard = task.mapping.hf_to_megatron(source, task.megatron_module)
-        if shard.shape != task.param_weight.shape:
+        # Every stage takes part in exporting every tensor, so all walk one list. Its mappings are new ones: those that
+        # have loaded a tensor remember its kind, and would not tell the other stages.
+        self._registry = bridge.mapping_registry()
+        stages: list[Any] = [None] * mesh.parallel.pp
+        names = [name for name, shard in own.items() if not shard.is_copy]
+        torch.distributed.all_gather_object(stages, names, parallel_state.get_pipeline_model_parallel_group())
+        self._exports = [
+            (self._mapping(name), own[name] if stage == mesh.pp_rank else None)
+            for stage, names in enumerate(stages)
+            for name in names
+        ]
+
+    @torch.no_grad()
+    def load(self, mesh: Mesh) -> None:
+        """Every parameter must be in the checkpoint, and every tensor of the checkpoint must be used."""
+        model, used = self._model, set()
+        stored, tied = StoredWeights(model.weight_files), model.config.tie_word_embeddings
+
+        def read(name: str) -> Tensor:
+            source = HEAD if tied and name == EMBEDDING and name not in stored else name
+            if source not in stored:
+                raise UsageError(f"--model.name: the weights of {model.options.name} lack {name}")
+            used.add(source)
+            tensor = stored[source].to(model.dtype)
+            if name in (EMBEDDING, HEAD) and model.padded_vocab_size > model.config.vocab_size:
+                tensor = torch.nn.functional.pad(tensor, (0, 0, 0, model.padded_vocab_size - model.config.vocab_size))
+            return tensor
+
+        for shard in self.shards:
+            names, target = shard.mapping.hf_param, shard.of(shard.parameter)
+            source = read(names) if isinstance(names, str) else {part: read(name) for part, name in names.items()}
+            loaded = shard.mapping.hf_to_megatron(source, _module_as_bridge_expects(shard))
+            if loaded.shape != target.shape:
+                raise UsageError(
+                    f"--model.name: {names} has the shape {tuple(loaded.shape)} in the weights of "
+                    f"{model.options.name}, but {tuple(target.shape)} by its config.json"
+                )
+            target.copy_(loaded)
+
+        unused = {name for name in stored if not name.endswith("inv_freq")} - ({HEAD} if tied else set())
+        if unused := unused.difference(*mesh.gather_objects(used)):
             raise UsageError(
-                f"--model.name: {names} has the shape {tuple(shard.shape)} in the weights of {model.options.name}, "
-                f"but {tuple(task.param_weight.shape)} by its config.json"
+                f"--model.name: the config.json of {model.options.name} has no place for {len(unused)} of its weights, "
+                f"such as {min(unused)}"
             )
-        task.param_weight.copy_(shard)
-    if unused:
-        raise UsageError(
-            f"--model.name: the config.json of {model.options.name} has no place for {len(unused)} of its weights, "
-            f"such as {min(unused)}"
-        )
+
+    def hf_tensors(self, grads: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """The whole weights (or gradient buffers) under Hugging Face's names, without padding, on every rank."""
+        for mapping, shard in self._exports:
+            local = shard and shard.of(shard.parameter.main_grad if grads else shard.parameter.detach())
+            for name, tensor in mapping.megatron_to_hf(local, shard and shard.module).items():
+                yield name, tensor[: self._model.config.vocab_size] if name in (EMBEDDING, HEAD) else tensor
+
+    def _named_shards(self, chunk: Any) -> Iterator[tuple[str, Shard]]:
+        """Under Bridge's names, which count layers and experts over all ranks."""
+        for local_name, parameter in chunk.named_parameters():
+            module, name = chunk.get_submodule(local_name.rpartition(".")[0]), local_name
+            if not hasattr(module, "config"):
+                module.config = chunk.config  # where Bridge looks for it
+            if layer := re.match(r"decoder\.layers\.(\d+)(.*)", name):
+                name = f"decoder.layers.{chunk.decoder.layers[int(layer[1])].layer_number - 1}{layer[2]}"
+            if name == "output_layer.weight" and self._model.config.tie_word_embeddings:
+                copied = self._mapping("embedding.word_embeddings.weight")
+                yield name, Shard(copied, module, parameter, is_copy=True)
+            elif ".experts." in name:
+                first = parallel_state.get_expert_model_parallel_rank() * len(parameter)
+                for index in range(len(parameter)):
+                    yield (
+                        f"{name}{first + index}",
+                        Shard(self._mapping(f"{name}{first + index}"), module, parameter, index),
+                    )
+            else:
+                yield name, Shard(self._mapping(name), module, parameter)
+
+    def _mapping(self, name: str) -> Any:
+        if (mapping := self._registry.megatron_to_hf_lookup(name)) is None:
+            raise RuntimeError(f"Bridge has no mapping for {name}")
+        if ".experts.linear_fc2." in name:  # Bridge would go by the module's class, which it does not know
+            return RowParallelMapping(name, mapping.hf_param)
+        return mapping
 
 
-def hf_tensors(model: Pretrained, chunks: list[Any], grads: bool = False) -> Iterator[tuple[str, Tensor]]:
-    """Collective. The whole weights (or this rank's gradient buffer) under Hugging Face's names, without padding."""
-    for task in _tasks(model, chunks):
-        shard = task.param_weight.main_grad if grads else task.param_weight.detach()
-        for name, tensor in task.mapping.megatron_to_hf(shard, task.megatron_module).items():
-            yield name, tensor[: model.config.vocab_size] if name in (_EMBEDDING, _HEAD) else tensor
-
-
-def save_hf(model: Pretrained, chunks: list[Any], folder: Path | None) -> None:
-    """Collective. The one rank that is given a `folder` writes weights and configuration into it."""
-    files: dict[str, str] = {}
-    shard: dict[str, Tensor] = {}
-    total = 0
-
-    def flush(folder: Path) -> None:
-        file = f"model-{len(set(files.values())) + 1:05d}.safetensors"
-        save_file(shard, folder / file, {"format": "pt"})
-        files.update(dict.fromkeys(shard, file))
-        shard.clear()
-
-    for name, tensor in hf_tensors(model, chunks):
-        if folder is not None:
-            if sum(held.nbytes for held in shard.values()) >= _SHARD_BYTES:
-                flush(folder)
-            shard[name] = tensor.to("cpu", copy=True).contiguous()  # safetensors refuses views of one buffer
-            total += tensor.nbytes
-    if folder is None:
-        return
-    if files:
-        flush(folder)
-        index = {"metadata": {"total_size": total}, "weight_map": files}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-    else:
-        save_file(shard, folder / "model.safetensors", {"format": "pt"})
-    config = copy.deepcopy(model.config)
-    config.dtype = model.dtype
-    config.save_pretrained(folder)
-    if (generation := model.folder / "generation_config.json").exists():
-        shutil.copyfile(generation, folder / generation.name)
+def _module_as_bridge_expects(shard: Shard) -> Any:
+    """To scatter a tensor, Bridge reads its shape from the module, where an expert's is called `weight0`."""
+    if shard.expert is None:
+        return shard.module
+    module = torch.nn.Module()
+    module.weight0 = torch.nn.Parameter(shard.of(shard.parameter))
+    return module

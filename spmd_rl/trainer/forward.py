@@ -5,14 +5,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from megatron.core import parallel_state
+from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from spmd_rl.batch import Ints, Sampling
+from spmd_rl.distributed import Mesh
 from spmd_rl.logprobs import Head, token_logprobs
 from spmd_rl.losses import LossInput
 from spmd_rl.microbatch import MicroBatch
+from spmd_rl.parallelism import has_sequence_parallelism
 from spmd_rl.pretrained import Pretrained
 from spmd_rl.trainer.attention import Layout, Rope
 
@@ -20,11 +22,14 @@ type Terms = dict[str, Tensor]
 
 
 class Forward:
-    """Runs a model over micro-batches. Nothing in here waits for the device."""
+    """Runs a model over micro-batches. Only a pipeline's shapes and an MoE's routing wait for the device."""
 
-    def __init__(self, model: Pretrained, chunks: list[Any], chunk_tokens: int, device: torch.device) -> None:
-        self._chunks, self._chunk_tokens, self._device = chunks, chunk_tokens, device
-        self._vocab_size, self._rope = model.config.vocab_size, Rope(model, device)
+    def __init__(self, model: Pretrained, chunks: list[Any], chunk_tokens: int, mesh: Mesh) -> None:
+        self._chunks, self._chunk_tokens, self._device = chunks, chunk_tokens, mesh.device
+        self._vocab_size, self._rope = model.config.vocab_size, Rope(model, mesh.device)
+        self._sequence_parallel = has_sequence_parallelism(model, mesh.parallel)
+        self._token_multiple = mesh.parallel.cp * (mesh.parallel.tp if self._sequence_parallel else 1)
+        self._context = parallel_state.get_context_parallel_group()
 
     def __call__(
         self,
@@ -34,22 +39,29 @@ class Forward:
         ids: Tensor | None = None,
         backward: bool = False,
     ) -> list[Terms]:
-        """Collective. What `consume` returns for each micro-batch; with `backward`, its `loss` is differentiated."""
+        """Collective. What `consume` returns for each micro-batch; with `backward`, its `loss` is differentiated.
 
-        def finish(scores: LossInput) -> tuple[Tensor | None, int, Terms]:
+        Only the last pipeline stage calls it, and there all TP and CP ranks see the same, whole scores.
+        """
+
+        def finish(scores: LossInput) -> tuple[Tensor, int, Terms]:
             terms = consume(scores)
             # Megatron wants a token count in the middle, for a scaling that we leave to the loss.
-            return terms.get("loss"), 0, {name: value.detach() for name, value in terms.items()}
+            return (
+                terms["loss"] if backward else scores.logprobs,
+                0,
+                {name: value.detach() for name, value in terms.items()},
+            )
 
         def step(remaining: Iterator[MicroBatch], chunk: Any) -> Any:
-            return self._scores(chunk, next(remaining), sampling, ids), finish
+            return self._scores(chunk, next(remaining).padded(self._token_multiple), sampling, ids), finish
 
         if not micro_batches:
             return []
         with torch.set_grad_enabled(backward):
             return get_forward_backward_func()(
                 forward_step_func=step,
-                data_iterator=iter(micro_batches),
+                data_iterator=[iter(micro_batches) for _ in self._chunks],
                 model=self._chunks,
                 num_microbatches=len(micro_batches),
                 seq_length=max(len(micro_batch.tokens) for micro_batch in micro_batches),
@@ -57,24 +69,41 @@ class Forward:
                 forward_only=not backward,
             )
 
-    def _scores(self, chunk: Any, micro: MicroBatch, sampling: Sampling, ids: Tensor | None) -> LossInput:
+    def _scores(self, chunk: Any, micro: MicroBatch, sampling: Sampling, ids: Tensor | None) -> LossInput | Tensor:
+        """The scores, or on an earlier pipeline stage the hidden states for the next."""
+        count = len(micro.tokens) // self._context.size()
+        own = slice(self._context.rank() * count, (self._context.rank() + 1) * count)
+
         def score(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> LossInput:
             weight = output_layer.weight if output_weight is None else output_weight
             group = parallel_state.get_tensor_model_parallel_group()
             head = Head(weight, self._vocab_size, self._chunk_tokens, group, getattr(weight, "main_grad", None))
-            hidden = hidden_states.squeeze(1).index_select(0, self._send(micro.predictors))
-            token_index, wanted = self._send(micro.token_index), self._send(micro.targets)[:, None]
+            if self._sequence_parallel:  # the head itself sums the gradient over these ranks
+                hidden_states = tensor_parallel.gather_from_sequence_parallel_region(hidden_states, False)
+            here = np.flatnonzero((own.start <= micro.predictors) & (micro.predictors < own.stop))
+            hidden = hidden_states.squeeze(1).index_select(0, self._send(micro.predictors[here] - own.start))
+            wanted = self._send(micro.targets[here])[:, None]
             if ids is not None:
-                wanted = torch.cat([wanted, ids[token_index]], 1)
-            logprobs, entropy = token_logprobs(hidden, head, wanted, sampling)
-            sequences, owner = self._send(micro.sequences), self._send(micro.owner)
+                wanted = torch.cat([wanted, ids[self._send(micro.token_index[here])]], 1)
+            logprobs, entropy = (
+                self._from_all_slices(values, here, len(micro.targets))
+                for values in token_logprobs(hidden, head, wanted, sampling)
+            )
+            token_index, sequences, owner = map(self._send, (micro.token_index, micro.sequences, micro.owner))
             return LossInput(logprobs[:, 0], entropy, logprobs[:, 1:], token_index, sequences, owner)
 
-        tokens = self._send(micro.tokens)[None]
-        return chunk(tokens, None, None, packed_seq_params=self._layout(micro), output_processor=score)
+        tokens = self._send(micro.tokens[own])[None]
+        return chunk(tokens, None, None, packed_seq_params=self._layout(micro, own), output_processor=score)
 
-    def _layout(self, micro: MicroBatch) -> Layout:
-        cos, sin = self._rope(self._send(micro.positions))
+    def _from_all_slices(self, values: Tensor, places: Ints, count: int) -> Tensor:
+        """Each context-parallel rank gets all per-token values, and differentiates through its own alone."""
+        if self._context.size() == 1:
+            return values
+        spread = values.new_zeros(count, *values.shape[1:]).index_copy(0, self._send(places), values)
+        return tensor_parallel.reduce_from_tensor_model_parallel_region(spread, self._context)
+
+    def _layout(self, micro: MicroBatch, own: slice) -> Layout:
+        cos, sin = self._rope(self._send(micro.positions[own]))
         return Layout(
             qkv_format="thd",
             cu_seqlens_q=self._send(micro.query_bounds).int(),

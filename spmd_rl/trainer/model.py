@@ -1,5 +1,6 @@
 """Builds a Megatron model from a Hugging Face checkpoint: the policy and frozen models alike."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,14 +9,23 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
-from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
+from megatron.core.transformer.transformer_block import (
+    TransformerBlock,
+    TransformerBlockSubmodules,
+    get_num_layers_to_build,
+)
 
-from spmd_rl.config import TrainConfig
-from spmd_rl.distributed import TIMEOUT, Mesh
+from spmd_rl.config import ParallelConfig, TrainConfig
+from spmd_rl.distributed import Mesh
+from spmd_rl.parallelism import expert_tp, has_sequence_parallelism, stage_layers
 from spmd_rl.pretrained import Pretrained
 from spmd_rl.trainer.attention import PackedSelfAttention
-from spmd_rl.trainer.convert import load_weights
+from spmd_rl.trainer.convert import Converter
+from spmd_rl.trainer.experts import GroupedExperts
+
+_SEEDS_PER_STAGE = 100_000  # Megatron adds small offsets of its own
 
 
 class RMSNorm(torch.nn.RMSNorm):
@@ -23,23 +33,51 @@ class RMSNorm(torch.nn.RMSNorm):
 
     def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
         super().__init__(hidden_size, eps, dtype=config.params_dtype)
+        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]  # sums its gradient
 
 
-def _block_spec(config: Any) -> ModuleSpec:
+def _block_spec(config: Any, vp_stage: int | None = None) -> ModuleSpec:
     layer = get_gpt_layer_local_spec(qk_layernorm=config.qk_layernorm, normalization="RMSNorm")
     parts, attention = layer.submodules, layer.submodules.self_attention
     parts.input_layernorm = parts.pre_mlp_layernorm = RMSNorm
     attention.module, attention.submodules.core_attention = PackedSelfAttention, IdentityOp
     if config.qk_layernorm:
         attention.submodules.q_layernorm = attention.submodules.k_layernorm = RMSNorm
-    return ModuleSpec(TransformerBlock, submodules=TransformerBlockSubmodules([layer] * config.num_layers, RMSNorm))
+    if config.num_moe_experts:
+        parts.mlp = functools.partial(MoELayer, submodules=MoESubmodules(experts=GroupedExperts))
+    layers = [layer] * get_num_layers_to_build(config, vp_stage)
+    return ModuleSpec(TransformerBlock, submodules=TransformerBlockSubmodules(layers, RMSNorm))
+
+
+def _pipeline(model: Pretrained, parallel: ParallelConfig) -> list[list[str]]:
+    stages = [["decoder"] * count for count in stage_layers(model, parallel)]
+    stages[0].insert(0, "embedding")
+    stages[-1].append("loss")
+    return stages
 
 
 def _settings(model: Pretrained, config: TrainConfig, mesh: Mesh, trainable: bool) -> dict[str, Any]:
     """The one table from our options to Megatron's. Bridge fills in the rest from the checkpoint."""
-    recompute = trainable and bool(config.recompute)
+    recompute, parallel = trainable and bool(config.recompute), mesh.parallel
     return {
-        "tensor_model_parallel_size": mesh.tp,
+        "tensor_model_parallel_size": parallel.tp,
+        "sequence_parallel": has_sequence_parallelism(model, parallel),
+        "context_parallel_size": parallel.cp,
+        "pipeline_model_parallel_size": parallel.pp,
+        "virtual_pipeline_model_parallel_size": parallel.vpp if parallel.vpp > 1 else None,
+        "pipeline_model_parallel_layout": _pipeline(model, parallel) if parallel.pp > 1 else None,
+        "variable_seq_lengths": True,
+        "overlap_p2p_comm": parallel.vpp > 1,
+        "batch_p2p_comm": parallel.vpp == 1,
+        "deallocate_pipeline_outputs": False,
+        "expert_model_parallel_size": parallel.ep,
+        "expert_tensor_parallel_size": expert_tp(parallel),
+        "moe_token_dispatcher_type": "alltoall",  # the other needs equally many tokens on all ranks
+        "moe_permute_fusion": False,
+        "moe_router_dtype": "fp32",
+        "moe_router_load_balancing_type": "none",
+        "moe_aux_loss_coeff": 0.0,
+        "moe_router_bias_update_rate": 0.0,
         "vocab_size": model.padded_vocab_size,
         "perform_initialization": model.options.random_init,
         "bf16": model.dtype == torch.bfloat16,
@@ -65,13 +103,26 @@ def _settings(model: Pretrained, config: TrainConfig, mesh: Mesh, trainable: boo
     }
 
 
-def build_model(model: Pretrained, config: TrainConfig, mesh: Mesh, seed: int, trainable: bool) -> list[Any]:
-    """Collective. This rank's model chunks, in Megatron's DDP if trainable. The seed decides random weights."""
+def build_model(
+    model: Pretrained, config: TrainConfig, mesh: Mesh, seed: int, trainable: bool, blank: bool = False
+) -> tuple[list[Any], Converter]:
+    """Collective. This rank's model chunks, in Megatron's DDP if trainable. The seed decides random weights.
+
+    A `blank` model has zeros for weights, for a checkpoint of our own to fill.
+    """
+    parallel = mesh.parallel
     if not parallel_state.is_initialized():
-        minutes = int(TIMEOUT.total_seconds() / 60)
         parallel_state.initialize_model_parallel(
-            mesh.tp, distributed_timeout_minutes=minutes, create_gloo_process_groups=False
+            parallel.tp,
+            parallel.pp,
+            parallel.vpp if parallel.vpp > 1 else None,
+            context_parallel_size=parallel.cp,
+            expert_model_parallel_size=parallel.ep,
+            expert_tensor_parallel_size=expert_tp(parallel),
+            distributed_timeout_minutes=parallel.timeout / 60,
+            create_gloo_process_groups=False,
         )
+    seed += _SEEDS_PER_STAGE * mesh.pp_rank
     torch.manual_seed(seed)
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
@@ -84,15 +135,24 @@ def build_model(model: Pretrained, config: TrainConfig, mesh: Mesh, seed: int, t
     def before_wrapping(chunks: list[Any]) -> None:
         for chunk in chunks:
             chunk.to(mesh.device).requires_grad_(trainable)
-        if not model.options.random_init:
-            load_weights(model, chunks)
 
+    overlap = mesh.dp * parallel.cp > 1
     ddp = DistributedDataParallelConfig(
-        use_distributed_optimizer=True, grad_reduce_in_fp32=True, overlap_grad_reduce=mesh.dp > 1
+        use_distributed_optimizer=True,
+        grad_reduce_in_fp32=True,
+        overlap_grad_reduce=overlap,
+        overlap_param_gather=overlap,
     )
-    return provider.provide_distributed_model(
+    chunks = provider.provide_distributed_model(
         ddp_config=ddp,
         wrap_with_ddp=trainable,
         use_cpu_initialization=mesh.device.type == "cpu",
         pre_wrap_hook=before_wrapping,
     )
+    converter = Converter(model, chunks, mesh)
+    if blank:
+        for shard in converter.shards:
+            shard.of(shard.parameter.data).zero_()
+    elif not model.options.random_init:
+        converter.load(mesh)
+    return chunks, converter

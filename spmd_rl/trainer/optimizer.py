@@ -1,10 +1,12 @@
 """Megatron's distributed AdamW, with its learning-rate schedule."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import Tensor
 
@@ -12,9 +14,20 @@ from spmd_rl.batch import Metrics
 from spmd_rl.config import OptimConfig
 from spmd_rl.errors import RunError
 
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+@dataclass
+class Counts:
+    """All of the optimizer's state that is not a tensor."""
+
+    updates: int = 0  # the schedule's, skipped ones included
+    adam_steps: int = 0
+    skips_in_a_row: int = 0
+
 
 class Optimizer:
-    """Each data-parallel rank updates its own slice of the weights, and then all gather the result in place."""
+    """Each data-parallel rank updates its own slice of the weights, in place."""
 
     def __init__(self, chunks: list[Any], config: OptimConfig, dtype: torch.dtype) -> None:
         if config.decay != "constant" and config.decay_updates is None:
@@ -31,8 +44,10 @@ class Optimizer:
             params_dtype=dtype,
             use_distributed_optimizer=True,
         )
+        self._config, self.counts = config, Counts()
         self._optimizer = get_megatron_optimizer(settings, chunks, use_gloo_process_groups=False)
-        for part in self._optimizer.chained_optimizers:
+        self._parts = [part for part in self._optimizer.chained_optimizers if not part.is_stub_optimizer]
+        for part in self._parts:
             if isinstance(part.optimizer, torch.optim.AdamW):  # and not Transformer Engine's, which is fused anyway
                 for group in part.optimizer.param_groups:
                     group["fused"] = True  # the default is slower, and makes a temporary copy of a whole moment
@@ -52,20 +67,58 @@ class Optimizer:
         )
 
     def step(self) -> Metrics:
-        """Collective. Clip the reduced gradients and update the weights."""
-        if not self._schedule.num_steps:
+        """Collective. Clip the reduced gradients and update the weights, unless any rank's gradient is not finite."""
+        counts = self.counts
+        if not counts.adam_steps:
             torch.cuda.empty_cache()  # or Adam's moments would settle in the activations' blocks, and fragment them
-        self._schedule.step(1)  # before the update, so that the first one of a warm-up is not at rate 0
-        _, grad_norm, _ = self._optimizer.step()
-        if not math.isfinite(grad_norm):
-            raise RunError(f"the gradient of update {self._schedule.num_steps} is not finite; try a lower --optim.lr")
+        counts.updates += 1  # before the update, so that the first one of a warm-up is not at rate 0
+        self._schedule.step(counts.updates - self._schedule.num_steps)
+        self._optimizer.prepare_grads()
+        norm = self._optimizer.get_grad_norm()  # over all ranks, so all decide alike
+        if math.isfinite(norm):
+            for part in self._parts if self._config.clip_grad else ():
+                clip_grad_by_total_norm_fp32(part.get_parameters(), self._config.clip_grad, norm)
+            self._optimizer.step_with_ready_grads()
+            counts.adam_steps, counts.skips_in_a_row = counts.adam_steps + 1, 0
+        else:
+            counts.skips_in_a_row += 1
+        if counts.skips_in_a_row > self._config.max_skips:
+            raise RunError(
+                f"the gradient of update {counts.updates} is not finite, which makes {counts.skips_in_a_row} in a row "
+                f"(--optim.max-skips {self._config.max_skips}); try a lower --optim.lr"
+            )
         self._optimizer.zero_grad()
-        return {"grad_norm": float(grad_norm), "lr": float(self._schedule.get_lr({}))}
+        rate = float(self._schedule.get_lr({}))
+        return {"grad_norm": float(norm), "lr": rate, "skipped_updates": float(counts.skips_in_a_row > 0)}
 
     def state(self) -> list[Tensor]:
         """The large tensors that only `step` uses: Adam's moments, and the fp32 masters of bf16 weights."""
         tensors = []
-        for part in self._optimizer.chained_optimizers:
+        for part in self._parts:
             tensors += [master for group in part.shard_fp32_from_float16_groups for master in group]
-            tensors += [entry[name] for entry in part.optimizer.state.values() for name in ("exp_avg", "exp_avg_sq")]
+            tensors += [entry[name] for entry in part.optimizer.state.values() for name in _MOMENTS]
         return tensors
+
+    def slices(self) -> dict[Any, tuple[int, int, dict[str, Tensor]]]:
+        """By parameter: the flat range of it that this rank updates, and the fp32 weights and moments of that range."""
+        slices = {}
+        for part in self._parts:
+            for parameter, (group, place) in part.model_param_group_index_map.items():
+                master = part.optimizer.param_groups[group]["params"][place]
+                if not (entry := part.optimizer.state[master]):  # Adam makes them only at its first step
+                    entry.update({name: torch.zeros_like(master) for name in _MOMENTS})
+                    entry["step"] = master.new_zeros(())
+                span = part._get_model_param_range_map(parameter)["param"]
+                slices[parameter] = span.start, span.end, {"weight": master, **{name: entry[name] for name in _MOMENTS}}
+        return slices
+
+    @torch.no_grad()
+    def resume(self, counts: Counts) -> None:
+        """Collective. Take over what was written into the `slices`."""
+        self.counts = counts
+        for part in self._parts:
+            for entry in part.optimizer.state.values():  # torch's Adam counts here,
+                entry["step"].fill_(counts.adam_steps)
+            for group in part.optimizer.param_groups:  # and Transformer Engine's here
+                group["step"] = counts.adam_steps
+            part._copy_main_params_to_model_params()

@@ -1,40 +1,44 @@
 """The trainer's interface: `logprobs`, `forward_backward` and `optim_step`."""
 
+import collections
 import contextlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.core.distributed import finalize_model_grads
-from megatron.core.utils import get_model_config, unwrap_model
+from megatron.core.utils import unwrap_model
 from torch import Tensor
 
+from spmd_rl import hf_folder
 from spmd_rl.batch import Batch, Metrics
 from spmd_rl.config import OptimConfig, TrainConfig
 from spmd_rl.distributed import Mesh
 from spmd_rl.losses import Loss, LossInput
 from spmd_rl.microbatch import MicroBatch, filler, micro_batches
 from spmd_rl.pretrained import Pretrained
-from spmd_rl.trainer import convert
+from spmd_rl.trainer import checkpoint
 from spmd_rl.trainer.forward import Forward, Terms
 from spmd_rl.trainer.model import build_model
 from spmd_rl.trainer.offload import Offload
 from spmd_rl.trainer.optimizer import Optimizer
+from spmd_rl.trainer.replicas import Replicas
 
 
 class _Model:
     """Every call takes the whole batch, the same on all ranks, and works on this rank's share of it."""
 
-    def __init__(self, model: Pretrained, config: TrainConfig, mesh: Mesh, seed: int, trainable: bool) -> None:
+    def __init__(
+        self, model: Pretrained, config: TrainConfig, mesh: Mesh, seed: int, trainable: bool, blank: bool = False
+    ) -> None:
         if config.micro_batch_tokens is None:
             raise ValueError("the trainer needs `micro_batch_tokens`; a run takes it from its memory plan")
         self._model, self._config, self._budget, self._mesh = model, config, config.micro_batch_tokens, mesh
-        self._chunks = build_model(model, config, mesh, seed, trainable)
-        self._forward = Forward(model, self._chunks, config.logprob_chunk_tokens, mesh.device)
+        self._chunks, self._converter = build_model(model, config, mesh, seed, trainable, blank)
+        self._forward = Forward(model, self._chunks, config.logprob_chunk_tokens, mesh)
+        self._round = mesh.parallel.pp if mesh.parallel.vpp > 1 else 1  # virtual stages take micro-batches in rounds
 
     def logprobs(self, batch: Batch) -> Tensor:
         """Collective. The fp32 logprobs of the batch's trained tokens, flat, on every rank."""
@@ -45,19 +49,22 @@ class _Model:
             return {}
 
         self._forward(self._share(batch, range(len(batch))), batch.sampling, record)
-        return self._summed_over_ranks(logprobs)
+        for group in (parallel_state.get_data_parallel_group(), parallel_state.get_pipeline_model_parallel_group()):
+            if group.size() > 1:  # each token's is on one DP rank's last stage, and 0 elsewhere
+                dist.all_reduce(logprobs, group=group)
+        return logprobs
 
     def weights(self) -> dict[str, Tensor]:
-        """This rank's live weight shards, under Megatron's names."""
-        return {name: p.data for chunk in unwrap_model(self._chunks) for name, p in chunk.named_parameters()}
+        """This rank's live weight shards, under Megatron's names. Those of a later virtual stage begin with `N.`."""
+        return {
+            f"{stage}.{name}" if stage else name: parameter.data
+            for stage, chunk in enumerate(unwrap_model(self._chunks))
+            for name, parameter in chunk.named_parameters()
+        }
 
     def _share(self, batch: Batch, sequences: Iterable[int]) -> list[MicroBatch]:
-        return micro_batches(batch, sequences, self._config, self._budget, self._mesh.dp_rank, self._mesh.dp)
-
-    def _summed_over_ranks(self, values: Tensor) -> Tensor:
-        if self._mesh.dp > 1:
-            dist.all_reduce(values, group=parallel_state.get_data_parallel_group())
-        return values
+        mesh = self._mesh
+        return micro_batches(batch, sequences, self._config, self._budget, mesh.dp_rank, mesh.dp, self._round)
 
 
 class FrozenModel(_Model):
@@ -75,9 +82,9 @@ class FrozenModel(_Model):
 
 
 class Trainer(_Model):
-    """The policy and its optimizer. Building it is collective.
+    """The policy and its optimizer, from the pretrained weights or from what `save` wrote. Building it is collective.
 
-    The weights live in one buffer that never moves and is updated in place, so the generator can read it.
+    The weights live in buffers that never move and are updated in place, so the generator can read them.
     """
 
     def __init__(
@@ -88,78 +95,71 @@ class Trainer(_Model):
         mesh: Mesh,
         seed: int = 0,
         offload: bool = False,
+        saved: Path | None = None,
     ) -> None:
-        super().__init__(model, config, mesh, seed, trainable=True)
-        self._optimizer = Optimizer(self._chunks, optim, model.dtype)
+        super().__init__(model, config, mesh, seed, trainable=True, blank=saved is not None)
+        self._optimizer, self._replicas = Optimizer(self._chunks, optim, model.dtype), Replicas(self._chunks)
+        if saved is not None:
+            self._optimizer.resume(checkpoint.load(model, self._converter.shards, self._optimizer, saved))
         self._offload = Offload(self._optimizer.state, offload, change=True)
-        self._has_grads = self._reducing = self._reduced = False
 
     def forward_backward(self, batch: Batch, loss: Loss, last: bool = False) -> Metrics:
         """Collective. Add the loss's gradient to those since the last `optim_step`, and return its summed terms.
 
         Mark the call before `optim_step` as `last`, and the reduction across ranks overlaps its backward pass.
         """
-        if self._reducing:
-            raise RuntimeError("the gradients are already being reduced; call optim_step first")
         inert = np.zeros(len(batch), bool) if (marked := loss.inert()) is None else marked
-        live = self._share(batch, np.flatnonzero(~inert)) or [filler()]
+        live = self._share(batch, np.flatnonzero(~inert)) or [filler()] * self._round
         terms = self._forward(self._share(batch, np.flatnonzero(inert)), batch.sampling, loss, loss.ids)
-        with self._deferring_reduction(until_final_micro_batch=last):
+        with self._replicas.accumulating(last):
             terms += self._forward(live, batch.sampling, loss, loss.ids, backward=True)
-        self._has_grads, self._reducing = True, last
-        totals = torch.stack([part[name].double() for part in terms for name in terms[0]]).view(len(terms), -1).sum(0)
-        return dict(zip(terms[0], self._summed_over_ranks(totals).tolist(), strict=True))
+
+        own, parallel = {}, self._mesh.parallel
+        if terms and self._mesh.rank % (parallel.tp * parallel.cp) == 0:  # one rank of the last stage speaks for all
+            values = torch.stack([part[name].double() for part in terms for name in terms[0]])
+            own = dict(zip(terms[0], values.view(len(terms), -1).sum(0).tolist(), strict=True))
+        shares = [share for share in self._mesh.gather_objects(own) if share]
+        return {name: sum(share[name] for share in shares) for name in shares[0]}
 
     def optim_step(self) -> Metrics:
-        """Collective. Sum the gradients over the ranks, clip them, update the weights, and clear the gradients."""
-        self._reduce()
+        """Collective. Sum the gradients over the ranks, clip them, update the weights, and clear the gradients.
+
+        The ranks exchange their updated slices during the next forward pass, or in `gather_weights`.
+        """
+        self._replicas.reduce_gradients()
         with self._offload.in_use():
             metrics = self._optimizer.step()
-        for chunk in self._chunks:
-            chunk.zero_grad_buffer()
-        self._has_grads = self._reducing = self._reduced = False
+        self._replicas.weights_changed()
         return metrics
+
+    def gather_weights(self) -> None:
+        """Collective. Bring all of `weights` up to date, for a reader such as the generator."""
+        self._replicas.gather_weights()
+
+    def hf_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Collective, to its end. The whole weights under Hugging Face's names, each gathered as it is asked for."""
+        self.gather_weights()
+        return self._converter.hf_tensors()
 
     def gradients(self) -> dict[str, Tensor]:
         """Collective. A host copy of the whole gradient that `optim_step` would use, under Hugging Face's names."""
-        self._reduce()
-        # The reduction leaves each rank with only its own slice of every bucket summed.
-        for bucket in (bucket for chunk in self._chunks for buffer in chunk.buffers for bucket in buffer.buckets):
-            own = bucket.grad_data.view(self._mesh.dp, -1)[self._mesh.dp_rank].clone()
-            dist.all_gather_into_tensor(bucket.grad_data, own, parallel_state.get_data_parallel_group())
-        return {name: grad.to("cpu", copy=True) for name, grad in convert.hf_tensors(self._model, self._chunks, True)}
+        self._replicas.gather_gradients()
+        return {name: grad.to("cpu", copy=True) for name, grad in self._converter.hf_tensors(grads=True)}
 
     def save_hf(self, folder: Path) -> None:
         """Collective. The first rank writes the weights and the configuration into `folder`, which must exist."""
-        convert.save_hf(self._model, self._chunks, folder if self._mesh.rank == 0 else None)
+        if self._mesh.rank == 0:
+            hf_folder.write_weights(self.hf_tensors(), folder)
+            hf_folder.write_config(self._model, folder)
+        else:
+            collections.deque(self.hf_tensors(), maxlen=0)
         self._mesh.barrier()
 
-    @contextlib.contextmanager
-    def grads_released(self) -> Iterator[None]:
-        """Free the gradient buffer for a while, between two updates."""
-        if self._has_grads:
-            raise RuntimeError("releasing the gradients now would lose them; call optim_step first")
-        for chunk in self._chunks:
-            chunk.offload_grad_buffers(synchronize=False, empty_cache=False)
-        yield
-        for chunk in self._chunks:
-            chunk.restore_grad_buffers(synchronize=False)
+    def save(self, folder: Path) -> None:
+        """Collective. Write all that decides the next update into `folder`, which must exist, between two updates."""
+        with self._offload.in_use():
+            checkpoint.save(self._model, self._converter.shards, self._optimizer, folder)
 
-    def _reduce(self) -> None:
-        if not self._has_grads:
-            raise RuntimeError("there are no gradients; call forward_backward first")
-        if self._reduced:
-            return
-        for chunk in self._chunks:
-            if chunk.ddp_config.overlap_grad_reduce and not self._reducing:
-                chunk.start_grad_sync()
-        finalize_model_grads(self._chunks)
-        self._reducing = self._reduced = True
-
-    @contextlib.contextmanager
-    def _deferring_reduction(self, until_final_micro_batch: bool) -> Iterator[None]:
-        (chunk,) = self._chunks
-        schedule_settings: Any = get_model_config(chunk)
-        schedule_settings.no_sync_func = chunk.no_sync if until_final_micro_batch else None
-        with contextlib.nullcontext() if until_final_micro_batch else chunk.no_sync():
-            yield
+    def grads_released(self) -> contextlib.AbstractContextManager[None]:
+        """Free the gradient buffers for a while, between two updates."""
+        return self._replicas.grads_released()

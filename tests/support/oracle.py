@@ -5,7 +5,21 @@ from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarpe
 
 
 def load(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **plain)
+
+
+def as_stored(tensors):
+    """Hugging Face's model stacks a layer's experts, and its files have them one by one."""
+    stored = {}
+    for name, tensor in tensors.items():
+        prefix, _, kind = name.rpartition(".")
+        for index, expert in enumerate(tensor if prefix.endswith(".experts") else ()):
+            kinds = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
+            stored |= {f"{prefix}.{index}.{k}.weight": x for k, x in zip(kinds, expert.chunk(len(kinds)), strict=True)}
+        if not prefix.endswith(".experts"):
+            stored[name] = tensor
+    return stored
 
 
 def log_distribution(logits, sampled, sampling):
@@ -37,12 +51,13 @@ def scores(model, batch):
 
 def gradients(model, loss):
     names, parameters = zip(*model.named_parameters(), strict=True)
-    return dict(zip(names, torch.autograd.grad(loss, parameters), strict=True))
+    return as_stored(dict(zip(names, torch.autograd.grad(loss, parameters), strict=True)))
 
 
 def relative_errors(actual, expected):
     assert actual.keys() == expected.keys()
-    return {name: ((actual[name] - wanted).norm() / wanted.norm()).item() for name, wanted in expected.items()}
+    # An expert that saw no token has a gradient of 0, and then only exactly 0 passes.
+    return {name: ((actual[name] - x).norm() / x.norm().clamp(min=1e-30)).item() for name, x in expected.items()}
 
 
 def assert_same_gradients(actual, expected, tolerance=1e-4):

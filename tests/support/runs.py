@@ -4,8 +4,9 @@ import numpy as np
 
 from spmd_rl import grpo
 from spmd_rl.batch import Batch, Request, Sequence
-from spmd_rl.config import ModelConfig
+from spmd_rl.config import ModelConfig, RolloutConfig
 from spmd_rl.memory import MemoryPlan, Workload
+from spmd_rl.parallelism import engine_layout
 from spmd_rl.pretrained import Pretrained
 
 from support import tiny
@@ -36,16 +37,26 @@ def flags(folder, scratch, *more, rows=6):
     return [str(x) for x in (*(x for pair in given.items() for x in pair), *more)]
 
 
+def layout_flags(layout):
+    """The flags for these keywords of `ParallelConfig`."""
+    values = {name: () if value is True else np.ravel(value) for name, value in layout.items()}
+    return [str(x) for name in values for x in (f"--parallel.{name.replace('_', '-')}", *values[name])]
+
+
 def train(flags):
     grpo.train(grpo.options(flags))
 
 
-def new_generator(folder, trainer, mesh, stop_ids=(), sleep=False, kv_cache_bytes=2**22, samples=16):
-    from spmd_rl.generator import Generator
+def new_generator(folder, trainer, mesh, stop_ids=(), sleep=False, kv_cache_bytes=2**22, samples=16, **rollout):
+    from spmd_rl.generator import Generator, SharedWeights, StreamedWeights
 
     plan = MemoryPlan(kv_cache_bytes, 64, False, sleep, False, False, False)
-    model, workload = Pretrained.find(ModelConfig(str(folder)), mesh.tp), Workload(4, samples, 100, 40, False)
-    return Generator(model, trainer.weights(), mesh, workload, plan, stop_ids)
+    model = Pretrained.find(ModelConfig(str(folder)))
+    layout = engine_layout(model, mesh.parallel, RolloutConfig(**rollout), mesh.size)
+    weights = SharedWeights(trainer.weights()) if layout.shared else StreamedWeights(trainer.hf_tensors)
+    generator = Generator(model, weights, mesh, Workload(4, samples, 100, 40, False, layout), plan, stop_ids)
+    generator.wake()
+    return generator
 
 
 def sample(generator, prompts, sampling, new_tokens=12, seed=0):

@@ -20,7 +20,13 @@ def _rope(kind, **parameters):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **parameters}}
 
 
+_MOE = {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
 MODELS = {
+    "deep": {"model_type": "qwen3", "hidden_size": 64, "num_hidden_layers": 5},
+    "moe": _MOE | {"hidden_size": 64, "norm_topk_prob": True, "tie_word_embeddings": False},
+    "moe-unnormalized": _MOE | {"hidden_size": 64},
+    "moe-bf16": _MOE | {"norm_topk_prob": True, "dtype": "bfloat16"},
+    "mistral": {"model_type": "mistral", "sliding_window": None, "tie_word_embeddings": False},
     "llama": {"model_type": "llama", "tie_word_embeddings": False},
     "llama3": {"model_type": "llama"}
     | _rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32),

@@ -1,14 +1,17 @@
 """A batch, a loss that uses every input a loss can have, and what the oracle makes of the two."""
 
 import numpy as np
+import pytest
 import torch
 
 from spmd_rl.batch import Batch, Sampling, Sequence
 from spmd_rl.config import ModelConfig, OptimConfig, TrainConfig
+from spmd_rl.distributed import join
 from spmd_rl.losses import Loss
 from spmd_rl.pretrained import Pretrained
 
 from support import oracle
+from support.ranks import on_ranks
 
 
 def mixed_batch(sampling=Sampling(), seed=0, stretch=1):  # noqa: B008
@@ -49,20 +52,37 @@ class EverythingLoss(Loss):
 
 def expected(model, batch):
     """Hugging Face's logprobs, metrics and gradients for `EverythingLoss`, from a model or its folder."""
-    model, loss = model if isinstance(model, torch.nn.Module) else oracle.load(model), EverythingLoss(batch)
+    model = model if isinstance(model, torch.nn.Module) else oracle.load(model)
+    logprobs, entropy, total = _scored(model, batch)
+    return logprobs.detach(), {"loss": total.item(), "entropy": entropy.mean().item()}, oracle.gradients(model, total)
+
+
+def _scored(model, batch):
+    loss = EverythingLoss(batch)
     logprobs, distributions = oracle.scores(model, batch)
     at_ids = logprobs.new_zeros(len(logprobs), 0) if loss.ids is None else distributions.gather(1, loss.ids)
     sums = torch.stack([part.sum() for part in logprobs.split([int(s.trained.sum()) for s in batch.sequences])])
     entropy = oracle.entropy(distributions)
-    total = loss.total(slice(None), logprobs, entropy, at_ids, slice(None), sums)
-    return logprobs.detach(), {"loss": total.item(), "entropy": entropy.mean().item()}, oracle.gradients(model, total)
+    return logprobs, entropy, loss.total(slice(None), logprobs, entropy, at_ids, slice(None), sums)
 
 
-def new_trainer(folder, mesh, optim=OptimConfig(lr=0.0), dtype="auto", offload=False, **train):  # noqa: B008
+def adam_updates(folder, batch, updates, **settings):
+    """Hugging Face's weights and Adam's moments, under their stored names, after plain updates on `EverythingLoss`."""
+    model = oracle.load(folder)
+    named, adam = dict(model.named_parameters()), torch.optim.Adam(model.parameters(), **settings)
+    for _ in range(updates):
+        adam.zero_grad()
+        _scored(model, batch)[2].backward()
+        adam.step()
+    moments = {kind: {name: adam.state[p][kind] for name, p in named.items()} for kind in ("exp_avg", "exp_avg_sq")}
+    return {kind: oracle.as_stored(each) for kind, each in {"weight": model.state_dict(), **moments}.items()}
+
+
+def new_trainer(folder, mesh, optim=OptimConfig(lr=0.0), dtype="auto", offload=False, saved=None, **train):  # noqa: B008
     from spmd_rl.trainer import Trainer
 
-    model = Pretrained.find(ModelConfig(str(folder), dtype=dtype), mesh.tp)
-    return Trainer(model, TrainConfig(**{"micro_batch_tokens": 64} | train), optim, mesh, offload=offload)
+    model = Pretrained.find(ModelConfig(str(folder), dtype=dtype))
+    return Trainer(model, TrainConfig(**{"micro_batch_tokens": 64} | train), optim, mesh, offload=offload, saved=saved)
 
 
 def actual(trainer, batch, device="cpu"):
@@ -71,3 +91,23 @@ def actual(trainer, batch, device="cpu"):
     metrics = trainer.forward_backward(batch, EverythingLoss(batch, device), last=True)
     gradients = trainer.gradients()
     return logprobs, metrics | trainer.optim_step(), gradients
+
+
+def score_all(folder, parallel, batches, settings):
+    with join(parallel) as mesh:
+        trainers = (new_trainer(folder, mesh, **each) for each in settings)
+        return [[actual(trainer, batch) for batch in batches] for trainer in trainers]
+
+
+def assert_matches_oracle(folder, ranks, parallel, batches, settings):
+    wanted = [expected(folder, batch) for batch in batches]
+    for results in (each for rank in on_ranks(ranks, score_all, folder, parallel, batches, settings) for each in rank):
+        for (logprobs, metrics, gradients), (hf_logprobs, hf_metrics, hf_gradients) in zip(
+            results, wanted, strict=True
+        ):
+            assert logprobs.dtype == torch.float32
+            torch.testing.assert_close(logprobs, hf_logprobs, atol=1e-4, rtol=0)
+            assert {name: metrics[name] for name in hf_metrics} == pytest.approx(hf_metrics, rel=1e-4)
+            oracle.assert_same_gradients(gradients, hf_gradients)
+            norm = torch.stack([gradient.norm() for gradient in hf_gradients.values()]).norm()
+            assert metrics["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)

@@ -1,0 +1,32 @@
+"""Where the values of a flat buffer lie within whole tensors."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from math import prod
+
+
+@dataclass(frozen=True)
+class Box:
+    """A block of a vector or a matrix, whose values lie in a flat buffer from `start` on, row after row."""
+
+    name: str
+    whole: tuple[int, ...]  # the tensor's shape
+    corner: tuple[int, ...]
+    shape: tuple[int, ...]
+    start: int
+
+    @property
+    def end(self) -> int:
+        return self.start + prod(self.shape)
+
+    def within(self, start: int, end: int) -> Iterator["Box"]:
+        """The part that lies in this range of the buffer: the rest of a row, whole rows, and the start of a row."""
+        at, end, width = max(start, self.start), min(end, self.end), prod(self.shape[1:])
+        while at < end:
+            row, column = divmod(at - self.start, width)
+            rows = 0 if column else (end - at) // width
+            shape = (rows, width) if rows else (1, min(width - column, end - at))
+            corner = tuple(own + shift for own, shift in zip(self.corner, (row, column), strict=False))
+            part = replace(self, corner=corner, shape=shape[: len(self.shape)], start=at)
+            yield part
+            at = part.end

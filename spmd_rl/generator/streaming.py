@@ -1,0 +1,47 @@
+"""Copies the trainer's weights into an engine that is split differently, through vLLM's own loaders."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.model_loader.reload import layerwise
+
+from spmd_rl.errors import RunError
+
+
+class StreamedWeights:
+    """`source` gives the whole weights under Hugging Face's names, a module's all in a row.
+
+    vLLM collects a module's tensors, arranges them as its kernel wants them, and copies the result to where the
+    CUDA graphs read. So the extra memory is a few times one module's weights, whatever the size of the model.
+    """
+
+    def __init__(self, source: Callable[[], Iterable[tuple[str, Tensor]]]) -> None:
+        self._source = source
+
+    @torch.no_grad()
+    def attach(self, model: torch.nn.Module) -> None:
+        """The engine warms up on zeros."""
+        for parameter in model.parameters():
+            parameter.zero_()
+
+    @torch.no_grad()
+    def refresh(self, model: Any, model_config: Any) -> None:
+        """Collective over all ranks."""
+        names = {name for name, _ in model.named_parameters()}
+        layerwise.initialize_layerwise_reload(model)
+        unwritten = names - model.load_weights(self._source())
+        for prefix, module in model.named_modules():  # an embedding always lacks its padding
+            if layerwise.get_layerwise_info(module).can_load() and not isinstance(module, VocabParallelEmbedding):
+                unwritten.update(name for name, _ in module.named_parameters(prefix, recurse=False))
+        if unwritten:
+            raise RunError(
+                f"the trainer's weights left {len(unwritten)} of vLLM's unwritten, wholly or in part: "
+                f"{', '.join(sorted(unwritten)[:5])}"
+            )
+        layerwise.finalize_layerwise_reload(model, model_config)
+
+    def shared_fraction(self, model: torch.nn.Module) -> float:
+        return 0.0

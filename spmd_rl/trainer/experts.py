@@ -1,0 +1,52 @@
+"""A rank's experts of one MoE layer, as two stacked weights and two grouped products."""
+
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
+from torch import Tensor
+from torch.nn import functional
+
+from spmd_rl.kernels import fused
+
+
+class _Stacked(torch.nn.Module):
+    """One projection of all local experts. Its weight is [experts, out, in], which is how vLLM keeps it too."""
+
+    def __init__(self, config: Any, groups: Any, shape: tuple[int, int, int], split_dim: int) -> None:
+        super().__init__()
+        self.config = config  # Bridge's mappings ask for it
+        device = torch.device("cpu") if config.use_cpu_initialization else torch.cuda.current_device()
+        self.weight = torch.nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=device))
+        if config.perform_initialization:  # differently on the ranks that hold other experts, or other parts of them
+            seed = int(torch.randint(2**31, ())) + groups.tp_ep.rank()
+            generator = torch.Generator(self.weight.device).manual_seed(seed)
+            torch.nn.init.normal_(self.weight, std=config.init_method_std, generator=generator)
+        set_tensor_model_parallel_attributes(self.weight, True, split_dim, 1)
+        self.weight.allreduce = groups.ep.size() == 1  # type: ignore[attr-defined]  # if not, only among its holders
+
+    def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
+        if not len(rows):  # the kernel takes no empty input, but the weight must still get its gradient
+            return rows @ self.weight[0].T
+        return functional.grouped_mm(rows, self.weight.transpose(1, 2), offs=ends)
+
+
+class GroupedExperts(torch.nn.Module):
+    """Takes the place of Megatron's experts, which without Transformer Engine are a Python loop over modules."""
+
+    def __init__(self, count: int, config: Any, pg_collection: Any, **_: Any) -> None:
+        super().__init__()
+        hidden, width = config.hidden_size, config.moe_ffn_hidden_size // pg_collection.expt_tp.size()
+        self.linear_fc1 = _Stacked(config, pg_collection, (count, 2 * width, hidden), split_dim=1)
+        self.linear_fc2 = _Stacked(config, pg_collection, (count, hidden, width), split_dim=2)
+
+    def forward(self, rows: Tensor, counts: Tensor, probabilities: Tensor) -> tuple[Tensor, None]:
+        """`rows` [tokens, hidden] are sorted by expert, and `counts` is on the host."""
+        ends = counts.cumsum(0, dtype=torch.int32).to(rows.device, non_blocking=True)
+        return self.linear_fc2(_gated(self.linear_fc1(rows, ends), probabilities), ends), None
+
+
+@fused
+def _gated(mixed: Tensor, probabilities: Tensor) -> Tensor:
+    gate, up = mixed.float().chunk(2, -1)
+    return (functional.silu(gate) * up * probabilities[:, None]).to(mixed.dtype)
