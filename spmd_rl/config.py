@@ -28,6 +28,8 @@ class ModelConfig:
     """Start from random weights; the model then needs only a config.json."""
     dtype: Literal["auto", "bf16", "fp32"] = "auto"
     """Type of weights and activations; auto is bf16 on a GPU and fp32 on a CPU. Gradients and Adam are fp32."""
+    router_aux_coef: float = _bounded(0.0, at_least=0)
+    """Weight of an MoE's load-balancing loss. It is taken over each micro-batch, so it depends on the packing."""
 
 
 @dataclass(frozen=True)

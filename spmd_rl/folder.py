@@ -207,7 +207,7 @@ def strict(value: Any) -> Any:
 
 
 def _by_flag(options: dict[str, Any], prefix: str = "--") -> dict[str, Any]:
-    flags = {}
+    flags: dict[str, Any] = {}
     for name, value in options.items():
         flag = prefix + name.replace("_", "-")
         if isinstance(value, dict):

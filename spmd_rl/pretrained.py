@@ -69,6 +69,8 @@ class Pretrained:
         model = cls(options, folder, config)
         if features := list(model._unsupported()):
             raise UsageError(f"--model.name: {options.name} has what is not supported: {'; '.join(features)}")
+        if options.router_aux_coef and not model.experts:
+            raise UsageError(f"--model.router-aux-coef needs a model with experts, and {options.name} has none")
         return model
 
     @property

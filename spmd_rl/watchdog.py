@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import torch.distributed as dist
 
@@ -26,7 +26,8 @@ def watched(mesh: Mesh, log: Path) -> Iterator[None]:
         yield
         return
     # The ranks' own store, and not a collective: those are what may be stuck.
-    store, done, file = dist.distributed_c10d._get_default_store(), threading.Event(), log.open("a")
+    store: Any = dist.distributed_c10d._get_default_store()
+    done, file = threading.Event(), log.open("a")
     faulthandler.enable(file)  # NCCL answers a timeout by aborting the process
     threading.Thread(target=_watch, args=(store.clone(), done, file), name="watchdog", daemon=True).start()
     try:
@@ -41,6 +42,7 @@ def watched(mesh: Mesh, log: Path) -> Iterator[None]:
                 threading.Event().wait()  # until the watchdog ends this rank
         done.set()
         if stalled:
+            time.sleep(2 * _SECONDS_BETWEEN_LOOKS)  # for the others to write their stacks, before torchrun ends them
             raise RunError(
                 f"waited {mesh.parallel.timeout:g} s for the other ranks (--parallel.timeout); "
                 f"each one's stack is at the end of its log in {log.parent}"

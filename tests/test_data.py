@@ -199,10 +199,8 @@ def test_a_model_that_we_would_compute_wrongly_is_refused_by_name(model, changes
         Pretrained.find(ModelConfig(str(model)))
 
 
-def test_missing_parts_of_a_checkpoint_and_impossible_splits_name_their_flag(model):
+def test_missing_parts_of_a_checkpoint_name_their_flag(model):
     options = ModelConfig(str(model))
-    with pytest.raises(UsageError, match=r"--parallel\.tp 4 does not divide the 2 key/value heads"):
-        Pretrained.find(options, tp=4)
     with pytest.raises(UsageError, match=r"--model\.name: .*nowhere is not a folder"):
         Pretrained.find(ModelConfig(str(model / "nowhere")))
     weights = model / "model.safetensors"

@@ -9,7 +9,7 @@ import torch
 import yaml
 
 from spmd_rl import grpo
-from spmd_rl.errors import RunError, UsageError
+from spmd_rl.errors import RunError
 
 from support import oracle, runs, tiny
 from support.ranks import on_ranks
@@ -77,7 +77,7 @@ def test_a_tiny_model_learns_and_its_folder_is_whole(checkpoint, tmp_path):
     assert json.loads((folder / "run.json").read_text())["format_version"] == 1
     assert yaml.safe_load((folder / "config.yaml").read_text())["optim"]["decay_updates"] == 12
     assert grpo.options(["--recipe", str(folder / "config.yaml")]) == grpo.options(
-        runs.flags(checkpoint("llama"), tmp_path, *more)
+        runs.flags(checkpoint("llama"), tmp_path, *more, "--optim.decay-updates", 12)
     )
     assert (folder / "hf" / "tokenizer.json").exists()
     assert (folder / "trace-rank0.json.gz").stat().st_size > 1000
@@ -88,11 +88,6 @@ def test_a_tiny_model_learns_and_its_folder_is_whole(checkpoint, tmp_path):
     assert [event.value for event in events] == pytest.approx([line["reward/mean"] for line in lines])
     (wandb_log,) = folder.glob("wandb/offline-run-*/*.wandb")
     assert b"mismatch/mult_prob_error" in wandb_log.read_bytes()
-
-    before = (folder / "metrics.jsonl").read_bytes()
-    with pytest.raises(UsageError, match=r"--output-dir .* already holds"):
-        run(checkpoint("llama"), tmp_path)
-    assert (folder / "metrics.jsonl").read_bytes() == before
 
 
 def train_recording(flags):

@@ -1,16 +1,17 @@
 """The programs as a user starts them: real processes, the real torchrun, the real terminal streams."""
 
-import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from transformers import AutoTokenizer
 
 from support import oracle, runs, tiny
+from support.slurm import wait_for
 
 ROOT = Path(__file__).parents[1]
 
@@ -25,7 +26,7 @@ def launch(*args, cwd=None):
         (["--help"], 0, "--rollout.samples-per-prompt"),
         (["--optim.lr", "fast"], 2, "--optim.lr"),
         (["--rollout.top-p", "1.5"], 2, "--rollout.top-p must be at most 1"),
-        (["--recipe", "gsm"], 2, "gsm8k, quickstart"),
+        (["--recipe", "gsm"], 2, "gsm8k, llama-3.1-8b"),
     ],
 )
 @pytest.mark.parametrize("program", [["spmd_rl.grpo"], ["spmd_rl.launch", "grpo"]])
@@ -80,6 +81,7 @@ def test_a_reward_that_raises_on_one_rank_ends_all_and_is_the_traceback_shown(ch
     assert "gloo" not in result.stderr
 
 
+@pytest.mark.slow
 def test_the_quick_start_learns_held_out_sums_with_a_tidy_terminal(tmp_path):
     result = launch("grpo", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
@@ -111,14 +113,35 @@ def test_the_benchmark_runs_the_real_loop_and_prints_its_phases():
     assert figures["samples not trained"] == "0"
 
 
-def test_the_slurm_script_passes_flags_through_with_their_quoting(tmp_path):
-    for name, body in {"scontrol": "printf 'n1\\nn2\\n'", "srun": "printf '%s\\0' \"$@\""}.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    job = {"SLURM_SUBMIT_DIR": str(ROOT), "SLURM_JOB_ID": "12345", "SLURM_JOB_NODELIST": "n[1-2]"}
-    flags = ["--data.system-prompt", 'it\'s "$(a test)" * \n']
-    environment = os.environ | job | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    output = subprocess.check_output([ROOT / "scripts/slurm/train.sbatch", "grpo", *flags], env=environment, text=True)
-    words = output.split("\0")[:-1]
-    assert words[-4:] == ["-m", "spmd_rl.grpo", *flags]
-    assert [words[words.index(flag) + 1] for flag in ("--nnodes", "--rdzv-endpoint")] == ["2", "n1:22345"]
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_the_ranks_die_with_a_killed_launcher_and_save_before_a_terminated_one_exits(checkpoint, tmp_path):
+    command = [ROOT / "launch" / "run", "grpo", *runs.flags(checkpoint("llama"), tmp_path)]
+    held = runs.hold_step(tmp_path, 2)
+
+    with subprocess.Popen(command) as killed:
+        wait_for(held.exists, 240)
+        rank, *workers = psutil.Process(killed.pid).children(recursive=True)
+        killed.kill()
+    wait_for(lambda: has_ended(rank), 20)
+    held.write_text("go on")
+    wait_for(lambda: all(map(has_ended, workers)), 20)
+    held.unlink()
+
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as terminated:
+        wait_for(held.exists, 240)
+        terminated.terminate()
+        runs.release_after_the_signal(held)
+        shown = terminated.communicate()[0].splitlines()
+    assert terminated.returncode == 0
+    labels = ["model", "train", "steps", "output", "memory", "weights", "ready", "step", "step", "stopped"]
+    assert [line.split()[0] for line in shown] == labels  # and nothing from the libraries
+    assert "on SIGTERM after step 2" in shown[-1]
+
+    assert launch("export", "--checkpoint", tmp_path / "run", "--output-dir", tmp_path / "model").returncode == 0
+    assert oracle.load(tmp_path / "model").config.vocab_size == 61

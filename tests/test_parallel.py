@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from spmd_rl.batch import Batch, Sampling, Sequence
-from spmd_rl.config import ModelConfig, OptimConfig, ParallelConfig, RolloutConfig
+from spmd_rl.config import ModelConfig, OptimConfig, ParallelConfig, RolloutConfig, TrainConfig
 from spmd_rl.distributed import join
 from spmd_rl.errors import UsageError
 from spmd_rl.parallelism import check_layout, engine_layout, stage_layers
@@ -16,7 +16,7 @@ from spmd_rl.pretrained import Pretrained
 
 from support import oracle, runs, tiny
 from support.ranks import on_ranks
-from support.training import EverythingLoss, adam_updates, assert_matches_oracle, mixed_batch, new_trainer
+from support.training import EverythingLoss, adam_updates, assert_matches_oracle, expected, mixed_batch, new_trainer
 
 LAYOUTS = {  # model, ranks, layout
     "tp2-sp": ("qwen3", 2, {"tp": 2, "sp": True}),
@@ -89,6 +89,28 @@ def test_no_bucket_is_stale_after_an_update_and_tied_embeddings_stay_equal(check
         assert torch.equal(tables[0][0], tables[-1][0])
 
 
+def balancing_gradients(folder, parallel, batch):
+    from spmd_rl.trainer import Trainer
+
+    with join(parallel) as mesh:
+        model = Pretrained.find(ModelConfig(str(folder), router_aux_coef=0.5))
+        trainer = Trainer(model, TrainConfig(micro_batch_tokens=1), OptimConfig(), mesh)
+        trainer.forward_backward(batch, EverythingLoss(batch))
+        return trainer.gradients()
+
+
+def test_the_balancing_loss_is_the_switch_loss_of_each_micro_batch_averaged_over_tokens(checkpoint):
+    folder, batch = checkpoint("moe"), Batch((Sequence.of([1, 5], range(8, 29)), Sequence.of([1], range(40, 50))))
+    model, total = oracle.load(folder), 0
+    for sequence in batch.sequences:
+        for logits in model(torch.from_numpy(sequence.tokens[:-1])[None], output_router_logits=True).router_logits:
+            load = torch.bincount(logits.topk(2).indices.flatten(), minlength=8) / (2 * len(logits))
+            total += 0.5 * 8 * (load * logits.softmax(1).mean(0)).sum() * len(logits) / (22 + 10)
+    wanted = oracle.gradients(model, total + 0 * sum(p.sum() for p in model.parameters()))
+    wanted = {name: wanted[name] + gradient for name, gradient in expected(folder, batch)[2].items()}
+    oracle.assert_same_gradients(on_ranks(4, balancing_gradients, folder, ParallelConfig(tp=2, ep=2), batch)[0], wanted)
+
+
 def find(folder):
     return Pretrained.find(ModelConfig(str(folder)))
 
@@ -149,7 +171,6 @@ def test_what_our_layers_would_compute_wrongly_is_refused_by_name(checkpoint, tm
 
 
 def random_experts(folder):
-    from spmd_rl.config import TrainConfig
     from spmd_rl.trainer import Trainer
 
     with join(ParallelConfig(pp=2, ep=2)) as mesh:

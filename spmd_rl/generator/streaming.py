@@ -30,18 +30,23 @@ class StreamedWeights:
     @torch.no_grad()
     def refresh(self, model: Any, model_config: Any) -> None:
         """Collective over all ranks."""
-        names = {name for name, _ in model.named_parameters()}
+        names = [name for name, _ in model.named_parameters()]
         layerwise.initialize_layerwise_reload(model)
-        unwritten = names - model.load_weights(self._source())
-        for prefix, module in model.named_modules():  # an embedding always lacks its padding
-            if layerwise.get_layerwise_info(module).can_load() and not isinstance(module, VocabParallelEmbedding):
-                unwritten.update(name for name, _ in module.named_parameters(prefix, recurse=False))
-        if unwritten:
+        model.load_weights(self._source())
+        if unwritten := [name for name in names if _is_incomplete(model.get_submodule(name.rpartition(".")[0]))]:
             raise RunError(
                 f"the trainer's weights left {len(unwritten)} of vLLM's unwritten, wholly or in part: "
-                f"{', '.join(sorted(unwritten)[:5])}"
+                f"{', '.join(unwritten[:5])}"
             )
         layerwise.finalize_layerwise_reload(model, model_config)
 
     def shared_fraction(self, model: torch.nn.Module) -> float:
         return 0.0
+
+
+def _is_incomplete(module: torch.nn.Module) -> bool:
+    """vLLM counts the values that a module was given. An embedding never gets those of its padding."""
+    progress = layerwise.get_layerwise_info(module)
+    if isinstance(module, VocabParallelEmbedding) and progress.loaded_weights:
+        return False
+    return progress.can_load()

@@ -51,7 +51,8 @@ def load(model: Pretrained, shards: list[Shard], optimizer: Optimizer, folder: P
 
 
 def _sharded_state(model: Pretrained, shards: list[Shard], optimizer: Optimizer) -> dict[str, ShardedTensor]:
-    state, slices = {}, optimizer.slices()
+    state: dict[str, ShardedTensor] = {}
+    slices = optimizer.slices()
     for shard in (shard for shard in shards if shard.parameter in slices):
         start, end, tensors = slices[shard.parameter]
         for box in (part for block in _boxes(model, shard) for part in block.within(start, end)):

@@ -59,6 +59,7 @@ def _pipeline(model: Pretrained, parallel: ParallelConfig) -> list[list[str]]:
 def _settings(model: Pretrained, config: TrainConfig, mesh: Mesh, trainable: bool) -> dict[str, Any]:
     """The one table from our options to Megatron's. Bridge fills in the rest from the checkpoint."""
     recompute, parallel = trainable and bool(config.recompute), mesh.parallel
+    balancing = model.options.router_aux_coef if trainable else 0.0
     return {
         "tensor_model_parallel_size": parallel.tp,
         "sequence_parallel": has_sequence_parallelism(model, parallel),
@@ -75,8 +76,8 @@ def _settings(model: Pretrained, config: TrainConfig, mesh: Mesh, trainable: boo
         "moe_token_dispatcher_type": "alltoall",  # the other needs equally many tokens on all ranks
         "moe_permute_fusion": False,
         "moe_router_dtype": "fp32",
-        "moe_router_load_balancing_type": "none",
-        "moe_aux_loss_coeff": 0.0,
+        "moe_router_load_balancing_type": "aux_loss" if balancing else "none",
+        "moe_aux_loss_coeff": balancing,
         "moe_router_bias_update_rate": 0.0,
         "vocab_size": model.padded_vocab_size,
         "perform_initialization": model.options.random_init,

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.core.utils import unwrap_model
+from megatron.core.utils import get_model_config, unwrap_model
 from torch import Tensor
 
 from spmd_rl import hf_folder
@@ -111,6 +111,8 @@ class Trainer(_Model):
         inert = np.zeros(len(batch), bool) if (marked := loss.inert()) is None else marked
         live = self._share(batch, np.flatnonzero(~inert)) or [filler()] * self._round
         terms = self._forward(self._share(batch, np.flatnonzero(inert)), batch.sampling, loss, loss.ids)
+        if self._model.options.router_aux_coef:
+            self._average_router_loss_over(live)
         with self._replicas.accumulating(last):
             terms += self._forward(live, batch.sampling, loss, loss.ids, backward=True)
 
@@ -163,3 +165,9 @@ class Trainer(_Model):
     def grads_released(self) -> contextlib.AbstractContextManager[None]:
         """Free the gradient buffers for a while, between two updates."""
         return self._replicas.grads_released()
+
+    def _average_router_loss_over(self, micro_batches: list[MicroBatch]) -> None:
+        """Collective. Megatron weighs a micro-batch's balancing loss by its tokens, and leaves the division to us."""
+        tokens = sum(self._mesh.gather_objects(sum(len(each.tokens) for each in micro_batches)))
+        scale = torch.full((1,), self._mesh.size / self._mesh.dp / tokens, device=self._mesh.device)
+        get_model_config(self._chunks[0]).moe_grad_scale_func = lambda: scale

@@ -1,6 +1,13 @@
 """Whole GRPO runs and bare engines, at tiny size."""
 
+import functools
+import os
+import pkgutil
+import time
+
 import numpy as np
+import torch
+from safetensors.torch import load_file
 
 from spmd_rl import grpo
 from spmd_rl.batch import Batch, Request, Sequence
@@ -45,6 +52,58 @@ def layout_flags(layout):
 
 def train(flags):
     grpo.train(grpo.options(flags))
+
+
+def train_until(flags, target, call, signal, rank=0):
+    """One rank sends itself a signal just before this call of `target`, which is MODULE:NAME or MODULE:CLASS.NAME."""
+    module, _, path = target.partition(":")
+    owner, _, name = path.rpartition(".")
+    owner, calls = pkgutil.resolve_name(f"{module}:{owner}"), []
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def signalling(*args, **kwargs):
+        calls.append(1)
+        if len(calls) == call:
+            os.kill(os.getpid(), signal)
+        return original(*args, **kwargs)
+
+    if os.environ["RANK"] == str(rank):
+        setattr(owner, name, signalling)
+    train(flags)
+
+
+def hold_step(scratch, step):
+    """Makes the reward of `flags` create a file when this step first reaches it, and wait while that is empty."""
+    held = scratch / "held"
+    with (scratch / "reward.py").open("a") as file:
+        file.write(
+            "import pathlib, time\n"
+            f"plain, held = vowels, pathlib.Path({str(held)!r})\n"
+            "def vowels(completion_ids, trainer_state, **_):\n"
+            f"    while trainer_state.global_step == {step - 1} and (held.touch() or not held.read_text()):\n"
+            "        time.sleep(0.1)\n"
+            "    return plain(completion_ids)\n"
+        )
+    return held
+
+
+def release_after_the_signal(held):
+    time.sleep(3)  # for it to pass from process to process
+    held.write_text("go on")
+
+
+def assert_same_run(folder, other):
+    """Bit for bit, but for times and memory."""
+
+    def results(run):
+        lines = tiny.read_lines(run / "metrics.jsonl")
+        kept = [{key: x for key, x in line.items() if not key.startswith(("time/", "memory/"))} for line in lines]
+        return kept, tiny.read_lines(run / "samples.jsonl")
+
+    assert results(folder) == results(other)
+    weights = (load_file(run / "hf" / "model.safetensors") for run in (folder, other))
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
 
 
 def new_generator(folder, trainer, mesh, stop_ids=(), sleep=False, kv_cache_bytes=2**22, samples=16, **rollout):

@@ -1,0 +1,74 @@
+"""Every shipped recipe: a run at tiny size, and for those that cannot run here, the plan at full size."""
+
+import json
+
+import numpy as np
+import pytest
+
+from spmd_rl import grpo
+from spmd_rl.memory import GIB, Footprint, Workload, plan_memory
+from spmd_rl.parallelism import check_layout, engine_layout
+from spmd_rl.pretrained import Pretrained
+from spmd_rl.recipe import recipe_names
+
+from support import runs, tiny
+from support.ranks import on_ranks
+
+TINY = {  # the model of the same family, and what else must shrink
+    "quickstart": ("llama", []),
+    "gsm8k": ("qwen2", []),
+    "llama-3.1-8b": ("llama3", []),
+    "qwen3-30b-a3b": ("moe", ["--parallel.ep", 2]),
+}
+_SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
+FULL = {  # ranks, the published number of parameters, the sizes above, and the rest of config.json
+    "llama-3.1-8b": (8, 8_030_261_248, (32, 4096, 32, 8, 128256), {"model_type": "llama", "intermediate_size": 14336}),
+    "qwen3-30b-a3b": (
+        32,
+        30_532_122_624,
+        (48, 2048, 32, 4, 151936),
+        {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    ),
+}
+
+
+@pytest.mark.parametrize("recipe", recipe_names())
+def test_the_recipe_learns_at_tiny_size_on_shared_weights(checkpoint, tmp_path, recipe):
+    name, more = TINY[recipe]
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"question": f"{i} + {7 - i}?", "answer": 7} for i in range(8)])
+    given = {
+        "--recipe": recipe,
+        "--model.name": checkpoint(name),
+        "--data.train": rows,
+        "--data.val": rows,
+        "--steps": 12,
+        "--optim.lr": 1e-2,
+        "--rollout.prompts-per-step": 32,
+        "--rollout.max-new-tokens": 1,
+        "--reward.workers": 1,
+        "--output-dir": tmp_path / "run",
+    }
+    flags = [str(x) for x in (*(x for pair in given.items() for x in pair), *more)]
+    on_ranks(grpo.options(flags).fewest_ranks, runs.train, flags)
+    start, *lines = tiny.read_lines(tmp_path / "run" / "metrics.jsonl")
+    assert all(x["mismatch/mult_prob_error"] < 1.001 and x["weights/shared_fraction"] == 1 for x in lines)
+    assert np.mean([x["reward/mean"] for x in lines[-3:]]) > 0.5
+    assert start["val/reward"] < 0.2 < 0.7 < lines[-1]["val/reward"]
+
+
+@pytest.mark.parametrize("recipe", FULL)
+def test_the_recipe_shares_and_by_its_plan_fits_at_full_size(tmp_path, recipe):
+    ranks, parameters, sizes, rest = FULL[recipe]
+    shape = dict(zip(_SIZES, sizes, strict=True)) | rest | {"head_dim": 128, "tie_word_embeddings": False}
+    (tmp_path / "config.json").write_text(json.dumps(shape))
+    config = grpo.options(["--recipe", recipe, "--model.name", str(tmp_path), "--model.dtype", "bf16"])
+    model, rollout = Pretrained.find(config.model), config.rollout
+    check_layout(model, config.parallel, ranks)
+    engine = engine_layout(model, config.parallel, rollout, ranks)
+    prompts = rollout.prompts_per_step * engine.tp // ranks
+    workload = Workload(prompts, prompts * rollout.samples_per_prompt, 256, rollout.max_new_tokens, False, engine)
+    plan = plan_memory(model, workload, config, ranks, "cuda", 78 * GIB)
+    print(plan.describe())
+    assert engine.shared
+    assert not plan.offload_optimizer
+    assert Footprint(model, workload, type(config)(), 1, "cuda").parameters == pytest.approx(parameters, rel=1e-4)
