@@ -46,7 +46,7 @@ SHAPES = {  # the sizes above, then the vocabulary
     "moe-2b": (8, 2048, 768, 32, 4, 151936),
     "tiny": (2, 64, 128, 2, 2, 512),
 }
-EXPERTS = {"moe-2b": 48}  # Qwen3-30B-A3B's layer with fewer experts, of which a token takes 8
+EXPERTS = {"moe-2b": 40}  # Qwen3-30B-A3B's layer with fewer experts, of which a token takes 8
 PHASES = ("step", "generate", "train", "handover", "reward", "gather")
 
 

@@ -1,7 +1,7 @@
 """What `launch/run PROGRAM [flags]` does once the environment exists: check the options, then start torchrun.
 
-Options before the program's name go to torchrun, to join several nodes. `--is-finished` there starts nothing: the
-exit status says whether the run has all its steps.
+Options before the program's name go to torchrun, to join several nodes. `--status` there starts nothing, and
+prints whether the run is `finished` or `unfinished`.
 """
 
 import importlib
@@ -35,9 +35,9 @@ def main(args: list[str]) -> None:
         return
     program = importlib.import_module(module := f"spmd_rl.{name}")
     config = program.options(flags)  # before importing torch, which alone takes seconds
-    if "--is-finished" in own:
-        sys.exit(0 if config.dry_run or RunFolder(config.output_dir).is_finished(config.steps) else 1)
-    if config.dry_run:
+    if "--status" in own:
+        print("finished" if config.dry_run or RunFolder(config.output_dir).is_finished(config.steps) else "unfinished")
+    elif config.dry_run:
         program.train(config)
     else:
         _torchrun(own, ["-m", module, *flags], config)

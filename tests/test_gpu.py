@@ -1,4 +1,7 @@
-"""The GPU's own paths: fused kernels, flash attention, CUDA graphs, sleep and offloading."""
+"""The GPU's own paths: fused kernels, flash attention, CUDA graphs, sleep, offloading, experts and checkpoints."""
+
+import json
+import signal
 
 import numpy as np
 import pytest
@@ -172,3 +175,82 @@ def test_too_little_memory_to_wake_names_the_flag(checkpoint, tmp_path):
     more = "--memory.sleep", "True", "--memory.kv-cache-gib", 4, "--rollout.no-cuda-graphs"
     with pytest.raises(RunError, match=r"out of memory while waking.*--memory\.kv-cache-gib"):
         on_gpu(wake_without_room, runs.flags(checkpoint("llama"), tmp_path, *more))
+
+
+def run_experts(folder, batch):
+    """The whole model in fp32, and one layer's bf16 experts alone, where no rounding can change a token's route."""
+    with join() as mesh:
+        whole = actual(new_trainer(folder, mesh, dtype="fp32"), batch, mesh.device)
+        trainer = new_trainer(folder, mesh, dtype="bf16")
+        experts = next(each for name, each in trainer._chunks[0].named_modules() if name.endswith(".experts"))
+        rows = torch.randn(sum(EXPERT_ROWS), 64, device=mesh.device).bfloat16().requires_grad_()
+        shares = torch.rand(len(rows), device=mesh.device, requires_grad=True)
+        inputs = rows, shares, experts.linear_fc1.weight, experts.linear_fc2.weight
+        output = experts(rows, torch.tensor(EXPERT_ROWS), shares)[0]
+        results = output, *torch.autograd.grad(output.float().square().sum(), inputs)
+        return whole, *([x.detach().float().cpu() for x in each] for each in (inputs, results))
+
+
+EXPERT_ROWS = [3, 0, 130, 1, 0, 17, 64, 0]
+
+
+def test_grouped_experts_match_hugging_face_and_a_plain_loop_also_where_an_expert_gets_no_token(checkpoint):
+    (logprobs, _, gradients), inputs, results = on_gpu(run_experts, checkpoint("moe"), mixed_batch())
+    wanted = expected(checkpoint("moe"), mixed_batch())
+    torch.testing.assert_close(logprobs, wanted[0], atol=1e-4, rtol=0)
+    oracle.assert_same_gradients(gradients, wanted[2])
+
+    rows, shares, first, second = (x.requires_grad_() for x in inputs)
+    gate, up = torch.cat([x @ weight.T for x, weight in zip(rows.split(EXPERT_ROWS), first, strict=True)]).chunk(2, 1)
+    hidden = (torch.nn.functional.silu(gate) * up * shares[:, None]).split(EXPERT_ROWS)
+    output = torch.cat([x @ weight.T for x, weight in zip(hidden, second, strict=True)])
+    plain = output, *torch.autograd.grad(output.square().sum(), inputs)
+    oracle.assert_same_gradients(dict(enumerate(results)), dict(enumerate(plain)), 2e-2)
+    assert not results[3][1].any()
+
+
+def test_a_bf16_run_that_is_killed_within_a_save_resumes_from_the_one_before(checkpoint, tmp_path):
+    more = "--steps", 4, "--checkpoint.every", 2, "--optim.lr", 3e-3, "--rollout.no-cuda-graphs"
+    flags, folder = runs.flags(checkpoint("moe-bf16"), tmp_path, *more), tmp_path / "run"
+    with pytest.raises(AssertionError, match="died with status -9"):
+        on_gpu(runs.train_until, flags, "spmd_rl.checkpoints:Checkpoints.commit", 2, signal.SIGKILL)
+    lost_lines, lost_samples = (tiny.read_lines(folder / f"{name}.jsonl") for name in ("metrics", "samples"))
+
+    on_gpu(runs.train, flags)
+    lines, samples = (tiny.read_lines(folder / f"{name}.jsonl") for name in ("metrics", "samples"))
+    print([(line["grad_norm"], line["mismatch/kl"]) for line in lost_lines + lines[2:]])
+    assert [line["step"] for line in lines] == [1, 2, 3, 4]
+    assert lines[:2] == lost_lines[:2]
+    assert samples[:24] == lost_samples[:24]  # those of step 3 were drawn again, from the restored weights
+    assert lines[2]["grad_norm"] == pytest.approx(lost_lines[2]["grad_norm"], rel=0.05)
+    assert json.loads((folder / "checkpoints/step-000004/state/counts.json").read_text())["adam_steps"] == 4
+
+
+def train_counting_dropped_weights(flags):
+    """For each sleep: whether all of the engine's weights lay in memory that it gave up with no copy."""
+    from vllm.device_allocator.cumem import CuMemAllocator
+
+    from spmd_rl.generator import Generator
+
+    sleep, dropped = Generator.sleep, []
+
+    def sleep_and_look(generator):
+        sleep(generator)
+        pool = CuMemAllocator.get_instance().pointer_to_data
+        gone = [range(start, start + x.handle[1]) for start, x in pool.items() if x.cpu_backup_tensor is None]
+        dropped.append(all(any(p.data_ptr() in each for each in gone) for p in generator.module.parameters()))
+
+    Generator.sleep = sleep_and_look
+    runs.train(flags)
+    return dropped
+
+
+def test_streamed_weights_keep_the_two_sides_together_through_sleeps_that_drop_them(checkpoint, tmp_path):
+    more = "--rollout.weights", "streamed", "--steps", 4, "--loss.kl-coef", 1e-3, "--optim.lr", 3e-3
+    more += "--rollout.prompts-per-step", 8, "--memory.kv-cache-gib", 1
+    dropped = on_gpu(train_counting_dropped_weights, runs.flags(checkpoint("llama"), tmp_path, *more))
+    lines = tiny.read_lines(tmp_path / "run" / "metrics.jsonl")
+    print([line["mismatch/mult_prob_error"] for line in lines], lines[-1]["kl"])
+    assert dropped == [True] * 5
+    assert all(line["mismatch/mult_prob_error"] < 1.05 and line["weights/shared_fraction"] == 0 for line in lines)
+    assert lines[-1]["kl"] > 0.1

@@ -57,5 +57,6 @@ step=$!
 while kill -0 $step 2>/dev/null; do wait $step || true; done  # a signal interrupts a wait
 wait $step
 
-[[ -n $cancelled ]] || srun --nodes=1 --ntasks=1 --quiet "${python[@]}" -m spmd_rl.launch --is-finished "$program" "$@" ||
-    scontrol requeue "$SLURM_JOB_ID"
+[[ -z $cancelled ]] || exit 0
+status=$(srun --nodes=1 --ntasks=1 "${python[@]}" -m spmd_rl.launch --status "$program" "$@")
+[[ $status != unfinished ]] || scontrol requeue "$SLURM_JOB_ID"

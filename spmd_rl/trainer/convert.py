@@ -47,9 +47,8 @@ class Converter:
         # Every stage takes part in exporting every tensor, so all walk one list. Its mappings are new ones: those that
         # have loaded a tensor remember its kind, and would not tell the other stages.
         self._registry = bridge.mapping_registry()
-        stages: list[Any] = [None] * mesh.parallel.pp
-        names = [name for name, shard in own.items() if not shard.is_copy]
-        torch.distributed.all_gather_object(stages, names, parallel_state.get_pipeline_model_parallel_group())
+        names, width = [name for name, shard in own.items() if not shard.is_copy], mesh.size // mesh.parallel.pp
+        stages = mesh.gather_objects(names)[mesh.rank % width :: width]
         self._exports = [
             (self._mapping(name), own[name] if stage == mesh.pp_rank else None)
             for stage, names in enumerate(stages)

@@ -13,7 +13,7 @@ from spmd_rl.kernels import fused
 class _Stacked(torch.nn.Module):
     """One projection of all local experts. Its weight is [experts, out, in], which is how vLLM keeps it too."""
 
-    def __init__(self, config: Any, groups: Any, shape: tuple[int, int, int], split_dim: int) -> None:
+    def __init__(self, config: Any, groups: Any, shape: tuple[int, int, int], split_dim: int, draw: Any) -> None:
         super().__init__()
         self.config = config  # Bridge's mappings ask for it
         device = torch.device("cpu") if config.use_cpu_initialization else torch.cuda.current_device()
@@ -21,7 +21,7 @@ class _Stacked(torch.nn.Module):
         if config.perform_initialization:  # differently on the ranks that hold other experts, or other parts of them
             seed = int(torch.randint(2**31, ())) + groups.tp_ep.rank()
             generator = torch.Generator(self.weight.device).manual_seed(seed)
-            torch.nn.init.normal_(self.weight, std=config.init_method_std, generator=generator)
+            draw(self.weight, generator=generator)
         set_tensor_model_parallel_attributes(self.weight, True, split_dim, 1)
         self.weight.allreduce = groups.ep.size() == 1  # type: ignore[attr-defined]  # if not, only among its holders
 
@@ -37,8 +37,8 @@ class GroupedExperts(torch.nn.Module):
     def __init__(self, count: int, config: Any, pg_collection: Any, **_: Any) -> None:
         super().__init__()
         hidden, width = config.hidden_size, config.moe_ffn_hidden_size // pg_collection.expt_tp.size()
-        self.linear_fc1 = _Stacked(config, pg_collection, (count, 2 * width, hidden), split_dim=1)
-        self.linear_fc2 = _Stacked(config, pg_collection, (count, hidden, width), split_dim=2)
+        self.linear_fc1 = _Stacked(config, pg_collection, (count, 2 * width, hidden), 1, config.init_method)
+        self.linear_fc2 = _Stacked(config, pg_collection, (count, hidden, width), 2, config.output_layer_init_method)
 
     def forward(self, rows: Tensor, counts: Tensor, probabilities: Tensor) -> tuple[Tensor, None]:
         """`rows` [tokens, hidden] are sorted by expert, and `counts` is on the host."""

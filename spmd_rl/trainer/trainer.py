@@ -159,6 +159,7 @@ class Trainer(_Model):
 
     def save(self, folder: Path) -> None:
         """Collective. Write all that decides the next update into `folder`, which must exist, between two updates."""
+        torch.cuda.empty_cache()  # a first save opens a communicator, which cannot use the memory that torch holds
         with self._offload.in_use():
             checkpoint.save(self._model, self._converter.shards, self._optimizer, folder)
 
