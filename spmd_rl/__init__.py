@@ -1,3 +1,24 @@
-"""RL post-training with Megatron-Core and vLLM in one torchrun program, on one copy of the weights."""
+"""RL post-training with Megatron-Core and vLLM in one torchrun program, on one copy of the weights.
+
+The public names are imported when they are first used, so that a program's --help stays quick.
+"""
+
+import importlib
+from typing import Any
 
 __version__ = "0.1.0"
+
+_PUBLIC = {
+    "algorithm": ("OnPolicy", "Supervised"),
+    "batch": ("Batch", "Request", "Sampling", "Sequence"),
+    "config": ("OnPolicyConfig", "SupervisedConfig"),
+    "envs": ("Environment",),
+    "losses": ("LikelihoodLoss", "Loss", "LossInput", "mismatch_terms"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _PUBLIC.items():
+        if name in names:
+            return getattr(importlib.import_module(f"spmd_rl.{module}"), name)
+    raise AttributeError(f"module 'spmd_rl' has no attribute {name!r}")

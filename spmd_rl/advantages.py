@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from spmd_rl.config import AdvantageConfig
+from spmd_rl.config import AdvantageConfig, OverlongConfig
 
 _STD_FLOOR = 1e-6
 _ROUNDING = 1e-12  # rewards this close, relative to their size, are one number summed in different orders
@@ -12,6 +12,17 @@ _ROUNDING = 1e-12  # rewards this close, relative to their size, are one number 
 def group_advantages(rewards: ArrayLike, config: AdvantageConfig) -> NDArray[np.float64]:
     """Advantages for `rewards` [groups, samples]. A missing reward (NaN) gets 0 and moves no other."""
     return np.stack([_one_group(group, config) for group in np.asarray(rewards, np.float64)])
+
+
+def has_signal(rewards: ArrayLike) -> NDArray[np.bool_]:
+    """Which groups have rewards that differ."""
+    return np.asarray(group_advantages(rewards, AdvantageConfig()).any(1))
+
+
+def overlong_penalties(lengths: ArrayLike, limit: int, config: OverlongConfig) -> NDArray[np.float64]:
+    """What is added to the reward of a completion of each length."""
+    excess = np.asarray(lengths, np.float64) - (limit - config.buffer)
+    return -config.penalty * (excess / config.buffer).clip(0, 1) if config.buffer else np.zeros_like(excess)
 
 
 def _one_group(rewards: NDArray[np.float64], config: AdvantageConfig) -> NDArray[np.float64]:

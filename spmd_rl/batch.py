@@ -48,6 +48,7 @@ class Batch:
 
     sequences: tuple[Sequence, ...]
     sampling: Sampling = Sampling()
+    together: int = 1  # each run of this many sequences stays in one micro-batch, in order
 
     def __len__(self) -> int:
         return len(self.sequences)
@@ -56,6 +57,11 @@ class Batch:
     def offsets(self) -> Ints:
         """Sequence `i` owns the flat indices from `offsets[i]` up to `offsets[i + 1]`."""
         return np.cumsum([0, *(int(sequence.trained.sum()) for sequence in self.sequences)], dtype=np.int64)
+
+    @property
+    def lengths(self) -> Ints:
+        """Each sequence's number of trained tokens."""
+        return np.diff(self.offsets)
 
     @property
     def token_count(self) -> int:
@@ -67,7 +73,7 @@ class Batch:
         return joined(np.arange(self.offsets[i], self.offsets[i + 1]) for i in sequences)
 
     def select(self, sequences: Iterable[int]) -> "Batch":
-        return Batch(tuple(self.sequences[i] for i in sequences), self.sampling)
+        return Batch(tuple(self.sequences[i] for i in sequences), self.sampling, self.together)
 
 
 def joined(parts: Iterable[Ints]) -> Ints:

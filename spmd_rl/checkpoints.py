@@ -16,6 +16,7 @@ from spmd_rl.config import CheckpointConfig
 from spmd_rl.errors import UsageError
 
 FORMAT_VERSION = 1
+FOLDER = "checkpoints"  # in a run's
 
 _MANIFEST, _BEST = "checkpoint.json", "best"
 
@@ -40,6 +41,11 @@ class Checkpoint:
             raise UsageError(
                 f"the checkpoint {path} is damaged ({error!r}); move it away to use an earlier one"
             ) from None
+
+    @classmethod
+    def at(cls, path: Path) -> "Checkpoint | None":
+        """The checkpoint that `path` is, or if it is a run's folder, the newest one in it."""
+        return cls.read(path.resolve()) if (path / _MANIFEST).exists() else Checkpoints(path / FOLDER).newest()
 
     @property
     def state(self) -> Path:

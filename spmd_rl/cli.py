@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import tyro
 
-from spmd_rl.config import RunConfig, checked
+from spmd_rl.config import Checkable, checked
 from spmd_rl.errors import RunError, UsageError, is_lost_peer
 from spmd_rl.recipe import apply_recipe, recipe_names
 from spmd_rl.stopping import die_with_torchrun
@@ -21,8 +21,13 @@ from spmd_rl.terminal import printable
 _SECONDS_TO_YIELD = 10
 
 
-def parse[C: RunConfig](kind: type[C], args: Sequence[str], name: str, quick_start: str) -> C:
-    """The program `name`'s options. The recipe `quick_start` applies when `args` have neither a recipe nor data."""
+def parse[C: Checkable](
+    kind: type[C], args: Sequence[str], name: str, quick_start: str | None = None, borrowed: tuple[type, ...] = ()
+) -> C:
+    """The program `name`'s options. The recipe `quick_start` applies when `args` have neither a recipe nor data.
+
+    It also takes the recipes of the `borrowed` kinds of options, and reads from them what it has too.
+    """
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     early.add_argument("--recipe")
     known, flags = early.parse_known_args(args)
@@ -30,11 +35,10 @@ def parse[C: RunConfig](kind: type[C], args: Sequence[str], name: str, quick_sta
     recipe = known.recipe
     if recipe is None and not given & {"--data.train", "--help", "-h"}:
         recipe = quick_start
-    defaults = kind() if recipe is None else apply_recipe(kind(), recipe)
-    description = (
-        f"{kind.__doc__}\n\n--recipe NAME_OR_FILE reads options from YAML; flags override it. "
-        f"Named recipes: {', '.join(recipe_names())}."
-    )
+    defaults = kind() if recipe is None else apply_recipe(kind(), recipe, borrowed)
+    description = f"{kind.__doc__}\n\n--recipe NAME_OR_FILE reads options from YAML; flags override it."
+    if given & {"--help", "-h"}:
+        description += f" Named recipes: {', '.join(recipe_names('grpo' if borrowed else name)) or 'none'}."
     return checked(tyro.cli(kind, args=flags, default=defaults, description=description, prog=f"launch/run {name}"))
 
 

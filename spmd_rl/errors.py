@@ -1,5 +1,8 @@
 """Failures whose message says all there is to say, so they are shown without our own traceback."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class UsageError(Exception):
     """Bad options or input. The message names the cause, and the flag or row to change."""
@@ -7,6 +10,16 @@ class UsageError(Exception):
 
 class RunError(Exception):
     """A run that has started cannot go on. The message says why."""
+
+
+@contextlib.contextmanager
+def explaining_memory(doing: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # vLLM's allocator and torch's for the CPU have no class of their own for it
+        if "out of memory" not in str(error).lower() and "can't allocate memory" not in str(error):
+            raise
+        raise RunError(f"out of memory while {doing}; {remedy}. ({str(error).splitlines()[0]:.200})") from error
 
 
 def is_lost_peer(error: Exception) -> bool:

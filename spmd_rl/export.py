@@ -7,23 +7,14 @@ import json
 import os
 import shutil
 import sys
-import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Literal
 
 from spmd_rl import cli
 from spmd_rl.checkpoints import Checkpoint
 from spmd_rl.errors import RunError, UsageError
-from spmd_rl.folder import RunFolder
 from spmd_rl.terminal import say
-
-if TYPE_CHECKING:
-    import torch
-
-_WEIGHT = "weight/"
-_BYTES_AT_ONCE = 2**30
 
 
 @dataclass(frozen=True)
@@ -42,12 +33,18 @@ def export(config: ExportConfig) -> None:
     """Not collective: under torchrun, the first rank does it all."""
     if os.environ.get("RANK", "0") != "0":
         return
-    checkpoint, target = _find(Path(config.checkpoint).expanduser()), Path(config.output_dir).expanduser().absolute()
+    checkpoint, target = (
+        Checkpoint.at(Path(config.checkpoint).expanduser()),
+        Path(config.output_dir).expanduser().absolute(),
+    )
+    if checkpoint is None:
+        raise UsageError(f"--checkpoint {config.checkpoint} is neither a checkpoint nor a run's folder that has one")
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise UsageError(f"--output-dir {config.output_dir} exists and is not an empty folder")
     import torch
 
     from spmd_rl.hf_folder import write_weights
+    from spmd_rl.weights import StoredWeights
 
     partial = target.with_name(f"{target.name}.partial-{os.getpid()}")
     try:
@@ -56,43 +53,14 @@ def export(config: ExportConfig) -> None:
         settings["dtype"] = {"auto": settings["dtype"], "bf16": "bfloat16", "fp32": "float32"}[config.dtype]
         (partial / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
         dtype = getattr(torch, settings["dtype"])
-        write_weights(((name, weight.to(dtype)) for name, weight in stored_tensors(checkpoint, _WEIGHT)), partial)
+        weights = StoredWeights.of_checkpoint(checkpoint.state)
+        write_weights(((name, weight.to(dtype)) for name, weight in weights.items()), partial)
         partial.rename(target)
     except OSError as error:
         raise RunError(f"could not export {checkpoint.path} to {config.output_dir}: {error}") from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     say(f"saved     step {checkpoint.step} as {config.output_dir}")
-
-
-def stored_tensors(checkpoint: Checkpoint, prefix: str) -> Iterator[tuple[str, "torch.Tensor"]]:
-    """The checkpoint's whole tensors whose keys have this prefix, a few at a time."""
-    import torch
-    from torch.distributed import checkpoint as dcp
-
-    reader = dcp.FileSystemReader(checkpoint.state)
-    entries: dict[str, Any] = reader.read_metadata().state_dict_metadata
-    left = sorted((key for key in entries if key.startswith(prefix)), reverse=True)
-    while left:
-        tensors, size = {}, 0
-        while left and size < _BYTES_AT_ONCE:
-            key = left.pop()
-            tensors[key] = torch.empty(entries[key].size, dtype=entries[key].properties.dtype)
-            size += tensors[key].nbytes
-        try:
-            with warnings.catch_warnings(action="ignore"):  # that there is no process group
-                dcp.load(tensors, storage_reader=reader, no_dist=True)
-        except dcp.CheckpointException as error:
-            raise OSError(f"it is damaged ({error.failures[0][0]})") from None
-        yield from ((key.removeprefix(prefix), tensor) for key, tensor in tensors.items())
-
-
-def _find(path: Path) -> Checkpoint:
-    if (path / "checkpoint.json").exists():
-        return Checkpoint.read(path.resolve())
-    if (newest := RunFolder(str(path)).checkpoints.newest()) is None:
-        raise UsageError(f"--checkpoint {path} is neither a checkpoint nor a run's folder that has one")
-    return newest
 
 
 def options(args: list[str]) -> ExportConfig:

@@ -17,15 +17,17 @@ from typing import Any
 import yaml
 
 import spmd_rl
+from spmd_rl import checkpoints
 from spmd_rl.checkpoints import Checkpoint, Checkpoints, check_version, flush_to_disk
 from spmd_rl.config import RunConfig, with_horizon
 from spmd_rl.errors import UsageError
 from spmd_rl.terminal import say
 
 FORMAT_VERSION = 1
+EVALUATION = "eval.json"
 
 _MANIFEST, _CONFIG, _METRICS, _SAMPLES, _MODEL = "run.json", "config.yaml", "metrics.jsonl", "samples.jsonl", "hf"
-_CHECKPOINTS, _LOCK = "checkpoints", "lock"
+_CHECKPOINTS, _LOCK = checkpoints.FOLDER, "lock"
 
 
 @dataclass(frozen=True)
@@ -44,13 +46,13 @@ class RunFolder:
         self.path = Path(output_dir).expanduser()
         self.checkpoints = Checkpoints(self.path / _CHECKPOINTS)
 
-    def check_usable(self) -> None:
-        """Refuse a folder in which we could not write, or would overwrite something that is not a run's."""
+    def check_usable(self, resumable: bool = True) -> None:
+        """Refuse a folder in which we could not write, or would overwrite something other than a run to resume."""
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise UsageError(f"--output-dir {self.path}: {nearest} is not a folder that can be written to")
-        names = _MANIFEST, _CONFIG, _METRICS, _SAMPLES, _MODEL, _CHECKPOINTS
-        if (found := [name for name in names if (self.path / name).exists()]) and not self._manifest():
+        names = _MANIFEST, _CONFIG, _METRICS, _SAMPLES, _MODEL, _CHECKPOINTS, EVALUATION
+        if (found := [name for name in names if (self.path / name).exists()]) and not (resumable and self._manifest()):
             raise UsageError(f"--output-dir {self.path} already holds {', '.join(found)}; choose another, or remove it")
 
     def is_finished(self, steps: int) -> bool:
@@ -85,7 +87,7 @@ class RunFolder:
             self._check_same_run(manifest, algorithm, identity)
             if self.is_finished(config.steps) and step <= config.steps:
                 return None
-            self._check_resumable(config, step, stored)
+            self._check_resumable(config, step)
         else:
             manifest = {}
         config = with_horizon(config, stored.get("--optim.decay-updates") if step else None)
@@ -143,7 +145,7 @@ class RunFolder:
                 f"(see its {_CONFIG}); choose another folder, or remove it"
             )
 
-    def _check_resumable(self, config: RunConfig, step: int, stored: dict[str, Any]) -> None:
+    def _check_resumable(self, config: RunConfig, step: int) -> None:
         if step > config.steps:
             raise UsageError(f"--steps {config.steps}, but {self.path} has a checkpoint of step {step} already")
         if (self.path / _MODEL).exists() and step < self._manifest().get("model_step", 0 if step else 1):
@@ -151,11 +153,6 @@ class RunFolder:
                 f"--output-dir {self.path} already holds a finished run, without the checkpoint to carry it on from; "
                 f"choose another folder, with --model.name {self.path / _MODEL} to start from its model"
             )
-        if step and config.model.random_init and stored.get("--loss.kl-coef"):
-            now = _by_flag(dataclasses.asdict(config))
-            for flag in ("--seed", *(f"--parallel.{name}" for name in ("tp", "pp", "vpp", "stage-layers", "ep"))):
-                if stored[flag] != now[flag]:
-                    raise UsageError(f"{flag} cannot change in {self.path}: it decides the reference's random weights")
 
     def _manifest(self) -> dict[str, Any]:
         """Empty unless this is a run's folder."""

@@ -14,11 +14,11 @@ import sys
 import psutil
 
 from spmd_rl import cli, export
-from spmd_rl.config import RunConfig
+from spmd_rl.config import EvalConfig, RunConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.folder import RunFolder
 
-_PROGRAMS = ("grpo", "export")
+_PROGRAMS = ("grpo", "sft", "dpo", "distill", "eval", "export")
 _USAGE = f"usage: launch/run [--TORCHRUN-OPTION=VALUE ...] {{{','.join(_PROGRAMS)}}} [--help] [flags]"
 
 
@@ -36,14 +36,15 @@ def main(args: list[str]) -> None:
     program = importlib.import_module(module := f"spmd_rl.{name}")
     config = program.options(flags)  # before importing torch, which alone takes seconds
     if "--status" in own:
-        print("finished" if config.dry_run or RunFolder(config.output_dir).is_finished(config.steps) else "unfinished")
+        is_done = name == "eval" or config.dry_run or RunFolder(config.output_dir).is_finished(config.steps)
+        print("finished" if is_done else "unfinished")
     elif config.dry_run:
-        program.train(config)
+        (program.evaluate if name == "eval" else program.train)(config)
     else:
         _torchrun(own, ["-m", module, *flags], config)
 
 
-def _torchrun(options: list[str], command: list[str], config: RunConfig) -> None:
+def _torchrun(options: list[str], command: list[str], config: RunConfig | EvalConfig) -> None:
     # torchrun itself would die of SIGUSR1, and kill the ranks 30 s after a SIGTERM, saved or not.
     for number in (signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, _pass_to_ranks)
@@ -67,7 +68,9 @@ def _torchrun(options: list[str], command: list[str], config: RunConfig) -> None
     except ChildFailedError as error:  # the rank has said why, and torchrun's own traceback would bury that
         rank, failure = error.get_first_failure()
         if failure.exitcode < 0:
-            sys.exit(f"rank {rank} was killed by {failure.signal_name()}; see {config.output_dir}/logs")
+            sys.exit(
+                f"rank {rank} was killed by {failure.signal_name()}; see the logs in {config.output_dir or 'runs/eval'}"
+            )
         sys.exit(failure.exitcode)
 
 

@@ -45,6 +45,13 @@ class Head:
             dist.all_reduce(values, op, self.group)
         return values
 
+    def gathered(self, columns: Tensor) -> Tensor:
+        if self.group is None or self.group.size() == 1:
+            return columns
+        parts = [torch.empty_like(columns) for _ in range(self.group.size())]
+        dist.all_gather(parts, columns, self.group)
+        return torch.cat(parts, 1)
+
 
 def token_logprobs(hidden: Tensor, head: Head, ids: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
     """The fp32 logprobs of `ids` [tokens, k] and the entropy [tokens], given `hidden` [tokens, hidden].
@@ -53,6 +60,17 @@ def token_logprobs(hidden: Tensor, head: Head, ids: Tensor, sampling: Sampling) 
     as kept by top-k and top-p, since the generator's cut may have fallen a rounding error away from ours.
     """
     return _TokenLogprobs.apply(hidden, head.weight, head, ids, sampling)
+
+
+@torch.no_grad()
+def likeliest_ids(hidden: Tensor, head: Head, count: int) -> Tensor:
+    """The `count` ids with the highest logits for each token, [tokens, count]. Collective over the head's group."""
+    own = min(count, len(head.weight))
+    values, ids = hidden.new_empty(len(hidden), own), hidden.new_empty(len(hidden), own, dtype=torch.int64)
+    for chunk, logits in head.logits(hidden):
+        values[chunk], ids[chunk] = logits.topk(own)
+    values, ids = head.gathered(values), head.gathered(ids + head.first_id)
+    return ids.gather(1, values.sort(dim=1, descending=True, stable=True).indices[:, :count])
 
 
 class _TokenLogprobs(torch.autograd.Function):

@@ -5,8 +5,7 @@ import difflib
 import shutil
 import time
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import psutil
 import torch
@@ -19,27 +18,11 @@ from spmd_rl.run import Run
 from spmd_rl.stopping import Stop
 from spmd_rl.terminal import say
 
-
-class Algorithm(Protocol):
-    """It takes up `Run.resumed` when it is built. All methods but `write_model_files` are collective."""
-
-    def step(self, number: int) -> Metrics:
-        """Train on one batch. Steps count from 1."""
-
-    def validate(self, steps_done: int) -> Metrics:
-        """Metrics under val/, or none if there is nothing to validate on."""
-
-    def write_state(self, folder: Path) -> None:
-        """Write all that decides the next step, besides its number and the options."""
-
-    def write_model_files(self, folder: Path) -> None:
-        """Write a Hugging Face folder's configuration and tokenizer."""
-
-    def write_weights(self, folder: Path) -> None:
-        """Write its weights."""
+if TYPE_CHECKING:
+    from spmd_rl.algorithm import Algorithm
 
 
-def run_loop(algorithm: Algorithm, run: Run, validate_every: int, stop: Stop) -> None:
+def run_loop(algorithm: "Algorithm", run: Run, stop: Stop) -> None:
     """Collective. Train up to the configured step and write the final model, or save and return when told to stop."""
     steps, clock = run.config.steps, run.clock
     step = saved = run.resumed.step if run.resumed else 0
@@ -71,8 +54,10 @@ def run_loop(algorithm: Algorithm, run: Run, validate_every: int, stop: Stop) ->
                 with _traced(run, run.config.profile and step == min(2, steps)), clock.phase("step"):
                     metrics = algorithm.step(step)
                 metrics |= clock.take() | run.resources.take()
-                if step % validate_every == 0 or step == steps:
+                if step % run.config.val.every == 0 or step == steps:
                     metrics |= validation(step)
+            if count := metrics.get("skipped_updates"):
+                say(f"warning: skipped {count:.0f} update(s) whose gradient was not finite")
             run.log_metrics(step, metrics)
             _check_best_metric(run, metrics, validated=False)
             if step % run.config.checkpoint.every == 0 or step == steps or _is_best_validation(run, metrics):
@@ -81,7 +66,7 @@ def run_loop(algorithm: Algorithm, run: Run, validate_every: int, stop: Stop) ->
         _write_final_model(algorithm, run)
 
 
-def _save(algorithm: Algorithm, run: Run, step: int, metrics: Metrics) -> bool:
+def _save(algorithm: "Algorithm", run: Run, step: int, metrics: Metrics) -> bool:
     """Collective. Whether the options allowed for a checkpoint."""
     mesh, checkpoints = run.mesh, run.folder.checkpoints
     if not run.config.checkpoint.keep:
@@ -90,19 +75,19 @@ def _save(algorithm: Algorithm, run: Run, step: int, metrics: Metrics) -> bool:
         checkpoint = mesh.from_first(lambda: checkpoints.begin(step, strict(metrics), mesh.size, run.free_bytes))
         algorithm.write_state(checkpoint.state)
         if mesh.rank == 0:
-            algorithm.write_model_files(checkpoint.model_files)
+            algorithm.inputs.write_model_files(checkpoint.model_files)
             run.folder.flush()
             checkpoints.commit(checkpoint, run.config.checkpoint)
     mesh.barrier()
     return True
 
 
-def _write_final_model(algorithm: Algorithm, run: Run) -> None:
+def _write_final_model(algorithm: "Algorithm", run: Run) -> None:
     with _writing(run, "the final model"):
         folder = run.mesh.from_first(run.folder.begin_model)
-        algorithm.write_weights(folder)
+        algorithm.trainer.save_hf(folder)
         if run.mesh.rank == 0:
-            algorithm.write_model_files(folder)
+            algorithm.inputs.write_model_files(folder)
             run.folder.commit_model(folder, run.config.steps)
     run.mesh.barrier()
     say(f"saved     {run.folder.path / 'hf'}")

@@ -1,14 +1,14 @@
 """The memory plan: what one rank keeps where, worked out from the model's shape before anything is loaded."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 
 import psutil
 import torch
 
-from spmd_rl.config import RunConfig
+from spmd_rl.config import MemoryConfig, RunConfig
 from spmd_rl.errors import UsageError
-from spmd_rl.parallelism import EngineLayout, expert_tp, has_sequence_parallelism, stage_layers
+from spmd_rl.parallelism import EngineLayout, evenly_staged, expert_tp, has_sequence_parallelism, stage_layers
 from spmd_rl.pretrained import Pretrained
 
 GIB = 2**30
@@ -27,18 +27,24 @@ _EXPERT_IMBALANCE = 2  # under EP, the tokens that the busiest rank gets, over i
 
 @dataclass(frozen=True)
 class Workload:
-    """One engine's share of a step, at its largest."""
+    """One engine's share of a step at its largest, or with no engine, the whole step."""
 
     prompts: int
     samples: int
     prompt_tokens: int
     new_tokens: int
     has_reference: bool
-    engine: EngineLayout = EngineLayout()
+    engine: EngineLayout | None = EngineLayout()
+    teacher: Pretrained | None = None
+    offload_teacher: bool = False
 
     @property
     def longest(self) -> int:
         return self.prompt_tokens + self.new_tokens
+
+    @property
+    def tokens(self) -> int:
+        return self.prompts * self.prompt_tokens + self.samples * self.new_tokens
 
     @property
     def concurrent(self) -> int:
@@ -54,6 +60,12 @@ class MemoryPlan:
     release_grads: bool
     offload_optimizer: bool
     offload_reference: bool
+    offload_teacher: bool = False
+
+    @property
+    def smaller_cache(self) -> str:
+        """The remedy when the generator runs out of memory."""
+        return f"lower --memory.kv-cache-gib from {self.kv_cache_bytes / GIB:.3g}"
 
     def describe(self) -> str:
         measures = {
@@ -62,9 +74,11 @@ class MemoryPlan:
             "gradients released while generating": self.release_grads,
             "optimizer offloaded": self.offload_optimizer,
             "reference offloaded": self.offload_reference,
+            "teacher offloaded": self.offload_teacher,
         }
         taken = ", ".join(name for name, is_on in measures.items() if is_on) or "everything stays in place"
-        return f"KV cache {self.kv_cache_bytes / GIB:.3g} GiB, micro-batch {self.micro_batch_tokens} tokens, {taken}"
+        cache = f"KV cache {self.kv_cache_bytes / GIB:.3g} GiB, " if self.kv_cache_bytes else ""
+        return f"{cache}micro-batch {self.micro_batch_tokens} tokens, {taken}"
 
 
 class Footprint:
@@ -88,15 +102,18 @@ class Footprint:
         self.grads = self.parameters * 4
         # Two moments, and masters under bf16, split among the ranks that hold the same parameters.
         self.optimizer = (common * tp + experts * expert_ranks) * (8 if item == 4 else 12) * pp // ranks
+        self.update = self.weights + self.grads + self.optimizer
         self.reference = self.weights if workload.has_reference else 0
 
         engine, everything = workload.engine, shape.num_hidden_layers
-        self.kv_per_token = 2 * everything * keys // engine.tp * item
-        # The sampler holds about three fp32 copies of the logits.
-        self.engine = (_LIBRARY_BYTES if device == "cuda" else 0) + workload.concurrent * model.padded_vocab_size * 12
-        whole = everything * (dense + model.experts * expert) + tables * embedding
-        self.streamed = 0 if engine.shared else whole * item // engine.tp
-        self.streaming = 0 if engine.shared else 3 * max(embedding, max(model.experts, 1) * expert) * item
+        self.engine = _LIBRARY_BYTES if device == "cuda" else 0
+        self.kv_per_token = self.streamed = self.streaming = 0
+        if engine is not None:
+            self.kv_per_token = 2 * everything * keys // engine.tp * item
+            self.engine += workload.concurrent * model.padded_vocab_size * 12  # the sampler's fp32 copies of the logits
+        if engine is not None and not engine.shared:
+            self.streamed = (everything * (dense + model.experts * expert) + tables * embedding) * item // engine.tp
+            self.streaming = 3 * max(embedding, max(model.experts, 1) * expert) * item
 
         # A layer keeps its two norms' inputs and outputs, QKV before and after RoPE, and the MLP's three products.
         mlp = 3 * model.mlp_width // tp
@@ -136,41 +153,32 @@ def plan_memory(
     model: Pretrained, workload: Workload, config: RunConfig, ranks: int, device: str, free: int
 ) -> MemoryPlan:
     """Take the cheapest measures that make the run fit into `free` bytes. Options that are set stand as they are."""
-    size, given, on_gpu = Footprint(model, workload, config, ranks, device), config.memory, device == "cuda"
-    if (update := size.weights + size.grads + size.optimizer) > free:
-        raise UsageError(
-            f"{model.options.name} needs {update / GIB:.1f} GiB on each rank for its weights, gradients and optimizer, "
-            f"but {free / GIB:.1f} GiB are free; use more ranks, or a larger --parallel.tp, .pp or .ep"
-        )
-    if (need := size.weights + size.streamed + size.streaming) > free:
-        raise UsageError(
-            f"{model.options.name} needs {need / GIB:.1f} GiB on each rank for the trainer's weights and the streamed "
-            f"copy, but {free / GIB:.1f} GiB are free; use a larger --rollout.tp, or a layout that shares the weights"
-        )
-    # A sample may waste part of a block, and repeats its prompt's last one. The engine keeps one block back.
-    slack = 2 * KV_BLOCK_TOKENS
-    least_kv = (workload.longest + 2 * slack) * size.kv_per_token
-    all_tokens = workload.prompts * workload.prompt_tokens + workload.samples * (workload.new_tokens + slack)
-    wanted_kv = max(least_kv, (all_tokens + slack) * size.kv_per_token * workload.concurrent // workload.samples)
-    if given.kv_cache_gib is not None:
-        if (wanted_kv := int(given.kv_cache_gib * GIB)) < least_kv:
-            raise UsageError(
-                f"--memory.kv-cache-gib {given.kv_cache_gib} cannot hold one sequence of {workload.longest} tokens, "
-                f"which takes {least_kv / GIB:.3g} GiB"
-            )
-        least_kv = wanted_kv
+    size, on_gpu = Footprint(model, workload, config, ranks, device), device == "cuda"
+    given, teacher = MemoryConfig(**asdict(config.memory)), None
+    if workload.teacher is not None:
+        evenly = replace(config, parallel=evenly_staged(config.parallel))
+        teacher = Footprint(workload.teacher, workload, evenly, ranks, device)
+    _check_fit(model, size, teacher, free)
+    least_kv, wanted_kv = _cache_bounds(size, workload, given)
+    # An offloaded teacher takes its turn in the room that training needs anyway.
+    visiting = teacher.weights if teacher and workload.offload_teacher else 0
+    staying = teacher.weights - visiting if teacher else 0
+
+    def working(tokens: int, recompute: bool) -> float:
+        return max(size.training(tokens, recompute), visiting + teacher.training(tokens, True) if teacher else 0)
+
     tokens = config.train.micro_batch_tokens
     fewest = max(workload.longest, tokens or _FEWEST_TOKENS)
-    comfortable = size.training(max(workload.longest, tokens or _COMFORTABLE_TOKENS), bool(config.train.recompute))
+    comfortable = working(max(workload.longest, tokens or _COMFORTABLE_TOKENS), bool(config.train.recompute))
 
     def is_cramped(room: float) -> bool:
-        to_train = size.training(fewest, config.train.recompute is not False)
+        to_train = working(fewest, config.train.recompute is not False)
         return on_gpu and (room < to_train or room + size.grads - size.streamed < max(least_kv, wanted_kv / 4))
 
-    room = free - update - size.reference - size.engine
+    room = free - size.update - size.reference - size.engine - staying
     offload_reference = workload.has_reference and _or(given.offload_reference, is_cramped(room))
     offload_optimizer = _or(given.offload_optimizer, is_cramped(room + size.reference * offload_reference))
-    sleep = on_gpu and _or(given.sleep, size.streamed > 0 or room < wanted_kv + comfortable)
+    sleep = on_gpu and wanted_kv > 0 and _or(given.sleep, size.streamed > 0 or room < wanted_kv + comfortable)
     room += size.reference * offload_reference + size.optimizer * offload_optimizer - size.streamed * (not sleep)
     release_grads = _or(given.release_grads, sleep and room - size.streamed < max(wanted_kv, size.streaming))
 
@@ -178,15 +186,73 @@ def plan_memory(
     kv_cache = max(least_kv, min(wanted_kv, int(kv_room)))
     room -= 0 if sleep else kv_cache
     recompute = _or(config.train.recompute, room < size.training(fewest, False))
-    most = _MOST_TOKENS[device] * config.parallel.cp
-    if config.parallel.pp > 1:  # a pipeline idles unless it has several micro-batches for each stage
-        dp = ranks // (config.parallel.tp * config.parallel.cp * config.parallel.pp)
-        share = all_tokens * (ranks // workload.engine.tp) // dp
-        most = min(most, max(share // (_MICRO_BATCHES_PER_STAGE * config.parallel.pp), _FEWEST_TOKENS))
-    tokens = tokens or max(workload.longest, min(size.tokens_within(room, recompute), most) // 256 * 256)
+    most = min(size.tokens_within(room, recompute), _most_tokens(workload, config, ranks, device))
+    most = min(most, teacher.tokens_within(room - visiting, True)) if teacher else most
+    tokens = tokens or max(workload.longest, most // 256 * 256)
     if sleep:
         _check_allocator()
-    return MemoryPlan(kv_cache, tokens, recompute, sleep, release_grads, offload_optimizer, offload_reference)
+    offloads = offload_optimizer, offload_reference, visiting > 0
+    return MemoryPlan(kv_cache, tokens, recompute, sleep, release_grads, *offloads)
+
+
+def plan_engine(
+    model: Pretrained, workload: Workload, config: RunConfig, ranks: int, device: str, free: int
+) -> MemoryPlan:
+    """The plan for a generator with no trainer beside it."""
+    size = Footprint(model, workload, config, ranks, device)
+    least_kv, wanted_kv = _cache_bounds(size, workload, MemoryConfig(**asdict(config.memory)))
+    if (need := size.streamed + size.streaming + size.engine) + least_kv > free:
+        raise UsageError(
+            f"{model.options.name} needs {(need + least_kv) / GIB:.1f} GiB on each rank to generate, "
+            f"but {free / GIB:.1f} GiB are free; use a larger --parallel.tp"
+        )
+    return MemoryPlan(max(least_kv, min(wanted_kv, int((free - need) / _FRAGMENTATION))), 0, *[False] * 5)
+
+
+def _check_fit(model: Pretrained, size: Footprint, teacher: Footprint | None, free: int) -> None:
+    def refuse(need: int, what: str, remedy: str = "more ranks, or a larger --parallel.tp, .pp or .ep") -> None:
+        if need > free:
+            raise UsageError(
+                f"{model.options.name} needs {need / GIB:.1f} GiB on each rank for {what}, "
+                f"but {free / GIB:.1f} GiB are free; use {remedy}"
+            )
+
+    refuse(size.update, "its weights, gradients and optimizer")
+    refuse(
+        size.weights + size.grads + (teacher.weights if teacher else 0), "its weights, its gradients and the teacher"
+    )
+    refuse(
+        size.weights + size.streamed + size.streaming,
+        "the trainer's weights and the streamed copy",
+        "a larger --rollout.tp, or a layout that shares the weights",
+    )
+
+
+def _cache_bounds(size: Footprint, workload: Workload, given: MemoryConfig) -> tuple[int, int]:
+    """The bytes of KV cache that will just do, and those that are of use."""
+    # A sample may waste part of a block, and repeats its prompt's last one. The engine keeps one block back.
+    slack = 2 * KV_BLOCK_TOKENS
+    least = (workload.longest + 2 * slack) * size.kv_per_token
+    if given.kv_cache_gib is None:
+        everything = (workload.tokens + (workload.samples + 1) * slack) * size.kv_per_token
+        return least, max(least, everything * workload.concurrent // workload.samples)
+    if (chosen := int(given.kv_cache_gib * GIB)) < least:
+        raise UsageError(
+            f"--memory.kv-cache-gib {given.kv_cache_gib} cannot hold one sequence of {workload.longest} tokens, "
+            f"which takes {least / GIB:.3g} GiB"
+        )
+    return chosen, chosen
+
+
+def _most_tokens(workload: Workload, config: RunConfig, ranks: int, device: str) -> int:
+    parallel = config.parallel
+    most = _MOST_TOKENS[device] * parallel.cp
+    if parallel.pp == 1:
+        return most
+    # A pipeline idles unless it has several micro-batches for each stage.
+    whole = workload.tokens * (ranks // workload.engine.tp if workload.engine else 1)
+    share = whole // (ranks // (parallel.tp * parallel.cp * parallel.pp))
+    return min(most, max(share // (_MICRO_BATCHES_PER_STAGE * parallel.pp), _FEWEST_TOKENS))
 
 
 def _or(option: bool | None, planned: bool) -> bool:

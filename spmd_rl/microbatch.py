@@ -1,11 +1,12 @@
 """Cuts a batch into packed micro-batches, in which sequences with the same prompt share one copy of it."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from spmd_rl.batch import Batch, Ints, joined
+from spmd_rl.batch import Batch, Ints, Sequence, joined
 from spmd_rl.config import TrainConfig
 from spmd_rl.packing import pack, pack_for_ranks
 
@@ -73,28 +74,38 @@ def filler() -> MicroBatch:
 
 
 def _bundles(batch: Batch, sequences: Iterable[int], share: bool, budget: int, ranks: int) -> list[_Bundle]:
-    groups: dict[tuple[int, bytes | int], dict[int, int]] = {}
-    for index in sequences:
-        sequence = batch.sequences[index]
-        trained = np.flatnonzero(sequence.trained)
-        if not len(trained):
-            continue
-        # The token before the first trained one predicts it, so it stays in the tail.
+    groups: dict[tuple[int, bytes | int], dict[tuple[int, ...], int]] = {}  # by prefix, the size of each unit's tails
+    scored = (index for index in sequences if batch.offsets[index + 1] > batch.offsets[index])
+    for number, run in itertools.groupby(scored, lambda index: index // batch.together):
+        unit = tuple(run)
+        members = [batch.sequences[index] for index in unit]
+        prefix = _common_prefix(members) if share else 0
+        key = members[0].tokens[:prefix].tobytes() if prefix else number
         # The last trained token predicts nothing, so the model never sees it.
-        prefix = int(trained[0]) - 1 if share else 0
-        key = sequence.tokens[:prefix].tobytes() if prefix else index
-        groups.setdefault((prefix, key), {})[index] = int(trained[-1]) - prefix
+        size = sum(int(np.flatnonzero(member.trained)[-1]) - prefix for member in members)
+        groups.setdefault((prefix, key), {})[unit] = size
 
     total = sum(prefix + sum(tails.values()) for (prefix, _), tails in groups.items())
     bundles = []
     for (prefix, _), tails in groups.items():
         # A group is cut where it exceeds the budget, or would leave other ranks idle.
         room = min(budget - prefix, -(-(total - prefix) // ranks))
-        members, sizes = list(tails), list(tails.values())
+        units, sizes = list(tails), list(tails.values())
         for contents in pack(sizes, max(room, 0), "ffd"):
-            size = prefix + sum(sizes[i] for i in contents)
-            bundles.append(_Bundle(prefix if len(contents) > 1 else 0, [members[i] for i in contents], size))
+            indices = [index for i in contents for index in units[i]]
+            bundles.append(
+                _Bundle(prefix if len(indices) > 1 else 0, indices, prefix + sum(sizes[i] for i in contents))
+            )
     return bundles
+
+
+def _common_prefix(members: list[Sequence]) -> int:
+    """The token before the first trained one predicts it, so it stays in the tail."""
+    length = min(int(member.trained.argmax()) for member in members) - 1
+    for other in members[1:]:
+        differing = np.flatnonzero(other.tokens[:length] != members[0].tokens[:length])
+        length = int(differing[0]) if len(differing) else length
+    return length
 
 
 def _laid_out(batch: Batch, bundles: list[_Bundle]) -> MicroBatch:

@@ -1,7 +1,7 @@
 """The arithmetic of a layout: whether a model can be split that way, and whether the generator can share the result."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from spmd_rl.config import ParallelConfig, RolloutConfig
 from spmd_rl.errors import UsageError
@@ -29,10 +29,20 @@ class EngineLayout:
         return f"streamed to the generator before each rollout, because {self.why_streamed}"
 
 
-def check_layout(model: Pretrained, parallel: ParallelConfig, ranks: int) -> None:
-    """Refuse a layout that these ranks or this model cannot have."""
-    if problems := list(_problems(model, parallel, ranks)):
-        raise UsageError("\n".join(problems))
+def check_layout(model: Pretrained, parallel: ParallelConfig, ranks: int, teacher: Pretrained | None = None) -> None:
+    """Refuse a layout that these ranks or these models cannot have."""
+    problems = list(_problems(model, parallel, ranks))
+    if teacher is not None:
+        problems += _problems(teacher, evenly_staged(parallel), ranks)
+    if parallel.ep > 1 and not (model.experts or (teacher and teacher.experts)):
+        problems.append(f"--parallel.ep {parallel.ep} needs a model with experts, and {model.options.name} has none")
+    if problems:
+        raise UsageError("\n".join(dict.fromkeys(problems)))
+
+
+def evenly_staged(parallel: ParallelConfig) -> ParallelConfig:
+    """The layout for a teacher, whose layers are not those that --parallel.stage-layers counts."""
+    return replace(parallel, stage_layers=())
 
 
 def describe_layout(parallel: ParallelConfig, ranks: int) -> str:
@@ -61,19 +71,19 @@ def has_sequence_parallelism(model: Pretrained, parallel: ParallelConfig) -> boo
 
 def engine_layout(model: Pretrained, parallel: ParallelConfig, rollout: RolloutConfig, ranks: int) -> EngineLayout:
     """The generator's layout: the trainer's own if that is possible and allowed."""
-    tp = rollout.tp or parallel.tp
+    tp, ep = rollout.tp or parallel.tp, parallel.ep if model.experts else 1
     if ranks % tp:
         raise UsageError(f"--rollout.tp {tp} does not divide the number of ranks, {ranks}")
     obstacles = {
         f"the trainer has PP {parallel.pp}, and an engine needs all layers": parallel.pp > 1,
         f"the generator has TP {tp} and the trainer TP {parallel.tp}": tp != parallel.tp,
-        f"EP {parallel.ep} is no multiple of TP {tp}, as vLLM's must be": parallel.ep > 1 and parallel.ep % tp,
+        f"EP {ep} is no multiple of TP {tp}, as vLLM's must be": ep > 1 and ep % tp,
         f"there is no sharing map for {model.config.model_type} models": model.config.model_type not in _SHAREABLE,
         "of --rollout.weights streamed": rollout.weights == "streamed",
     }
     reason = next((reason for reason, applies in obstacles.items() if applies), None)
     if reason is None:
-        return EngineLayout(tp, parallel.ep)
+        return EngineLayout(tp, ep)
     if rollout.weights == "shared":
         raise UsageError(f"--rollout.weights shared is impossible, because {reason}")
     if problems := list(_tp_problems(model, "--rollout.tp", tp, tp)):  # a streamed engine splits every expert
@@ -95,9 +105,7 @@ def _problems(model: Pretrained, parallel: ParallelConfig, ranks: int) -> Iterat
     heads, layers = model.config.num_attention_heads, model.config.num_hidden_layers
     if cp > 1 and heads % (tp * cp):
         yield f"--parallel.tp {tp} x --parallel.cp {cp} = {tp * cp} does not divide the {heads} query heads of {name}"
-    if ep > 1 and not model.experts:
-        yield f"--parallel.ep {ep} needs a model with experts, and {name} has none"
-    elif model.experts % ep:
+    if model.experts % ep:
         yield f"--parallel.ep {ep} does not divide the {model.experts} experts of {name}"
     if (total := sum(stage_layers(model, parallel))) != layers:
         yield f"--parallel.stage-layers adds up to {total}, but {name} has {layers} layers"

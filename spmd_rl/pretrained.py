@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,11 +12,12 @@ from typing import Any, Self
 import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils import disable_progress_bars
-from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, PreTrainedConfig
 
+from spmd_rl.checkpoints import Checkpoint
 from spmd_rl.config import ModelConfig
 from spmd_rl.errors import UsageError
+from spmd_rl.weights import StoredWeights
 
 _ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
@@ -53,25 +54,33 @@ class Pretrained:
     options: ModelConfig
     folder: Path
     config: PreTrainedConfig
+    role: str = "model"  # the section of the options that names it
+    checkpoint: Checkpoint | None = None  # if it is one of ours
 
     @classmethod
-    def find(cls, options: ModelConfig) -> Self:
+    def find(cls, options: ModelConfig, role: str = "model") -> Self:
         """Read the configuration, and refuse what we would compute wrongly. Weights are fetched on first use."""
-        folder = local_folder(options.name, "--model.name")
+        folder = local_folder(options.name, flag := f"--{role}.name")
+        if (checkpoint := None if (folder / "config.json").exists() else Checkpoint.at(folder)) is not None:
+            folder = checkpoint.model_files
         try:
             model_type = json.loads((folder / "config.json").read_bytes()).get("model_type")
             if model_type not in _ARCHITECTURES:
                 raise ValueError(f"its model type is {model_type!r}; supported are {', '.join(_ARCHITECTURES)}")
             config = AutoConfig.from_pretrained(folder)
         except Exception as error:
-            raise UsageError(f"--model.name: cannot use the config.json of {options.name}: {error}") from None
+            raise UsageError(f"{flag}: cannot use the config.json of {options.name}: {error}") from None
         config.architectures = config.architectures or [_ARCHITECTURES[model_type]]
-        model = cls(options, folder, config)
+        model = cls(options, folder, config, role, checkpoint)
         if features := list(model._unsupported()):
-            raise UsageError(f"--model.name: {options.name} has what is not supported: {'; '.join(features)}")
+            raise UsageError(f"{flag}: {options.name} has what is not supported: {'; '.join(features)}")
         if options.router_aux_coef and not model.experts:
             raise UsageError(f"--model.router-aux-coef needs a model with experts, and {options.name} has none")
         return model
+
+    @property
+    def flag(self) -> str:
+        return f"--{self.role}.name"
 
     @property
     def dtype(self) -> torch.dtype:
@@ -111,18 +120,31 @@ class Pretrained:
         """The files that hold the weights, downloaded if need be; none for random weights."""
         if self.options.random_init:
             return []
+        if self.checkpoint is not None:
+            return sorted(self.checkpoint.state.glob("*.distcp"))
         for whole, pattern in _WEIGHT_FILES.items():
             index, names, folder = self.folder / f"{whole}.index.json", [whole], self.folder
             if not (folder / whole).exists() and index.exists():
                 names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
             if not all((folder / name).exists() for name in names):
-                folder = local_folder(self.options.name, "--model.name", pattern)
+                folder = local_folder(self.options.name, self.flag, pattern)
             missing = [name for name in names if not (folder / name).exists()]
             if not missing:
                 return [folder / name for name in names]
             if missing != names:
-                raise UsageError(f"--model.name: {self.options.name} lacks {', '.join(missing)}")
-        raise UsageError(f"--model.name: {self.options.name} has no weights; --model.random-init trains random ones")
+                raise UsageError(f"{self.flag}: {self.options.name} lacks {', '.join(missing)}")
+        raise UsageError(
+            f"{self.flag}: {self.options.name} has no weights; --{self.role}.random-init makes random ones"
+        )
+
+    def weights(self) -> StoredWeights:
+        """Fetches them, and refuses a file that is cut short."""
+        try:
+            if self.checkpoint is not None:
+                return StoredWeights.of_checkpoint(self.checkpoint.state)
+            return StoredWeights.of_files(self.weight_files)
+        except OSError as error:
+            raise UsageError(f"{self.flag}: {error}") from None
 
     def fingerprint(self) -> str:
         """Tells checkpoints apart wherever they lie, by the configuration and a sample of each weight file."""
@@ -155,32 +177,3 @@ class Pretrained:
             yield f"the activation {config.hidden_act!r}"
         if config.model_type != "qwen2":
             yield from (name for name in ("attention_bias", "mlp_bias") if getattr(config, name, False))
-
-
-class StoredWeights(Mapping[str, torch.Tensor]):
-    """A checkpoint's tensors by name. Each is read from the disk when it is asked for."""
-
-    def __init__(self, files: list[Path]) -> None:
-        self._readers = {}
-        for file in files:
-            try:
-                if file.suffix == ".bin":
-                    tensors = torch.load(file, map_location="cpu", mmap=True, weights_only=True)
-                    self._readers.update(dict.fromkeys(tensors, tensors.get))
-                else:
-                    opened = safe_open(file, "pt")
-                    self._readers.update(dict.fromkeys(opened.keys(), opened.get_tensor))
-            except (OSError, RuntimeError, SafetensorError) as error:
-                raise UsageError(f"--model.name: cannot read {file}: {error}") from None
-
-    def __getitem__(self, name: str) -> torch.Tensor:
-        return self._readers[name](name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._readers
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._readers)
-
-    def __len__(self) -> int:
-        return len(self._readers)

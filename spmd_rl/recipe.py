@@ -17,17 +17,29 @@ _PACKAGE = Path(__file__).parent
 NAMED_RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
 
 
-def recipe_names() -> list[str]:
-    return sorted(path.stem for path in NAMED_RECIPES.glob("*.yaml"))
+_PREFIXES = ("sft", "dpo", "distill")  # a named recipe is GRPO's unless it begins with one of these
 
 
-def apply_recipe[C](config: C, name_or_file: str) -> C:
-    """`config` with the values of a recipe, which override those of the recipes that it extends."""
+def recipe_names(program: str | None = None) -> list[str]:
+    return sorted(path.stem for path in NAMED_RECIPES.glob("*.yaml") if program in (None, program_of(path.stem)))
+
+
+def program_of(recipe: str) -> str:
+    return prefix if (prefix := recipe.partition("-")[0]) in _PREFIXES else "grpo"
+
+
+def apply_recipe[C](config: C, name_or_file: str, borrowed: tuple[type, ...] = ()) -> C:
+    """`config` with the values of a recipe, which override those of the recipes that it extends.
+
+    Keys that only the `borrowed` kinds have are passed over, and so is the folder of such a run.
+    """
+    foreign = {key for kind in borrowed for key in _keys(kind())} - (set(_keys(config)) - {"output_dir"})
     for path, values in reversed(list(_lineage(name_or_file))):
         try:
-            config = _overridden(config, values, "")
+            config = _overridden(config, values, "", foreign)
         except UsageError as error:
-            raise UsageError(f"{path}: {error}") from None
+            is_named = path.parent == NAMED_RECIPES.resolve()
+            raise UsageError(f"{path}{f' (a recipe for {program_of(path.stem)})' * is_named}: {error}") from None
     return config
 
 
@@ -73,17 +85,19 @@ def _read(path: Path) -> dict[Any, Any]:
     return values or {}
 
 
-def _overridden(section: Any, values: dict[Any, Any], prefix: str) -> Any:
+def _overridden(section: Any, values: dict[Any, Any], prefix: str, foreign: set[str]) -> Any:
     kinds = {option.name: option.type for option in fields(section)}
     for key, value in values.items():
         name, dot, rest = str(key).replace("-", "_").partition(".")
+        if prefix + name in foreign:
+            continue
         if name not in kinds:
             raise UsageError(f"unknown key `{prefix}{key}`; the nearest is `{prefix}{_nearest(name, section)}`")
         current, value = getattr(section, name), {rest: value} if dot else value
         if is_dataclass(current):
             if not isinstance(value, dict | None):
                 raise UsageError(f"`{prefix}{name}` is a section, with the keys {', '.join(_keys(current))}")
-            value = _overridden(current, value or {}, f"{prefix}{name}.")
+            value = _overridden(current, value or {}, f"{prefix}{name}.", foreign)
         else:
             value = _converted(value, kinds[name], prefix + name)
         section = replace(section, **{name: value})

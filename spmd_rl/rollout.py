@@ -1,158 +1,147 @@
-"""From prompts to scored groups of completions, which every rank then holds in full."""
+"""From prompts to scored groups of samples, which every rank then holds in full."""
 
+import contextlib
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
-from spmd_rl.batch import Batch, Completion, Metrics, Request, Sampling, Sequence, joined
-from spmd_rl.config import GRPOConfig
+from spmd_rl.batch import Batch, Request, Sampling, Sequence, joined
+from spmd_rl.config import OnPolicyConfig
+from spmd_rl.data.dataset import Dataset
 from spmd_rl.data.order import rows_of_step
-from spmd_rl.data.prompts import Prompt, PromptSet
-from spmd_rl.inputs import Inputs
+from spmd_rl.data.prompts import Prompt
+from spmd_rl.distributed import Mesh
+from spmd_rl.episodes import Episode, Player, Task
+from spmd_rl.groups import Groups
+from spmd_rl.inputs.prompts import PromptInputs, reward_columns
+from spmd_rl.metrics.clock import Clock
 from spmd_rl.rewards.functions import Call
-from spmd_rl.rewards.scorer import Score, column_names
-from spmd_rl.run import Run
+from spmd_rl.rewards.scorer import Score
 
 if TYPE_CHECKING:
-    from spmd_rl.colocation import Colocation
+    from spmd_rl.generator import Generator
 
-
-@dataclass(frozen=True, eq=False)
-class Groups:
-    """Equally many scored completions for each prompt. Samples are listed group after group."""
-
-    prompts: list[Prompt]
-    batch: Batch
-    logprobs: NDArray[np.float32]  # [tokens] the generator's
-    truncated: NDArray[np.bool_]  # [samples]
-    scores: list[Score]  # [samples]
-
-    @property
-    def rewards(self) -> NDArray[np.float64]:
-        """[prompts, samples of each], with NaN for a missing reward."""
-        return np.array([score.total for score in self.scores]).reshape(len(self.prompts), -1)
-
-    def metrics(self) -> Metrics:
-        """Means leave out what is missing, and are NaN if all is."""
-        rewards, logged = self.rewards, defaultdict(list)
-        for name, value in itertools.chain.from_iterable(score.metrics for score in self.scores):
-            logged[name].append(value)
-        mean = _mean(rewards.flat)
-        return {
-            "reward/mean": mean,
-            "reward/std": _mean(((rewards - mean) ** 2).flat) ** 0.5,
-            "reward/missing": float(np.isnan(rewards).sum()),
-            "reward/timeouts": float(sum(score.timeouts for score in self.scores)),
-            **{f"reward/{name}": _mean(score.parts[name] for score in self.scores) for name in self.scores[0].parts},
-            **{f"custom/{name}": _mean(values) for name, values in logged.items()},
-            "completion/length": self.batch.token_count / len(self.batch),
-            "completion/truncated": float(self.truncated.mean()),
-        }
+type Generating = Callable[[], contextlib.AbstractContextManager[Generator]]
 
 
 class Rollouts:
     """Samples and scores. Each engine takes a run of the samples; their seeds do not depend on which."""
 
-    def __init__(self, config: GRPOConfig, inputs: Inputs, models: "Colocation", run: Run) -> None:
-        self._config, self._inputs, self._models, self._mesh, self._clock = config, inputs, models, run.mesh, run.clock
-        self._columns = {
-            each: column_names([prompt.row for prompt in each.prompts]) for each in (inputs.train, inputs.val) if each
-        }
+    def __init__(
+        self, config: OnPolicyConfig, inputs: PromptInputs, generating: Generating, mesh: Mesh, clock: Clock
+    ) -> None:
+        self._config, self._inputs, self._generating, self._mesh, self._clock = config, inputs, generating, mesh, clock
+        self._player = (
+            Player(inputs.pool, config.env, inputs.tokenizer, inputs.workload.prompt_tokens) if inputs.pool else None
+        )
 
-    def collect(self, step: int) -> Groups:
-        """Collective. The groups that step number `step` trains on."""
+    def collect(self, step: int, attempt: int = 0) -> Groups:
+        """Collective. The groups of step number `step`. Each further `attempt` has other rows and other seeds."""
         rollout, train = self._config.rollout, self._inputs.train
-        rows = rows_of_step(step, rollout.prompts_per_step, len(train.prompts), self._config.seed)
-        return self._sample(train, rows, rollout.samples_per_prompt, rollout.temperature, step, step - 1)
+        rows = rows_of_step(step, rollout.prompts_per_step, len(train), self._config.seed, attempt)
+        return self._sample(train, rows, rollout.samples_per_prompt, rollout.temperature, (step, attempt), step - 1)
 
-    def validate(self, steps_done: int) -> Metrics:
-        """Collective. Scores on every validation row, with the same seeds each time."""
+    def validation(self, steps_done: int) -> Groups | None:
+        """Collective. The groups of every validation row, with the same seeds each time."""
         if (val := self._inputs.val) is None:
-            return {}
+            return None
         config = self._config.val
         temperature = self._config.rollout.temperature if config.temperature is None else config.temperature
-        groups = self._sample(val, range(len(val.prompts)), config.samples_per_prompt, temperature, 0, steps_done)
-        metrics = {f"val/{name}".removesuffix("/mean"): value for name, value in groups.metrics().items()}
-        return metrics | {"val/rows": len(val.prompts)}
+        return self._sample(val, range(len(val)), config.samples_per_prompt, temperature, (0, 0), steps_done)
 
-    def records(self, groups: Groups, advantages: NDArray[np.float64]) -> Iterator[dict[str, Any]]:
-        """The samples, as samples.jsonl holds them."""
-        size = len(groups.batch) // len(groups.prompts)
-        for index, (sequence, score) in enumerate(zip(groups.batch.sequences, groups.scores, strict=True)):
-            prompt = groups.prompts[index // size]
-            yield {
-                "row": prompt.row.index,
-                "prompt": prompt.text,
-                "completion": self._inputs.tokenizer.decode(sequence.tokens[sequence.trained].tolist()),
-                "reward": score.total,
-                "advantage": float(advantages.flat[index]),
-                "finish_reason": "length" if groups.truncated[index] else "stop",
-                "tokens": int(sequence.trained.sum()),
-                "rewards": score.parts,
-                **({"extra": score.extras} if score.extras else {}),
-            }
-
-    def requests(self, prompts: list[Prompt], size: int, stream: int) -> list[Request]:
+    def requests(self, prompts: list[Prompt], size: int, stream: tuple[int, int]) -> list[Request]:
         """`size` requests for each prompt, with seeds that no other `stream` has."""
-        seeds = np.random.SeedSequence([self._config.seed, stream], spawn_key=[1]).generate_state(
-            len(prompts) * size, np.uint64
-        )
-        new_tokens = self._config.rollout.max_new_tokens
+        entropy = np.random.SeedSequence([self._config.seed, *stream], spawn_key=[1])
+        seeds, new_tokens = entropy.generate_state(len(prompts) * size, np.uint64), self._config.rollout.max_new_tokens
         return [Request(prompts[i // size].ids, new_tokens, int(seed) >> 1) for i, seed in enumerate(seeds)]
 
     def _sample(
-        self, source: PromptSet, rows: Iterable[int], size: int, temperature: float, stream: int, steps_done: int
+        self,
+        source: Dataset[Prompt],
+        rows: Iterable[int],
+        size: int,
+        temperature: float,
+        stream: tuple[int, int],
+        steps_done: int,
     ) -> Groups:
-        prompts, tp = [source.prompts[row] for row in rows], self._inputs.workload.engine.tp
+        prompts, tp = [source[row] for row in rows], self._inputs.engine.tp
         (engine, place), engines = divmod(self._mesh.rank, tp), self._mesh.size // tp
         sampling = Sampling(temperature, self._config.rollout.top_p, self._config.rollout.top_k)
         requests = self.requests(prompts, size, stream)
         mine = range(len(requests) * engine // engines, len(requests) * (engine + 1) // engines)
-
-        # One rank of each engine speaks for it, and scores a group as soon as that is complete.
-        done: dict[int, Completion] = {}
+        done: dict[int, Episode] = {}
         scoring: dict[int, Callable[[], list[Score]]] = {}
-        with self._models.generating() as generator:
-            for at, completion in generator.generate([requests[i] for i in mine], sampling):
-                if place == 0:
-                    done[mine[at]], group = completion, mine[at] // size
-                    members = range(max(group * size, mine.start), min((group + 1) * size, mine.stop))
-                    if all(i in done for i in members):
-                        scoring[group] = self._score(source, prompts[group], [done[i] for i in members], steps_done)
+
+        def end(at: int, episode: Episode) -> None:
+            """One rank of each engine speaks for it, and scores a group as soon as that is complete."""
+            done[mine[at]], group = episode, mine[at] // size
+            members = range(max(group * size, mine.start), min((group + 1) * size, mine.stop))
+            if all(i in done for i in members):
+                scoring[group] = self._score(source, prompts[group], [done[i] for i in members], steps_done)
+
+        with self._generating() as generator:
+            if self._player is not None:
+                tasks = (Task(prompts[i // size], requests[i], requests[i - i % size].seed) for i in mine)
+                self._player.play(generator, tasks, sampling, end)
+            else:
+                for at, completion in generator.generate([requests[i] for i in mine], sampling):
+                    if place == 0:
+                        end(at, Episode.of_one_turn(requests[mine[at]].prompt, completion))
         with self._clock.phase("reward"):
             scores = [score for group in sorted(scoring) for score in scoring[group]()]
+        episodes = [done[i] for i in sorted(done)]
+        if self._config.env.name or self._config.env.gym:
+            scores = [_with_env_reward(score, x.outcome.reward) for score, x in zip(scores, episodes, strict=True)]
         with self._clock.phase("gather"):
-            return self._gathered(prompts, sampling, [done[i] for i in sorted(done)], scores)
+            return self._gathered(prompts, size, sampling, episodes, scores)
 
     def _score(
-        self, source: PromptSet, prompt: Prompt, completions: list[Completion], steps_done: int
+        self, source: Dataset[Prompt], prompt: Prompt, episodes: list[Episode], steps_done: int
     ) -> Callable[[], list[Score]]:
-        ids = [completion.tokens.tolist() for completion in completions]
-        columns = {name: prompt.row.fields.get(name) for name in self._columns[source]}
-        texts = [self._inputs.tokenizer.decode(each) for each in ids]
-        return self._inputs.scorer.submit(
-            Call(prompt.content, columns, texts, ids, steps_done, self._config.steps), prompt.row
-        )
+        played = [episode for episode in episodes if episode.turns]
+        ids = [joined(turn.tokens for turn in episode.turns).tolist() for episode in played]
+        columns = {name: prompt.row.fields.get(name) for name in reward_columns(source)}
+        texts = [self._inputs.tokenizer.decode(episode.turns[-1].tokens.tolist()) for episode in played]
+        call = Call(prompt.content, columns, texts, ids, steps_done, self._config.steps)
+        if self._player is not None:
+            call = replace(call, episodes=[(episode.first_messages, episode.messages) for episode in played])
+        scorer = self._inputs.scorer
+        result = scorer.submit(call, prompt.row)
+
+        def scores() -> list[Score]:
+            found = iter(result())
+            return [next(found) if episode.turns else scorer.blank() for episode in episodes]
+
+        return scores
 
     def _gathered(
-        self, prompts: list[Prompt], sampling: Sampling, own: list[Completion], scores: list[Score]
+        self, prompts: list[Prompt], size: int, sampling: Sampling, own: list[Episode], scores: list[Score]
     ) -> Groups:
-        mesh = self._mesh
-        lengths = mesh.concatenate(np.array([len(each.tokens) for each in own], np.int64))
-        tokens = np.split(mesh.concatenate(joined(each.tokens for each in own)), lengths.cumsum()[:-1])
-        logprobs = mesh.concatenate(np.concatenate([np.empty(0, np.float32), *(each.logprobs for each in own)]))
-        truncated = mesh.concatenate(np.array([each.truncated for each in own], bool))
-        scores = list(itertools.chain.from_iterable(mesh.gather_objects(scores)))
-        size = len(tokens) // len(prompts)
-        sequences = tuple(Sequence.of(prompts[i // size].ids, completion) for i, completion in enumerate(tokens))
-        return Groups(prompts, Batch(sequences, sampling), logprobs, truncated, scores)
+        mesh, has_env = self._mesh, self._player is not None
+        known = [0 if has_env else len(episode.opening) for episode in own]  # every rank has the rows' own prompts
+        tokens = [episode.tokens[start:] for episode, start in zip(own, known, strict=True)]
+        trained = [episode.trained[start:] for episode, start in zip(own, known, strict=True)]
+        logprobs = [turn.logprobs for episode in own for turn in episode.turns]
+
+        cuts = mesh.concatenate(np.array([len(each) for each in tokens], np.int64)).cumsum()[:-1]
+        tokens = np.split(mesh.concatenate(joined(tokens)), cuts)
+        trained = np.split(mesh.concatenate(np.concatenate([np.empty(0, bool), *trained])), cuts)
+        flat = mesh.concatenate(np.concatenate([np.empty(0, np.float32), *logprobs]))
+        results = mesh.gather_objects([(episode.outcome, score) for episode, score in zip(own, scores, strict=True)])
+        outcomes, scores = map(list, zip(*itertools.chain.from_iterable(results), strict=True))
+        sequences = tuple(
+            Sequence(ids, mask) if has_env else Sequence.of(prompts[i // size].ids, ids)
+            for i, (ids, mask) in enumerate(zip(tokens, trained, strict=True))
+        )
+        return Groups(prompts, Batch(sequences, sampling), flat, outcomes, scores, has_env)
 
 
-def _mean(values: Iterable[float]) -> float:
-    present = [value for value in values if not np.isnan(value)]
-    return float(np.mean(present)) if present else np.nan
+def _with_env_reward(score: Score, reward: float | None) -> Score:
+    parts = score.parts | {"env": math.nan if reward is None else reward}
+    if reward is None or score.timeouts:
+        return replace(score, parts=parts)
+    return replace(score, parts=parts, total=reward + (0 if math.isnan(score.total) else score.total))

@@ -55,4 +55,8 @@ class Stop:
 def die_with_torchrun() -> None:
     """torchrun starts each rank in a session of its own, where it would outlive a SIGKILL and keep the folder."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
+
+
+def die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

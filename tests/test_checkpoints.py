@@ -18,7 +18,8 @@ from spmd_rl.checkpoints import Checkpoint, Checkpoints
 from spmd_rl.config import CheckpointConfig, OptimConfig, ParallelConfig
 from spmd_rl.distributed import join
 from spmd_rl.errors import RunError, UsageError
-from spmd_rl.export import ExportConfig, export, stored_tensors
+from spmd_rl.export import ExportConfig, export
+from spmd_rl.weights import StoredWeights
 
 from support import oracle, runs, tiny
 from support.ranks import on_ranks
@@ -60,7 +61,7 @@ def update_and_save(folder, layout, saved, saves, **options):
 
 
 def stored(path):
-    return {kind: dict(stored_tensors(Checkpoint(path, 0, {}, 1, 0), f"{kind}/")) for kind in KINDS}
+    return {kind: dict(StoredWeights.of_checkpoint(path / "state", kind)) for kind in KINDS}
 
 
 @pytest.mark.parametrize(

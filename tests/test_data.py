@@ -18,7 +18,7 @@ from spmd_rl.data.order import rows_of_step
 from spmd_rl.data.prompts import load_prompts
 from spmd_rl.data.readers import read_rows
 from spmd_rl.errors import UsageError
-from spmd_rl.pretrained import Pretrained, StoredWeights
+from spmd_rl.pretrained import Pretrained
 from spmd_rl.tokenizer import Tokenizer
 
 from support import tiny
@@ -26,8 +26,8 @@ from support import tiny
 ROWS = [{"prompt": [{"role": "user", "content": f"caf\u00e9 {i}"}], "answer": str(i)} for i in range(3)]
 
 
-def fields(source, **kwargs):
-    return [row.fields for row in read_rows(str(source), **kwargs)]
+def fields(source, validation=False):
+    return [row.fields for row in read_rows(DataConfig(str(source), str(source)), validation)]
 
 
 def test_every_container_gives_the_same_rows(tmp_path, monkeypatch):
@@ -108,27 +108,27 @@ def tokenizer_of(folder, thinking=None):
 
 
 def prompts_of(folder, rows, limit=500, **options):
-    config, path = DataConfig(**options), tiny.write_rows(folder / "rows.jsonl", rows)
-    return load_prompts(path, config, tokenizer_of(folder, config.thinking), limit, 61)
+    config = DataConfig(tiny.write_rows(folder / "rows.jsonl", rows), **options)
+    return load_prompts(config, tokenizer_of(folder, config.thinking), limit)
 
 
 def test_every_kind_of_prompt_has_exactly_one_bos(model):
     rows = [{"prompt": "plain"}, {"prompt": "<s>already"}, {"question": "asked"}, ROWS[0]]
-    for prompt in prompts_of(model, rows).prompts:
+    for prompt in prompts_of(model, rows):
         assert np.flatnonzero(prompt.ids == tiny.BOS).tolist() == [0]
 
 
 def test_a_prompt_string_is_raw_text_and_a_question_is_a_chat(model):
-    raw, asked = prompts_of(model, [{"prompt": "hi"}, {"question": "hi"}]).prompts
+    raw, asked = prompts_of(model, [{"prompt": "hi"}, {"question": "hi"}])
     assert (raw.text, asked.text) == ("hi", "<s><|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n")
     own = [{"role": "system", "content": "own"}, {"role": "user", "content": "hi"}]
-    given, kept = prompts_of(model, [{"prompt": "hi"}, {"prompt": own}], system_prompt="ours").prompts
+    given, kept = prompts_of(model, [{"prompt": "hi"}, {"prompt": own}], system_prompt="ours")
     assert ([turn["content"] for turn in given.content], kept.content) == (["ours", "hi"], own)
 
 
 def test_only_sampled_ids_are_trained_and_they_are_never_tokenized_again(model):
     chat = [{"role": role, "content": "ab"} for role in ("user", "assistant", "user")]
-    (prompt,) = prompts_of(model, [{"prompt": chat}], thinking=True).prompts
+    (prompt,) = prompts_of(model, [{"prompt": chat}], thinking=True)
     a, b, ab = (tiny.VOCABULARY.index(token) for token in ("a", "b", "ab"))
     assert ab in prompt.ids
     sequence = Sequence.of(prompt.ids, [a, b, tiny.END_OF_TURN])
@@ -146,9 +146,9 @@ def test_an_eos_that_is_also_the_padding_is_trained():
 def test_long_prompts_are_dropped_whole_and_counted(model):
     rows = [{"prompt": "x" * length} for length in (4, 10, 9)]
     loaded = prompts_of(model, rows, limit=10)
-    assert [(prompt.row.index, len(prompt.ids)) for prompt in loaded.prompts] == [(0, 5), (2, 10)]
+    assert [(prompt.row.index, len(prompt.ids)) for prompt in loaded] == [(0, 5), (2, 10)]
     assert "dropped 1 with more than 10" in loaded.describe()
-    with pytest.raises(UsageError, match=r"all 3 prompts .* longer than 2 tokens"):
+    with pytest.raises(UsageError, match="no rows left; dropped 3 with more than 2 prompt tokens"):
         prompts_of(model, rows, limit=2)
     with pytest.raises(UsageError, match="has no rows"):
         prompts_of(model, [])
@@ -159,7 +159,7 @@ def test_long_prompts_are_dropped_whole_and_counted(model):
     [
         (" ", "must be text or a list"),
         (7, "must be text or a list"),
-        ([{"from": "human", "value": "hi"}], "must be text or a list"),
+        ([{"from": "narrator", "value": "hi"}], "message 1 of `prompt` has the role 'narrator'"),
         ([{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ho"}], "ends with the assistant's turn"),
         ("\ud83d", "half of a surrogate pair"),
     ],
@@ -170,11 +170,11 @@ def test_a_bad_prompt_is_refused_by_line(model, prompt, message):
 
 
 def test_a_turn_ends_on_any_token_that_the_files_or_the_template_name(model):
-    assert tokenizer_of(model).stop_ids() == [tiny.EOS, tiny.END_OF_TURN]
+    assert tokenizer_of(model).stop_ids == [tiny.EOS, tiny.END_OF_TURN]
     (model / "generation_config.json").write_text('{"eos_token_id": [7, 8]}')
     (model / "chat_template.jinja").unlink()
-    assert tokenizer_of(model).stop_ids() == [tiny.EOS, 7, 8]
-    assert prompts_of(model, [{"question": "hi"}]).prompts[0].text == "hi"
+    assert tokenizer_of(model).stop_ids == [tiny.EOS, 7, 8]
+    assert prompts_of(model, [{"question": "hi"}])[0].text == "hi"
     with pytest.raises(UsageError, match="needs a chat template"):
         prompts_of(model, ROWS)
 
@@ -206,7 +206,7 @@ def test_missing_parts_of_a_checkpoint_name_their_flag(model):
     weights = model / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-9])
     with pytest.raises(UsageError, match=r"cannot read .*model\.safetensors"):
-        StoredWeights(Pretrained.find(options).weight_files)
+        Pretrained.find(options).weights()
     weights.unlink()
     with pytest.raises(UsageError, match=r"--model\.random-init"):
         _ = Pretrained.find(options).weight_files

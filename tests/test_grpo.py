@@ -250,3 +250,45 @@ def test_host_memory_stays_flat_over_200_steps(checkpoint, tmp_path):
     )
     print(early, late)
     assert late["memory/host_gib"] - early["memory/host_gib"] < 0.01
+
+
+@pytest.mark.parametrize(("rounds", "useful_rows", "groups"), [(9, 3, 4), (2, 0, 0)])
+def test_dynamic_sampling_replaces_groups_without_a_signal_up_to_its_bound(
+    checkpoint, tmp_path, rounds, useful_rows, groups
+):
+    (tmp_path / "some.py").write_text(
+        "def some(prompts, **_):\n"
+        f"    return [i * (int(p[0]['content'].split()[1]) < {useful_rows}) for i, p in enumerate(prompts)]\n"
+    )
+    more = "--reward.fn", f"{tmp_path}/some.py:some", "--advantage.sampling-rounds", rounds, "--steps", 1
+    (line,), samples = run(checkpoint("llama"), tmp_path, *more, "--rollout.prompts-per-step", 4, rows=12, ranks=2)
+    assert (line["sampling/groups"], line["grad_norm"] > 0) == (groups, groups > 0)
+    if groups:
+        assert 1 < line["sampling/rounds"] < rounds
+        assert len(samples) == 16 and all(sample["row"] < 3 and sample["advantage"] for sample in samples)
+        assert line["reward/mean"] == pytest.approx(1.5 * (1 - line["reward/no_signal"]))  # of all that was sampled
+    else:
+        assert line["sampling/rounds"] == rounds
+        assert "gave 0 of 4 groups" in (tmp_path / "run" / "logs" / "rank0.log").read_text()
+
+
+def test_overlong_completions_are_penalized_and_those_cut_off_leave_the_loss(checkpoint, tmp_path):
+    more = "--overlong.buffer", 20, "--overlong.penalty", 2, "--overlong.filter", "--rollout.max-new-tokens", 30
+    more += (
+        "--advantage.scale",
+        "none",
+        "--steps",
+        1,
+        "--rollout.prompts-per-step",
+        1,
+        "--rollout.samples-per-prompt",
+        16,
+    )
+    (line,), samples = run(checkpoint("llama"), tmp_path, *more)
+    shaped = np.array([x["reward"] - 2 * max(x["tokens"] - 10, 0) / 20 for x in samples])
+    assert [x["advantage"] for x in samples] == pytest.approx(shaped - shaped.mean())
+    kept = [x for x in samples if x["finish_reason"] == "stop"]
+    assert 0 < len(kept) < 16
+    assert line["loss"] == pytest.approx(
+        -np.average([x["advantage"] for x in kept], weights=[x["tokens"] for x in kept]), rel=1e-3
+    )

@@ -26,7 +26,7 @@ def launch(*args, cwd=None):
         (["--help"], 0, "--rollout.samples-per-prompt"),
         (["--optim.lr", "fast"], 2, "--optim.lr"),
         (["--rollout.top-p", "1.5"], 2, "--rollout.top-p must be at most 1"),
-        (["--recipe", "gsm"], 2, "gsm8k, llama-3.1-8b"),
+        (["--recipe", "gsm"], 2, "gsm8k, gspo"),
     ],
 )
 @pytest.mark.parametrize("program", [["spmd_rl.grpo"], ["spmd_rl.launch", "grpo"]])
@@ -43,7 +43,7 @@ def test_a_dry_run_shows_rows_as_text_and_touches_nothing(checkpoint, tmp_path):
     result = launch("grpo", "--dry-run", "--model.name", checkpoint("llama"), "--data.train", rows, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert "7 rows" in result.stdout
-    assert "7 training rows for 32 prompts" in result.stdout
+    assert "7 training rows for 32 a step" in result.stdout
     assert "<|im_start|>user\nclear \\x1b[2J this<|im_end|>" in result.stdout
     assert [path.name for path in tmp_path.iterdir()] == ["rows.jsonl"]
 
@@ -52,7 +52,10 @@ def test_bad_data_is_one_plain_message_however_many_ranks_find_it(checkpoint, tm
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "fine", "answer": 1}, {"text": "no prompt"}])
     result = launch("grpo", "--model.name", checkpoint("llama"), "--data.train", rows, "--parallel.tp", 2, cwd=tmp_path)
     assert result.returncode == 2
-    assert result.stderr == f"error: {rows}, line 2: found no `prompt`, `question` or `problem`; the fields are: text\n"
+    assert result.stderr == (
+        f"error: {rows}, line 2: found no `prompt`, `messages`, `question` or the like; the fields are: text. "
+        "--data.columns renames them\n"
+    )
     assert not (tmp_path / "runs").exists()
 
 

@@ -56,7 +56,9 @@ def test_measures_are_taken_cheapest_first(qwen3):
 
 
 def test_options_that_are_set_stand(qwen3):
-    chosen = plan(qwen3("1.7b"), memory=MemoryConfig(24, sleep=True), train=TrainConfig(100, recompute=True))
+    chosen = plan(
+        qwen3("1.7b"), memory=MemoryConfig(kv_cache_gib=24, sleep=True), train=TrainConfig(100, recompute=True)
+    )
     assert (chosen.kv_cache_bytes, chosen.micro_batch_tokens) == (24 * GIB, 100)
     assert measures(chosen) == {"sleep", "recompute"}
 
@@ -65,7 +67,7 @@ def test_what_cannot_fit_is_refused_with_the_arithmetic(qwen3):
     with pytest.raises(UsageError, match=r"needs 67\.4 GiB on each rank .* but 40\.0 GiB are free"):
         plan(qwen3("4b"), gib=40)
     with pytest.raises(UsageError, match=r"--memory\.kv-cache-gib 0\.01 cannot hold one sequence of 768 tokens"):
-        plan(qwen3("4b"), memory=MemoryConfig(0.01))
+        plan(qwen3("4b"), memory=MemoryConfig(kv_cache_gib=0.01))
 
 
 @pytest.mark.parametrize("variable", ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])

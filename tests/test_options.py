@@ -1,14 +1,16 @@
+import importlib
 import re
-from dataclasses import fields, is_dataclass
+import runpy
 from pathlib import Path
 
 import pytest
 
-from spmd_rl.config import GRPOConfig
+from spmd_rl import eval as evaluation
+from spmd_rl import sft
 from spmd_rl.errors import UsageError
 from spmd_rl.folder import RunFolder
 from spmd_rl.grpo import options
-from spmd_rl.recipe import recipe_names
+from spmd_rl.recipe import program_of, recipe_names
 
 
 def from_recipe(tmp_path, text, *flags):
@@ -31,7 +33,7 @@ def test_the_quick_start_applies_only_until_the_user_names_data():
     assert options(["--steps", "3"]).data.train == "addition"
     for flags in (["--data.train", "mine.jsonl"], ["--data.train=mine.jsonl"]):
         own = options(flags)
-        assert (own.data.val, own.rollout.max_new_tokens, own.reward.fn) == (None, 512, ("math",))
+        assert (own.data.val, own.rollout.max_new_tokens, own.reward_functions) == (None, 512, ("math",))
 
 
 @pytest.mark.parametrize(
@@ -70,6 +72,12 @@ def test_a_bad_recipe_is_refused_by_key(tmp_path, text, message):
         "--reward.weights 1 2",
         "--updates-per-step 33",
         "--optim.min-lr 1e-7",
+        "--overlong.buffer 13",
+        "--loss.dual-clip 3 --loss.objective cispo",
+        "--loss.importance-floor 2",
+        "--loss.importance-cap None --loss.importance-mode mask",
+        "--env.name a.py:A --env.gym http://127.0.0.1:1",
+        "--env.gym 127.0.0.1:1",
         "--optim.warmup-updates 10 --optim.decay cosine",
     ],
 )
@@ -80,17 +88,22 @@ def test_a_bad_value_is_refused_by_flag(flags):
 
 @pytest.mark.parametrize("name", recipe_names())
 def test_named_recipes_parse(name):
-    assert options(["--recipe", name]).data.val
+    assert importlib.import_module(f"spmd_rl.{program_of(name)}").options(["--recipe", name]).data.val
 
 
-def test_the_manual_lists_every_option():
-    def flags(section, prefix):
-        for option in fields(section):
-            value, flag = getattr(section, option.name), prefix + option.name.replace("_", "-")
-            yield from flags(value, flag + ".") if is_dataclass(value) else [flag]
+def test_the_page_of_options_is_the_one_generated_from_the_dataclasses():
+    root = Path(__file__).parents[1]
+    page = runpy.run_path(root / "scripts" / "options_page.py")["page"]()
+    assert page == (root / "docs" / "options.md").read_text(), "run scripts/options_page.py"
+    for flag in ("--steps", "--rollout.top-p", "--train.batch-size", "--loss.beta", "--teacher.name", "--threshold"):
+        assert f"| `{flag}` |" in page
 
-    manual = (Path(__file__).parents[1] / "docs" / "options.md").read_text()
-    assert set(re.findall(r"^\| `(--[\w.-]+)`", manual, re.MULTILINE)) == {"--recipe", *flags(GRPOConfig(), "--")}
+
+def test_an_evaluation_reads_a_training_recipe_but_not_its_folder():
+    config = evaluation.options(["--recipe", "dapo"])
+    assert (config.data.val, config.output_dir) == ("openai/gsm8k:main@test", None)
+    with pytest.raises(UsageError, match=r"a recipe for grpo.*unknown key `reward`"):
+        sft.options(["--recipe", "quickstart"])
 
 
 def test_a_folder_with_the_users_own_files_of_our_names_is_refused(tmp_path):

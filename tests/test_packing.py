@@ -54,7 +54,7 @@ def batches(draw):
         prompt, rest = draw(st.sampled_from(prompts)), draw(ids)
         trained = [False] * len(prompt) + [draw(st.sampled_from([True, True, False])) for _ in rest]
         sequences.append(Sequence(np.array(prompt + rest), np.array(trained)))
-    return Batch(tuple(sequences))
+    return Batch(tuple(sequences), together=draw(st.sampled_from([1, 2])))
 
 
 @given(batches(), st.integers(1, 40), st.integers(1, 3), st.booleans())
@@ -67,7 +67,7 @@ def test_each_trained_token_is_predicted_once_from_exactly_its_own_history(batch
     found = {}
     for rank in range(ranks):
         for micro in micro_batches(batch, range(len(batch)), TrainConfig(share_prompts=share), budget, rank, ranks):
-            assert len(micro.tokens) <= budget or len(micro.sequences) <= 1
+            assert len(micro.tokens) <= budget or len(micro.sequences) <= batch.together
             for row, target, index, owner in zip(
                 micro.predictors, micro.targets, micro.token_index, micro.owner, strict=True
             ):
@@ -78,6 +78,21 @@ def test_each_trained_token_is_predicted_once_from_exactly_its_own_history(batch
                 assert index not in found
                 found[index] = (micro.sequences[owner], [*micro.tokens[seen], target])
     assert found == dict(enumerate(wanted))
+
+
+@given(batches(), st.integers(1, 40), st.integers(1, 3), st.booleans())
+def test_a_pair_stays_in_one_micro_batch_in_its_order(batch, budget, ranks, share):
+    sequences = [sequence for sequence in batch.sequences if sequence.trained.any()]
+    pairs, config = Batch(tuple(sequences[: len(sequences) // 2 * 2]), together=2), TrainConfig(share_prompts=share)
+    micros = [x for rank in range(ranks) for x in micro_batches(pairs, range(len(pairs)), config, budget, rank, ranks)]
+    found = sorted(pair for micro in micros for pair in micro.sequences.reshape(-1, 2).tolist())
+    assert found == [[at, at + 1] for at in range(0, len(pairs), 2)]
+
+
+def test_a_pair_shares_its_prompt_even_above_the_budget():
+    pair = Batch((Sequence.of(range(100), [1] * 5), Sequence.of(range(100), [2] * 7)), together=2)
+    (micro,) = micro_batches(pair, range(2), TrainConfig(), 16)
+    assert len(micro.tokens) == 99 + 5 + 7
 
 
 def test_a_group_costs_its_prompt_once_and_nothing_is_padded():

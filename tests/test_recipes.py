@@ -17,6 +17,8 @@ from support.ranks import on_ranks
 TINY = {  # the model of the same family, and what else must shrink
     "quickstart": ("llama", []),
     "gsm8k": ("qwen2", []),
+    "dapo": ("qwen2", ["--overlong.buffer", 1, "--overlong.no-filter"]),  # a completion of one token is always cut off
+    **dict.fromkeys(("dr-grpo", "rloo", "gspo", "cispo", "grpo-kl", "masked-importance"), ("qwen2", ())),
     "llama-3.1-8b": ("llama3", []),
     "qwen3-30b-a3b": ("moe", ["--parallel.ep", 2]),
 }
@@ -32,7 +34,7 @@ FULL = {  # ranks, the published number of parameters, the sizes above, and the 
 }
 
 
-@pytest.mark.parametrize("recipe", recipe_names())
+@pytest.mark.parametrize("recipe", recipe_names("grpo"))
 def test_the_recipe_learns_at_tiny_size_on_shared_weights(checkpoint, tmp_path, recipe):
     name, more = TINY[recipe]
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"question": f"{i} + {7 - i}?", "answer": 7} for i in range(8)])

@@ -11,6 +11,7 @@ import pytest
 import torch
 import yaml
 
+from spmd_rl import grpo
 from spmd_rl.checkpoints import Checkpoints
 from spmd_rl.errors import RunError, UsageError
 from spmd_rl.folder import RunFolder
@@ -123,7 +124,7 @@ def test_what_cannot_be_resumed_is_refused_and_nothing_is_lost(checkpoint, flags
 
 def test_changed_options_are_logged(flags, uninterrupted, tmp_path, capsys):
     shutil.copytree(uninterrupted / "run", tmp_path / "run")
-    config = runs.grpo.options(flags(tmp_path, "--steps", 8, "--rollout.top-p", 0.5))
+    config = grpo.options(flags(tmp_path, "--steps", 8, "--rollout.top-p", 0.5))
     assert RunFolder(config.output_dir).start("grpo", config, {}).checkpoint.step == 6
     assert "changed   --rollout.top-p from 1.0 to 0.5\n" in capsys.readouterr().out
 

@@ -116,6 +116,13 @@ def scorer_of(tmp_path):
     return build
 
 
+def check(scorer, rows):
+    scorer.load()
+    for row in rows:
+        scorer.check_row(row)
+    scorer.check_columns([name for row in rows for name in row.fields if name != "prompt"], "rows.jsonl")
+
+
 def scores(scorer, *texts, prompt="p"):
     call = Call(prompt, {"answer": "7", "level": 3}, list(texts), [[i] for i in range(len(texts))], step=4)
     return scorer.submit(call, ROW)()
@@ -123,7 +130,7 @@ def scores(scorer, *texts, prompt="p"):
 
 def test_functions_are_weighted_and_none_means_does_not_apply(scorer_of):
     with scorer_of("length", "only_long", "math", "length", weights=(0.5, 2, 100, 0)) as scorer:
-        scorer.check([ROW])
+        check(scorer, [ROW])
         short, long = scores(scorer, "7", "no 8")
     assert (short.total, long.total) == (0.5 * 11 + 100, 0.5 * 14 + 2 * 3)
     assert long.parts == {"length": 14, "only_long": 3, "math": 0, "length_4": 14}
@@ -177,4 +184,4 @@ def test_a_failing_grader_stops_the_run_with_the_row_and_the_cause(scorer_of, na
 )
 def test_a_function_that_cannot_be_called_is_refused_at_the_start(scorer_of, name, message):
     with scorer_of(name) as scorer, pytest.raises(UsageError, match=re.escape(message)):
-        scorer.check([ROW, Row(1, "rows.jsonl, line 2", {"prompt": "p", "answer": " "})])
+        check(scorer, [ROW, Row(1, "rows.jsonl, line 2", {"prompt": "p", "answer": " "})])

@@ -43,7 +43,8 @@ address=$(scontrol show node "$first" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
 rendezvous=("--nnodes=$SLURM_JOB_NUM_NODES" "--master-addr=$address" "--master-port=$((20000 + SLURM_JOB_ID % 10000))")
 
 limit=()
-if end=$(date +%s --date "$(SLURM_TIME_FORMAT=standard squeue --noheader --job "$SLURM_JOB_ID" --format %e)" 2>/dev/null); then
+if [[ $program != eval && $program != export ]] &&
+    end=$(date +%s --date "$(SLURM_TIME_FORMAT=standard squeue --noheader --job "$SLURM_JOB_ID" --format %e)" 2>/dev/null); then
     left=$((end - $(date +%s)))
     ((left <= 0)) || limit=(--checkpoint.time-limit "$left")
 fi

@@ -1,124 +1,81 @@
 """Turns rows into tokenized prompts."""
 
-import hashlib
-import itertools
-import json
-import re
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
-import jinja2
 import numpy as np
 
 from spmd_rl.batch import Ints
+from spmd_rl.chat import Malformed, Messages, Tools
 from spmd_rl.config import DataConfig
-from spmd_rl.data.readers import Row, read_rows
+from spmd_rl.data import layouts
+from spmd_rl.data.dataset import Dataset, blaming, chat_of, check_ids
+from spmd_rl.data.readers import Row
 from spmd_rl.errors import UsageError
-from spmd_rl.tokenizer import Messages, Tokenizer
-
-_QUESTION_FIELDS = ("question", "problem")
-_ROWS_AT_ONCE = 1024
+from spmd_rl.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Prompt:
+    """All but `row` is empty if an environment writes each episode's first messages."""
+
     row: Row
     content: str | Messages  # what reward functions are shown
     text: str  # what the model is shown
     ids: Ints
 
 
-@dataclass(frozen=True, eq=False)
-class PromptSet:
-    source: str
-    prompts: list[Prompt]
-    too_long: int  # rows that were dropped
-    limit: int
-    fingerprint: str  # of the rows, wherever they lie and however they are rendered
+@dataclass(frozen=True)
+class Opening:
+    """How an environment's episodes begin."""
 
-    @property
-    def longest(self) -> int:
-        return max(len(prompt.ids) for prompt in self.prompts)
-
-    def describe(self) -> str:
-        dropped = f"; dropped {self.too_long} with more than {self.limit} prompt tokens" if self.too_long else ""
-        return f"{self.source}: {len(self.prompts)} rows, prompts of up to {self.longest} tokens{dropped}"
+    tools: Tools | None = None
+    is_own: bool = False  # with its own messages, and not the row's prompt
 
 
 def load_prompts(
-    source: str, config: DataConfig, tokenizer: Tokenizer, limit: int, vocab_size: int, validation: bool = False
-) -> PromptSet:
-    """Read, render and tokenize every row. Prompts of more than `limit` tokens are dropped and counted."""
-    prompts, total, digest = [], 0, hashlib.sha256()
-    for rows in itertools.batched(read_rows(source, validation), _ROWS_AT_ONCE):
-        total += len(rows)
-        digest.update(json.dumps([row.fields for row in rows], default=_stable_text).encode())
-        contents = [_content(row, config, tokenizer) for row in rows]
-        texts = [_text(row, content, tokenizer) for row, content in zip(rows, contents, strict=True)]
-        encoded = tokenizer.encode(texts, [isinstance(content, list) for content in contents])
-        for row, content, text, ids in zip(rows, contents, texts, encoded, strict=True):
+    config: DataConfig,
+    tokenizer: Tokenizer,
+    limit: int,
+    validation: bool = False,
+    opening: Opening | None = None,
+    check: Callable[[Row], None] = lambda _: None,
+) -> Dataset[Prompt]:
+    """Read, `check`, render and tokenize every row. Prompts of more than `limit` tokens are dropped and counted."""
+    prompts, tools = Dataset[Prompt](config, validation), opening.tools if opening else None
+
+    def layout(fields: layouts.Fields) -> layouts.Content:
+        content = layouts.prompt_of(fields)
+        is_text = opening is not None and isinstance(content.prompt, str)  # further turns need a chat
+        return replace(content, prompt=[{"role": "user", "content": content.prompt}]) if is_text else content
+
+    def rendered(row: Row) -> tuple[Row, str | Messages, str]:
+        with blaming(row):
+            content = prompts.content(row, layout, tokenizer)
+            if isinstance(prompt := content.prompt, list) and prompt[-1]["role"] == "assistant":
+                raise Malformed("the prompt ends with the assistant's turn, so there is nothing to answer")
+            text = prompt if isinstance(prompt, str) else tokenizer.render(chat_of(row, prompt, tools))
+            text.encode()
+        if content.answer is not None and "answer" not in row.fields:
+            row, prompts.columns["answer"] = replace(row, fields=row.fields | {"answer": content.answer}), None
+        return row, prompt, text
+
+    for rows in prompts.read():
+        if opening is not None and opening.is_own:
+            for row in rows:
+                check(row)
+                prompts.keep(Prompt(row, [], "", np.zeros(0, np.int64)), limit)
+            continue
+        found = [rendered(row) for row in rows]
+        encoded = tokenizer.encode([text for *_, text in found], [isinstance(each, list) for _, each, _ in found])
+        for (row, content, text), ids in zip(found, encoded, strict=True):
             if not ids:
                 raise UsageError(f"{row.place}: the prompt has no tokens")
-            if max(ids) >= vocab_size:
-                raise UsageError(
-                    f"{row.place}: token {max(ids)} is outside the model's vocabulary of {vocab_size}; "
-                    "is --model.tokenizer the right one?"
-                )
+            check_ids(row, ids, tokenizer.vocab_size)
+            check(row)
             if len(ids) <= limit:
-                prompts.append(Prompt(row, content, text, np.array(ids, np.int64)))
-    if not total:
-        raise UsageError(f"{source} has no rows")
-    if not prompts:
-        raise UsageError(
-            f"all {total} prompts of {source} are longer than {limit} tokens "
-            "(--data.max-prompt-tokens, or the model's context less --rollout.max-new-tokens)"
-        )
-    return PromptSet(source, prompts, total - len(prompts), limit, digest.hexdigest())
-
-
-def _stable_text(value: Any) -> str:
-    """For what JSON lacks. An object's default text has its address, which differs from run to run."""
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", str(value))
-
-
-def _content(row: Row, config: DataConfig, tokenizer: Tokenizer) -> str | Messages:
-    """A `prompt` string is raw text, as in TRL. A question is the user's turn of a chat."""
-    name = next((name for name in ("prompt", *_QUESTION_FIELDS) if row.fields.get(name) is not None), None)
-    if name is None:
-        fields = ", ".join(map(str, row.fields)) or "none"
-        raise UsageError(f"{row.place}: found no `prompt`, `question` or `problem`; the fields are: {fields}")
-    value = row.fields[name]
-    if isinstance(value, str) and value.strip():
-        if config.system_prompt is None and (name == "prompt" or not tokenizer.has_chat_template):
-            return value
-        value = [{"role": "user", "content": value}]
-    if not (isinstance(value, list) and value and all(map(_is_message, value))):
-        raise UsageError(f"{row.place}: `{name}` must be text or a list of {{role, content}}, not {value!r:.80}")
-    if not tokenizer.has_chat_template:
-        raise UsageError(
-            f"{row.place}: a chat or --data.system-prompt needs a chat template, which the tokenizer lacks; "
-            "use plain text, or another --model.tokenizer"
-        )
-    if value[-1]["role"] == "assistant":
-        raise UsageError(f"{row.place}: the prompt ends with the assistant's turn, so there is nothing to answer")
-    if config.system_prompt is not None and value[0]["role"] != "system":
-        value = [{"role": "system", "content": config.system_prompt}, *value]
-    # Parquet gives each message the keys of all, and templates ask whether a key is there.
-    return [{key: item for key, item in message.items() if item is not None or key == "content"} for message in value]
-
-
-def _is_message(message: Any) -> bool:
-    if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
-        return False
-    return isinstance(message.get("content"), str) or bool(message.get("tool_calls"))
-
-
-def _text(row: Row, content: str | Messages, tokenizer: Tokenizer) -> str:
-    try:
-        text = content if isinstance(content, str) else tokenizer.render(content)
-        text.encode()
-    except UnicodeEncodeError:
-        raise UsageError(f"{row.place}: the prompt holds half of a surrogate pair, which is not text") from None
-    except (jinja2.TemplateError, TypeError) as error:
-        raise UsageError(f"{row.place}: the chat template refuses this prompt: {error}") from None
-    return text
+                prompts.keep(Prompt(row, content, text, np.array(ids, np.int64)), len(ids))
+            else:
+                flags = "--data.max-prompt-tokens, or the model's context less --rollout.max-new-tokens"
+                prompts.dropped[f"with more than {limit} prompt tokens ({flags})"] += 1
+    return prompts

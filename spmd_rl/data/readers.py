@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from spmd_rl.config import DataConfig
 from spmd_rl.data.tasks import TASKS
 from spmd_rl.errors import UsageError
 
@@ -21,8 +22,9 @@ class Row:
     fields: dict[str, Any]
 
 
-def read_rows(source: str, validation: bool = False) -> Iterator[Row]:
-    """The rows of `source`. `validation` picks the default split, and the flag that errors name."""
+def read_rows(config: DataConfig, validation: bool = False) -> Iterator[Row]:
+    """The training rows, or the validation's."""
+    source = (config.val if validation else config.train) or ""
     try:
         for index, (place, fields) in enumerate(_records(source, validation)):
             if not isinstance(fields, dict):

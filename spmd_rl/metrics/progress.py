@@ -5,11 +5,14 @@ from spmd_rl.batch import Metrics
 _COLUMNS = {
     "reward/mean": "reward {:.3f}",
     "loss": "loss {:+.4f}",
+    "accuracy": "accuracy {:.3f}",
     "kl": "kl {:.4f}",
     "grad_norm": "grad {:6.3f}",
     "completion/length": "length {:5.1f}",
     "mismatch/mult_prob_error": "mismatch {:.4f}",
     "time/step": "{:5.1f}s",
+    "val/loss": "val loss {:.4f}",
+    "val/accuracy": "val accuracy {:.3f}",
     "val/reward": "val reward {:.3f}",
 }
 

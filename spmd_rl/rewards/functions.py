@@ -1,19 +1,15 @@
 """Loads a reward function from its name and calls it. This is the code that runs inside a worker process."""
 
-import asyncio
-import functools
-import importlib
-import importlib.util
 import inspect
 import math
-import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 from typing import Any
 
+from spmd_rl.chat import Messages
 from spmd_rl.errors import UsageError
+from spmd_rl.loading import finished, load
 from spmd_rl.rewards import graders
 
 SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -21,7 +17,7 @@ SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_me
 
 @dataclass(frozen=True)
 class Call:
-    """Completions of one prompt, to be scored together."""
+    """Completions of one row, to be scored together."""
 
     prompt: Any  # text, or a list of messages
     columns: dict[str, Any]
@@ -29,6 +25,11 @@ class Call:
     ids: list[list[int]]
     step: int = 0
     steps: int = 0
+    episodes: list[tuple[Messages, Messages]] | None = None  # of several turns: each one's first messages, and the rest
+
+    def part(self, samples: range) -> "Call":
+        at = slice(samples.start, samples.stop)
+        return replace(self, texts=self.texts[at], ids=self.ids[at], episodes=self.episodes and self.episodes[at])
 
 
 @dataclass(frozen=True)
@@ -73,14 +74,13 @@ def score(spec: str, call: Call) -> Result:
         "log_metric": lambda name, value: logged.metrics.append((str(name), float(value))),
         "log_extra": log_extra,
     }
+    if call.episodes is not None:
+        arguments["prompts"], arguments["completions"] = map(list, zip(*call.episodes, strict=True))
     function = _function(spec)
     parameters = inspect.signature(function).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         arguments = {name: value for name, value in arguments.items() if name in parameters}
-    rewards = function(**arguments)
-    if inspect.isawaitable(rewards):
-        rewards = _event_loop().run_until_complete(rewards)
-    return Result(_numbers(rewards, count), logged.metrics, logged.extras)
+    return Result(_numbers(finished(function(**arguments)), count), logged.metrics, logged.extras)
 
 
 def _numbers(rewards: Any, count: int) -> list[float]:
@@ -92,37 +92,7 @@ def _numbers(rewards: Any, count: int) -> list[float]:
     return numbers
 
 
-_event_loop = functools.cache(asyncio.new_event_loop)  # one for all calls, since async clients bind to theirs
-
-
-@functools.cache
 def _function(spec: str) -> Callable[..., Any]:
-    location, _, name = spec.rpartition(":")
-    if not location or not name:
+    if ":" not in spec[1:]:
         raise UsageError(f"it is not a built-in ({', '.join(graders.BUILT_IN)}), FILE.py:FUNCTION or MODULE:FUNCTION")
-    module = _file(Path(location).expanduser().resolve()) if location.endswith(".py") else _module(location)
-    function = getattr(module, name, None)
-    if not callable(function):
-        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
-        raise UsageError(f"{location} has no function `{name}`; it has: {', '.join(own) or 'none'}")
-    return function
-
-
-def _module(name: str) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):
-            raise  # the module is there, and one of its own imports is not
-        raise UsageError(f"there is no module {name}") from None
-
-
-@functools.cache
-def _file(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"reward_file_{len(sys.modules)}_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise UsageError(f"there is no file {path}")
-    sys.path.append(str(path.parent))  # so that it can import its neighbours
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    return load(spec)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Any
 
-GOLD_FIELDS = ("answer", "solution", "ground_truth")
+GOLD_FIELDS = ("answer", "solution", "ground_truth", "expected_answer", "output")
 SECONDS_PER_COMPLETION = 5.0
 
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?"
@@ -20,8 +20,8 @@ _HASH_MARK = re.compile(r"####[ \t]*(?:\n\s*)?([^\n#]+)")
 
 def gold_answer(fields: Mapping[str, Any]) -> str | None:
     """A row's answer as text, or None if it has none."""
-    for name in GOLD_FIELDS:
-        value = fields.get(name)
+    verl = fields.get("reward_model")
+    for value in (verl.get("ground_truth") if isinstance(verl, dict) else None, *map(fields.get, GOLD_FIELDS)):
         if isinstance(value, float):
             return f"{Decimal(repr(value)):f}"  # not 1e-07, in which a parser of mathematics sees Euler's number
         if isinstance(value, str | int) and str(value).strip():

@@ -5,7 +5,7 @@ import os
 import queue
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from spmd_rl.config import RewardConfig
@@ -16,7 +16,7 @@ from spmd_rl.rewards.functions import SUPPLIED, Call, Result
 from spmd_rl.rewards.worker import Worker, WorkerError
 
 _MOST_WORKERS = 4
-_TAKEN_NAMES = ("mean", "std", "missing", "timeouts", "no_signal")  # by other metrics under reward/
+_TAKEN_NAMES = ("mean", "std", "missing", "timeouts", "no_signal", "env", "overlong")  # by other metrics under reward/
 
 
 @dataclass
@@ -51,36 +51,45 @@ class Scorer:
         for worker in self._workers:
             worker.stop()
 
-    def check(self, rows: list[Row]) -> None:
-        """Load the functions, and refuse rows that lack what they need."""
-        self._workers[0].start()
-        columns = column_names(rows)
+    def load(self) -> None:
+        """Load the functions, or raise `UsageError`."""
+        if self._config.fn:
+            self._workers[0].start()
+
+    def check_row(self, row: Row) -> None:
+        """Refuse a row that lacks the answer for a built-in function."""
+        for spec in self._config.fn:
+            if spec in graders.BUILT_IN and graders.gold_answer(row.fields) is None:
+                wanted = "`, `".join(graders.GOLD_FIELDS)
+                raise UsageError(f"{row.place}: --reward.fn {spec} needs text or a number in one of `{wanted}`")
+
+    def check_columns(self, columns: list[str], source: str) -> None:
+        """Refuse rows that lack what a function's signature asks for."""
         for spec, required in self._workers[0].required_columns.items():
             if absent := [name for name in required if name not in columns]:
                 raise UsageError(
-                    f"--reward.fn {spec} needs `{'`, `'.join(absent)}`, but for {rows[0].place} it would be called "
+                    f"--reward.fn {spec} needs `{'`, `'.join(absent)}`, but for {source} it would be called "
                     f"with the keywords {', '.join([*SUPPLIED, *columns])}"
                 )
-            for row in rows if spec in graders.BUILT_IN else ():
-                if graders.gold_answer(row.fields) is None:
-                    wanted = "`, `".join(graders.GOLD_FIELDS)
-                    raise UsageError(f"{row.place}: --reward.fn {spec} needs text or a number in one of `{wanted}`")
 
     def warm_up(self) -> None:
         """Start the other workers, in the background."""
-        for _ in self._workers:
+        for _ in self._workers if self._config.fn else ():
             self._threads.submit(self._with_worker, Worker.start)
 
     def submit(self, call: Call, row: Row) -> Callable[[], list[Score]]:
         """Start scoring, and return a function that waits for the scores."""
         everything = range(len(call.texts))
         jobs = []
-        for function, spec in enumerate(self._config.fn):
+        for function, spec in enumerate(self._config.fn if everything else ()):
             # A built-in sees one completion at a time, so that a hopeless one costs only its own reward.
             for samples in [range(i, i + 1) for i in everything] if spec in graders.BUILT_IN else [everything]:
-                part = replace(call, texts=[call.texts[i] for i in samples], ids=[call.ids[i] for i in samples])
-                jobs.append((function, samples, self._threads.submit(self._score, spec, part, row)))
+                jobs.append((function, samples, self._threads.submit(self._score, spec, call.part(samples), row)))
         return lambda: self._combined(jobs, len(everything))
+
+    def blank(self) -> Score:
+        """For a sample to which no function applies."""
+        return Score(parts=dict.fromkeys(self.names, math.nan))
 
     def _with_worker[T](self, action: Callable[[Worker], T]) -> T:
         worker = self._idle.get()
@@ -99,7 +108,7 @@ class Scorer:
             raise RunError(f"--reward.fn {spec} failed on {row.place}: {error}") from None
 
     def _combined(self, jobs: list[tuple[int, range, Future[Result | None]]], count: int) -> list[Score]:
-        scores = [Score(parts=dict.fromkeys(self.names, math.nan)) for _ in range(count)]
+        scores = [self.blank() for _ in range(count)]
         for function, samples, future in jobs:
             result = future.result()
             for at, score in enumerate(scores[i] for i in samples):
@@ -115,11 +124,6 @@ class Scorer:
             if terms and not score.timeouts:
                 score.total = math.fsum(terms)
         return scores
-
-
-def column_names(rows: list[Row]) -> list[str]:
-    """The fields that reward functions are given: those of any row, but for the prompt itself."""
-    return [name for name in dict.fromkeys(name for row in rows for name in row.fields) if name != "prompt"]
 
 
 def _metric_names(specs: tuple[str, ...]) -> list[str]:

@@ -2,21 +2,15 @@
 
 import contextlib
 import faulthandler
-import os
-import signal
 import subprocess
-import sys
-import traceback
 from collections.abc import Callable, Iterable
-from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
 
-from spmd_rl import terminal
+from spmd_rl.child import SECONDS_TO_LOAD, attempt, leave_signals_to_the_rank, spawn
 from spmd_rl.errors import UsageError
 from spmd_rl.rewards import functions
 
-_SECONDS_TO_LOAD = 600.0
 _SECONDS_TO_OUTLIVE = 10.0  # past its limit, a worker whose parent is gone ends itself
 
 
@@ -36,21 +30,10 @@ class Worker:
         """Start the process and load the functions in it, unless that is done."""
         if self._process is not None:
             return
-        self._connection, theirs = Pipe()
-        # Not multiprocessing: a fork of a rank is unsafe, and a spawn would import its main module again.
-        program = f"from spmd_rl.rewards.worker import serve; serve({theirs.fileno()})"
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", program],
-            pass_fds=[theirs.fileno()],
-            stdin=subprocess.DEVNULL,
-            stdout=terminal.stream(),  # what a user's function prints is not a library's noise
-            stderr=terminal.stream(),
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        )
-        theirs.close()
+        self._process, self._connection = spawn(__name__)
         for spec in self._specs:
             try:
-                self.required_columns[spec] = self._run(_SECONDS_TO_LOAD, functions.required_columns, spec)
+                self.required_columns[spec] = self._run(SECONDS_TO_LOAD, functions.required_columns, spec)
             except (WorkerError, TimeoutError) as error:
                 self.stop()
                 raise UsageError(f"--reward.fn {spec} does not load: {error}") from None
@@ -85,18 +68,11 @@ class Worker:
 
 def serve(descriptor: int) -> None:
     """The worker's main loop. It ends when the rank closes its end of the pipe, or dies."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):  # for the rank to handle, which may finish its step
-        signal.signal(number, signal.SIG_IGN)
+    leave_signals_to_the_rank()
     with Connection(descriptor) as connection, contextlib.suppress(EOFError, ConnectionError):
         while True:
             seconds, function, args = connection.recv()
             faulthandler.dump_traceback_later(seconds + _SECONDS_TO_OUTLIVE, exit=True)
-            try:
-                answer = None, function(*args)
-            except UsageError as error:
-                answer = str(error), None  # type: ignore[assignment]
-            except Exception:
-                answer = "\n" + traceback.format_exc(), None  # type: ignore[assignment]
+            answer = attempt(function, *args)
             faulthandler.cancel_dump_traceback_later()
-            sys.stdout.flush()
             connection.send(answer)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from spmd_rl.distributed import Mesh
 from spmd_rl.errors import UsageError
-from spmd_rl.pretrained import Pretrained, StoredWeights
+from spmd_rl.pretrained import Pretrained
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -59,12 +59,12 @@ class Converter:
     def load(self, mesh: Mesh) -> None:
         """Every parameter must be in the checkpoint, and every tensor of the checkpoint must be used."""
         model, used = self._model, set()
-        stored, tied = StoredWeights(model.weight_files), model.config.tie_word_embeddings
+        stored, tied = model.weights(), model.config.tie_word_embeddings
 
         def read(name: str) -> Tensor:
             source = HEAD if tied and name == EMBEDDING and name not in stored else name
             if source not in stored:
-                raise UsageError(f"--model.name: the weights of {model.options.name} lack {name}")
+                raise UsageError(f"{model.flag}: the weights of {model.options.name} lack {name}")
             used.add(source)
             tensor = stored[source].to(model.dtype)
             if name in (EMBEDDING, HEAD) and model.padded_vocab_size > model.config.vocab_size:
@@ -77,7 +77,7 @@ class Converter:
             loaded = shard.mapping.hf_to_megatron(source, _module_as_bridge_expects(shard))
             if loaded.shape != target.shape:
                 raise UsageError(
-                    f"--model.name: {names} has the shape {tuple(loaded.shape)} in the weights of "
+                    f"{model.flag}: {names} has the shape {tuple(loaded.shape)} in the weights of "
                     f"{model.options.name}, but {tuple(target.shape)} by its config.json"
                 )
             target.copy_(loaded)
@@ -85,7 +85,7 @@ class Converter:
         unused = {name for name in stored if not name.endswith("inv_freq")} - ({HEAD} if tied else set())
         if unused := unused.difference(*mesh.gather_objects(used)):
             raise UsageError(
-                f"--model.name: the config.json of {model.options.name} has no place for {len(unused)} of its weights, "
+                f"{model.flag}: the config.json of {model.options.name} has no place for {len(unused)} of its weights, "
                 f"such as {min(unused)}"
             )
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from spmd_rl.batch import Ints, Sampling
 from spmd_rl.distributed import Mesh
-from spmd_rl.logprobs import Head, token_logprobs
+from spmd_rl.logprobs import Head, likeliest_ids, token_logprobs
 from spmd_rl.losses import LossInput
 from spmd_rl.microbatch import MicroBatch
 from spmd_rl.parallelism import has_sequence_parallelism
@@ -24,9 +24,9 @@ type Terms = dict[str, Tensor]
 class Forward:
     """Runs a model over micro-batches. Only a pipeline's shapes and an MoE's routing wait for the device."""
 
-    def __init__(self, model: Pretrained, chunks: list[Any], chunk_tokens: int, mesh: Mesh) -> None:
+    def __init__(self, model: Pretrained, chunks: list[Any], chunk_tokens: int, mesh: Mesh, vocab_size: int) -> None:
         self._chunks, self._chunk_tokens, self._device = chunks, chunk_tokens, mesh.device
-        self._vocab_size, self._rope = model.config.vocab_size, Rope(model, mesh.device)
+        self._vocab_size, self._rope = vocab_size, Rope(model, mesh.device)
         self._sequence_parallel = has_sequence_parallelism(model, mesh.parallel)
         self._token_multiple = mesh.parallel.cp * (mesh.parallel.tp if self._sequence_parallel else 1)
         self._context = parallel_state.get_context_parallel_group()
@@ -36,12 +36,13 @@ class Forward:
         micro_batches: list[MicroBatch],
         sampling: Sampling,
         consume: Callable[[LossInput], Terms],
-        ids: Tensor | None = None,
+        ids: Tensor | int | None = None,
         backward: bool = False,
     ) -> list[Terms]:
         """Collective. What `consume` returns for each micro-batch; with `backward`, its `loss` is differentiated.
 
         Only the last pipeline stage calls it, and there all TP and CP ranks see the same, whole scores.
+        `ids` are the further ids to score for each trained token, or how many of the model's own likeliest.
         """
 
         def finish(scores: LossInput) -> tuple[Tensor, int, Terms]:
@@ -69,7 +70,9 @@ class Forward:
                 forward_only=not backward,
             )
 
-    def _scores(self, chunk: Any, micro: MicroBatch, sampling: Sampling, ids: Tensor | None) -> LossInput | Tensor:
+    def _scores(
+        self, chunk: Any, micro: MicroBatch, sampling: Sampling, ids: Tensor | int | None
+    ) -> LossInput | Tensor:
         """The scores, or on an earlier pipeline stage the hidden states for the next."""
         count = len(micro.tokens) // self._context.size()
         own = slice(self._context.rank() * count, (self._context.rank() + 1) * count)
@@ -83,14 +86,18 @@ class Forward:
             here = np.flatnonzero((own.start <= micro.predictors) & (micro.predictors < own.stop))
             hidden = hidden_states.squeeze(1).index_select(0, self._send(micro.predictors[here] - own.start))
             wanted = self._send(micro.targets[here])[:, None]
-            if ids is not None:
+            further = None
+            if isinstance(ids, int):
+                wanted = torch.cat([wanted, likeliest_ids(hidden, head, ids)], 1)
+                further = self._from_all_slices(wanted[:, 1:], here, len(micro.targets))
+            elif ids is not None:
                 wanted = torch.cat([wanted, ids[self._send(micro.token_index[here])]], 1)
             logprobs, entropy = (
                 self._from_all_slices(values, here, len(micro.targets))
                 for values in token_logprobs(hidden, head, wanted, sampling)
             )
             token_index, sequences, owner = map(self._send, (micro.token_index, micro.sequences, micro.owner))
-            return LossInput(logprobs[:, 0], entropy, logprobs[:, 1:], token_index, sequences, owner)
+            return LossInput(logprobs[:, 0], entropy, logprobs[:, 1:], token_index, sequences, owner, further)
 
         tokens = self._send(micro.tokens[own])[None]
         return chunk(tokens, None, None, packed_seq_params=self._layout(micro, own), output_processor=score)

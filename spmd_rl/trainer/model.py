@@ -71,8 +71,8 @@ def _settings(model: Pretrained, config: TrainConfig, mesh: Mesh, trainable: boo
         "overlap_p2p_comm": parallel.vpp > 1,
         "batch_p2p_comm": parallel.vpp == 1,
         "deallocate_pipeline_outputs": False,
-        "expert_model_parallel_size": parallel.ep,
-        "expert_tensor_parallel_size": expert_tp(parallel),
+        "expert_model_parallel_size": parallel.ep if model.experts else 1,  # a teacher may have experts, or lack them
+        "expert_tensor_parallel_size": expert_tp(parallel) if model.experts else parallel.tp,
         "moe_token_dispatcher_type": "alltoall",  # the other needs equally many tokens on all ranks
         "moe_permute_fusion": False,
         "moe_router_dtype": "fp32",

@@ -31,13 +31,20 @@ class _Model:
     """Every call takes the whole batch, the same on all ranks, and works on this rank's share of it."""
 
     def __init__(
-        self, model: Pretrained, config: TrainConfig, mesh: Mesh, seed: int, trainable: bool, blank: bool = False
+        self,
+        model: Pretrained,
+        config: TrainConfig,
+        mesh: Mesh,
+        seed: int,
+        vocab_size: int,
+        trainable: bool,
+        blank: bool = False,
     ) -> None:
         if config.micro_batch_tokens is None:
             raise ValueError("the trainer needs `micro_batch_tokens`; a run takes it from its memory plan")
         self._model, self._config, self._budget, self._mesh = model, config, config.micro_batch_tokens, mesh
         self._chunks, self._converter = build_model(model, config, mesh, seed, trainable, blank)
-        self._forward = Forward(model, self._chunks, config.logprob_chunk_tokens, mesh)
+        self._forward = Forward(model, self._chunks, config.logprob_chunk_tokens, mesh, vocab_size)
         self._round = mesh.parallel.pp if mesh.parallel.vpp > 1 else 1  # virtual stages take micro-batches in rounds
 
     def logprobs(self, batch: Batch) -> Tensor:
@@ -49,10 +56,26 @@ class _Model:
             return {}
 
         self._forward(self._share(batch, range(len(batch))), batch.sampling, record)
-        for group in (parallel_state.get_data_parallel_group(), parallel_state.get_pipeline_model_parallel_group()):
-            if group.size() > 1:  # each token's is on one DP rank's last stage, and 0 elsewhere
-                dist.all_reduce(logprobs, group=group)
-        return logprobs
+        return _on_every_rank(logprobs)
+
+    def likeliest(self, batch: Batch, count: int) -> tuple[Tensor, Tensor]:
+        """Collective. The logprobs and the ids [trained tokens, count] of each position's likeliest tokens."""
+        logprobs = torch.zeros(batch.token_count, count, device=self._mesh.device)
+        ids = torch.zeros_like(logprobs, dtype=torch.int64)
+
+        def record(scores: LossInput) -> Terms:
+            assert scores.ids is not None
+            logprobs.index_copy_(0, scores.token_index, scores.logprobs_at_ids)
+            ids.index_copy_(0, scores.token_index, scores.ids)
+            return {}
+
+        self._forward(self._share(batch, range(len(batch))), batch.sampling, record, count)
+        return _on_every_rank(logprobs), _on_every_rank(ids)
+
+    def evaluate(self, batch: Batch, loss: Loss) -> Metrics:
+        """Collective. The loss's summed terms, with no gradient."""
+        share = self._share(batch, range(len(batch))) or [filler()] * self._round
+        return self._summed(self._forward(share, batch.sampling, loss, loss.ids))
 
     def weights(self) -> dict[str, Tensor]:
         """This rank's live weight shards, under Megatron's names. Those of a later virtual stage begin with `N.`."""
@@ -66,19 +89,51 @@ class _Model:
         mesh = self._mesh
         return micro_batches(batch, sequences, self._config, self._budget, mesh.dp_rank, mesh.dp, self._round)
 
+    def _summed(self, terms: list[Terms]) -> Metrics:
+        """Collective. Over micro-batches and ranks."""
+        own, parallel = {}, self._mesh.parallel
+        if terms and self._mesh.rank % (parallel.tp * parallel.cp) == 0:  # one rank of the last stage speaks for all
+            values = torch.stack([part[name].double() for part in terms for name in terms[0]])
+            own = dict(zip(terms[0], values.view(len(terms), -1).sum(0).tolist(), strict=True))
+        shares = [share for share in self._mesh.gather_objects(own) if share]
+        return {name: sum(share[name] for share in shares) for name in shares[0]}
+
+
+def _on_every_rank(values: Tensor) -> Tensor:
+    """Collective. Each token's values are on one DP rank's last stage, and 0 elsewhere."""
+    for group in (parallel_state.get_data_parallel_group(), parallel_state.get_pipeline_model_parallel_group()):
+        if group.size() > 1:
+            dist.all_reduce(values, group=group)
+    return values
+
 
 class FrozenModel(_Model):
-    """A model that only scores, such as the reference. Building it is collective."""
+    """A model that only scores: a reference or a teacher. Building it is collective."""
 
     def __init__(
-        self, model: Pretrained, config: TrainConfig, mesh: Mesh, seed: int = 0, offload: bool = False
+        self,
+        model: Pretrained,
+        config: TrainConfig,
+        mesh: Mesh,
+        seed: int = 0,
+        offload: bool = False,
+        vocab_size: int | None = None,
     ) -> None:
-        super().__init__(model, config, mesh, seed, trainable=False)
+        """With a `vocab_size`, its distribution is over that many of its first ids."""
+        super().__init__(model, config, mesh, seed, vocab_size or model.config.vocab_size, trainable=False)
         self._offload = Offload(lambda: self.weights().values(), offload, change=False)
 
     def logprobs(self, batch: Batch) -> Tensor:
         with self._offload.in_use():
             return super().logprobs(batch)
+
+    def likeliest(self, batch: Batch, count: int) -> tuple[Tensor, Tensor]:
+        with self._offload.in_use():
+            return super().likeliest(batch, count)
+
+    def evaluate(self, batch: Batch, loss: Loss) -> Metrics:
+        with self._offload.in_use():
+            return super().evaluate(batch, loss)
 
 
 class Trainer(_Model):
@@ -97,7 +152,7 @@ class Trainer(_Model):
         offload: bool = False,
         saved: Path | None = None,
     ) -> None:
-        super().__init__(model, config, mesh, seed, trainable=True, blank=saved is not None)
+        super().__init__(model, config, mesh, seed, model.config.vocab_size, trainable=True, blank=saved is not None)
         self._optimizer, self._replicas = Optimizer(self._chunks, optim, model.dtype), Replicas(self._chunks)
         if saved is not None:
             self._optimizer.resume(checkpoint.load(model, self._converter.shards, self._optimizer, saved))
@@ -115,13 +170,7 @@ class Trainer(_Model):
             self._average_router_loss_over(live)
         with self._replicas.accumulating(last):
             terms += self._forward(live, batch.sampling, loss, loss.ids, backward=True)
-
-        own, parallel = {}, self._mesh.parallel
-        if terms and self._mesh.rank % (parallel.tp * parallel.cp) == 0:  # one rank of the last stage speaks for all
-            values = torch.stack([part[name].double() for part in terms for name in terms[0]])
-            own = dict(zip(terms[0], values.view(len(terms), -1).sum(0).tolist(), strict=True))
-        shares = [share for share in self._mesh.gather_objects(own) if share]
-        return {name: sum(share[name] for share in shares) for name in shares[0]}
+        return self._summed(terms)
 
     def optim_step(self) -> Metrics:
         """Collective. Sum the gradients over the ranks, clip them, update the weights, and clear the gradients.

@@ -26,7 +26,9 @@ HAS_GPU = bool(
 )
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["spmd_rl.colocation", "spmd_rl.rollout", "vllm.v1.worker.cpu_worker", "pytest"])
+_FORKS.set_forkserver_preload(
+    ["spmd_rl.colocation", "spmd_rl.rollout", "spmd_rl.loop", "vllm.v1.worker.cpu_worker", "pytest"]
+)
 
 
 def on_ranks(count, function, *args, **kwargs):

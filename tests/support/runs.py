@@ -1,6 +1,7 @@
 """Whole GRPO runs and bare engines, at tiny size."""
 
 import functools
+import importlib
 import os
 import pkgutil
 import time
@@ -9,7 +10,6 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from spmd_rl import grpo
 from spmd_rl.batch import Batch, Request, Sequence
 from spmd_rl.config import ModelConfig, RolloutConfig
 from spmd_rl.memory import MemoryPlan, Workload
@@ -44,14 +44,24 @@ def flags(folder, scratch, *more, rows=6):
     return [str(x) for x in (*(x for pair in given.items() for x in pair), *more)]
 
 
+def spelled(options):
+    """The flags for a mapping whose keys lack the dashes."""
+    return [
+        str(x)
+        for name, value in options.items()
+        for x in (f"--{name}", *(value if isinstance(value, list) else [value]))
+    ]
+
+
 def layout_flags(layout):
     """The flags for these keywords of `ParallelConfig`."""
     values = {name: () if value is True else np.ravel(value) for name, value in layout.items()}
     return [str(x) for name in values for x in (f"--parallel.{name.replace('_', '-')}", *values[name])]
 
 
-def train(flags):
-    grpo.train(grpo.options(flags))
+def train(flags, program="grpo"):
+    module = importlib.import_module(f"spmd_rl.{program}")
+    (module.evaluate if program == "eval" else module.train)(module.options([str(flag) for flag in flags]))
 
 
 def train_until(flags, target, call, signal, rank=0):

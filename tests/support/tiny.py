@@ -4,7 +4,7 @@ import json
 import string
 
 import torch
-from tokenizers import Tokenizer, decoders, models, processors
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"]
@@ -75,6 +75,25 @@ def write_model(name, folder):
             parameter.normal_(*((1.0, 0.2) if "norm" in key else (0.0, 0.1)))
     model.save_pretrained(folder)
     write_tokenizer(folder)
+    return folder
+
+
+def write_talker(folder, texts, whole=()):
+    """A Qwen3 that can write any text. Its merges come from `texts`, and each of the `whole` is a single token."""
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    backend.train_from_iterator(
+        texts,
+        trainers.BpeTrainer(vocab_size=1000, special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False),
+    )
+    backend.add_tokens(list(whole))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
+    tokenizer.chat_template = CHATML
+    tokenizer.save_pretrained(folder)
+    torch.manual_seed(0)
+    sizes = {"vocab_size": len(tokenizer), "hidden_size": 64, "head_dim": 16, "max_position_embeddings": 8192}
+    AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3", **_COMMON | sizes)).save_pretrained(folder)
     return folder
 
 

@@ -1,0 +1,8 @@
+# CISPO: the ratio is a capped weight, so no token loses its gradient.
+extends: gsm8k
+output_dir: runs/cispo
+updates_per_step: 4
+loss:
+  objective: cispo
+  clip_low: 1
+  clip_high: 4

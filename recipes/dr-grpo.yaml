@@ -1,0 +1,7 @@
+# Dr. GRPO: neither a group's spread nor a completion's length scales the gradient.
+extends: gsm8k
+output_dir: runs/dr-grpo
+advantage:
+  scale: none
+loss:
+  average: constant

@@ -1,0 +1,27 @@
+"""Every option, as frozen dataclasses. A field's docstring is its `--help` text."""
+
+from spmd_rl.config.distill import DistillConfig, DivergenceConfig, TeacherConfig
+from spmd_rl.config.eval import EvalConfig
+from spmd_rl.config.grpo import AdvantageConfig, GRPOConfig, LossConfig, OverlongConfig
+from spmd_rl.config.sampling import (
+    EnvConfig,
+    MemoryConfig,
+    MismatchConfig,
+    OnPolicyConfig,
+    PromptDataConfig,
+    RewardConfig,
+    RolloutConfig,
+)
+from spmd_rl.config.supervised import DPOConfig, ExampleDataConfig, PreferenceLossConfig, SFTConfig, SupervisedConfig
+from spmd_rl.config.training import (
+    Checkable,
+    CheckpointConfig,
+    DataConfig,
+    ModelConfig,
+    OptimConfig,
+    ParallelConfig,
+    RunConfig,
+    TrainConfig,
+    checked,
+    with_horizon,
+)

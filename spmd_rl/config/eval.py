@@ -1,0 +1,100 @@
+"""The options of an evaluation."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+
+from spmd_rl.config.bounds import bounded, out_of_bounds
+from spmd_rl.config.sampling import (
+    EnvConfig,
+    MemoryConfig,
+    OnPolicyConfig,
+    PromptDataConfig,
+    RewardConfig,
+    RolloutConfig,
+    SampledValConfig,
+    SamplerConfig,
+)
+from spmd_rl.config.training import ModelConfig, ParallelConfig
+
+
+@dataclass(frozen=True)
+class EvalSamplerConfig(SamplerConfig):
+    """How completions are sampled."""
+
+    samples_per_prompt: int = bounded(1, at_least=1)
+    """Completions for each row."""
+    temperature: float | None = bounded(None, at_least=0)
+    """0 is greedy. Unset: greedy for one sample, and 1 for several."""
+
+
+@dataclass(frozen=True)
+class EngineParallelConfig:
+    """The layout of the ranks. Each engine takes a share of the rows."""
+
+    tp: int = bounded(1, at_least=1)
+    """Tensor-parallel size."""
+
+
+@dataclass(frozen=True)
+class EngineMemoryConfig:
+    """Overrides of the memory plan."""
+
+    kv_cache_gib: float | None = bounded(None, above=0)
+    """Size of each rank's KV cache, in GiB. Unset: planned from free memory."""
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    """Measure accuracy and pass@k on --data.val, or else on --data.train. It also reads a training run's recipe."""
+
+    seed: int = bounded(0, at_least=0, below=2**31)
+    """Decides the samples."""
+    output_dir: str | None = None
+    """The folder for the results, which must hold none yet. Unset: a new one in runs/eval."""
+    dry_run: bool = False
+    """Read the options, the tokenizer and all data, print the plan, and load no model."""
+    k: tuple[int, ...] = ()
+    """Report pass@k for these. Unset: the powers of 2 below the samples of a row, and that number."""
+    threshold: float = 1.0
+    """A sample is correct if its reward is at least this."""
+    model: ModelConfig = ModelConfig()
+    data: PromptDataConfig = PromptDataConfig()
+    reward: RewardConfig = RewardConfig()
+    env: EnvConfig = EnvConfig()
+    rollout: EvalSamplerConfig = EvalSamplerConfig()
+    parallel: EngineParallelConfig = EngineParallelConfig()
+    memory: EngineMemoryConfig = EngineMemoryConfig()
+
+    @property
+    def fewest_ranks(self) -> int:
+        return self.parallel.tp
+
+    def as_validation(self) -> OnPolicyConfig:
+        """The run whose validation this is."""
+        sampler = asdict(self.rollout)
+        temperature, samples = sampler.pop("temperature"), self.rollout.samples_per_prompt
+        return OnPolicyConfig(
+            seed=self.seed,
+            dry_run=self.dry_run,
+            model=self.model,
+            data=replace(self.data, train=self.data.train or self.data.val),
+            reward=self.reward,
+            env=self.env,
+            rollout=RolloutConfig(**sampler, weights="streamed"),
+            val=SampledValConfig(1, samples, float(samples > 1) if temperature is None else temperature),
+            parallel=ParallelConfig(tp=self.parallel.tp),
+            memory=MemoryConfig(kv_cache_gib=self.memory.kv_cache_gib),
+        )
+
+    def problems(self) -> Iterator[str]:
+        samples = self.rollout.samples_per_prompt
+        if not (self.data.val or self.data.train):
+            yield "--data.val is not set: name a file, a Hub dataset or a built-in task"
+        else:
+            yield from list(out_of_bounds(self, "--")) or self.as_validation().problems()
+        if any(not 1 <= k <= samples for k in self.k):
+            yield f"--k must lie between 1 and --rollout.samples-per-prompt, which is {samples}"
+        if self.rollout.temperature == 0 and samples > 1:
+            yield f"--rollout.temperature 0 would give {samples} equal samples (--rollout.samples-per-prompt)"
+        if self.model.random_init:
+            yield "--model.random-init leaves nothing to evaluate"

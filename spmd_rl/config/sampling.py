@@ -1,0 +1,160 @@
+"""The options of the programs that sample."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from spmd_rl.config.bounds import bounded
+from spmd_rl.config.training import DataConfig, RunConfig, TrainerMemoryConfig, ValConfig
+
+
+@dataclass(frozen=True)
+class PromptDataConfig(DataConfig):
+    """Where the prompts come from."""
+
+    max_prompt_tokens: int | None = bounded(None, at_least=1)
+    """Longer prompts are dropped and counted. Unset: the model's context less the new tokens."""
+
+
+@dataclass(frozen=True)
+class RewardConfig:
+    """How completions are scored."""
+
+    fn: tuple[str, ...] = ()
+    """Any of `math`, `last_number`, FILE.py:FUNCTION, MODULE:FUNCTION. Unset: `math`, if nothing else scores."""
+    weights: tuple[float, ...] = ()
+    """One weight for each function. Unset: 1 each."""
+    timeout: float = bounded(60.0, above=0)
+    """Seconds for one call. A call that takes longer is killed and counted; its samples get no reward."""
+    workers: int | None = bounded(None, at_least=1)
+    """Scoring processes for each engine of the generator. Unset: as many as it has cores, up to 4."""
+
+
+@dataclass(frozen=True)
+class EnvConfig:
+    """Episodes of several turns. Name a class, tools or a Gym server; with none, an episode is one completion."""
+
+    name: str | None = None
+    """An environment class, as FILE.py:CLASS or MODULE:CLASS."""
+    tools: tuple[str, ...] = ()
+    """Functions that the model may call, each as FILE.py:FUNCTION or MODULE:FUNCTION."""
+    gym: str | None = None
+    """The URL of a running NeMo Gym resources server."""
+    max_turns: int = bounded(8, at_least=1)
+    """Most turns of the model in an episode. --rollout.max-new-tokens limits all its tokens after the prompt."""
+    timeout: float = bounded(60.0, above=0)
+    """Seconds for the environment to answer one turn. After that it is killed, and the episode ends."""
+    retries: int = bounded(3, at_least=0, at_most=10)
+    """Further tries of a request that does not reach the Gym server, or finds it busy."""
+    concurrency: int = bounded(256, at_least=1)
+    """Most episodes under way on each engine. Each has a process of its own."""
+
+    @property
+    def flags(self) -> list[str]:
+        """Those of the three kinds that are set."""
+        return [f"--env.{kind}" for kind in ("name", "tools", "gym") if getattr(self, kind)]
+
+
+@dataclass(frozen=True)
+class SamplerConfig:
+    """How completions are sampled."""
+
+    max_new_tokens: int = bounded(512, at_least=1)
+    """Longest completion, in tokens."""
+    top_p: float = bounded(1.0, above=0, at_most=1)
+    """Keep the likeliest tokens that add up to this probability. 1 keeps all."""
+    top_k: int = bounded(0, at_least=0)
+    """Keep this many of the likeliest tokens. 0 keeps all."""
+    cuda_graphs: bool = True
+    """Decode with CUDA graphs on a GPU. Without them a run starts sooner and generates more slowly."""
+
+
+@dataclass(frozen=True)
+class RolloutConfig(SamplerConfig):
+    """How completions are sampled. The trainer scores the same distribution. Counts are global."""
+
+    prompts_per_step: int = bounded(32, at_least=1)
+    """Prompts in one step."""
+    samples_per_prompt: int = bounded(8, at_least=1)
+    """Completions for each prompt: the group within which rewards are compared."""
+    temperature: float = bounded(1.0, at_least=0.01)
+    """Divides the logits."""
+    ignore_eos: bool = False
+    """Never stop before the longest completion; for benchmarks."""
+    tp: int | None = bounded(None, at_least=1)
+    """Tensor-parallel size of the generator. Unset: the trainer's, which sharing the weights needs."""
+    weights: Literal["auto", "shared", "streamed"] = "auto"
+    """The generator reads the trainer's tensors, or is sent a copy. auto shares wherever the layouts agree."""
+
+
+@dataclass(frozen=True)
+class MemoryConfig(TrainerMemoryConfig):
+    """Overrides of the memory plan. Whatever is unset is planned from free memory."""
+
+    kv_cache_gib: float | None = bounded(None, above=0)
+    """Size of each rank's KV cache, in GiB."""
+    sleep: bool | None = None
+    """Free the KV cache while training (on a GPU)."""
+    release_grads: bool | None = None
+    """Free the gradient buffer while generating."""
+    offload_reference: bool | None = None
+    """Keep the reference model on the host between its passes."""
+
+
+@dataclass(frozen=True)
+class SampledValConfig(ValConfig):
+    """Validation, which also runs before the first step and after the last."""
+
+    samples_per_prompt: int = bounded(1, at_least=1)
+    """Completions for each validation row."""
+    temperature: float | None = bounded(None, at_least=0)
+    """0 is greedy. Unset: the rollouts' temperature."""
+
+
+@dataclass(frozen=True)
+class MismatchConfig:
+    """Limits on mean exp|trainer logprob - generator logprob|, which is 1 when the two agree."""
+
+    warn: float = bounded(1.05, at_least=1)
+    """Warn above this."""
+    stop: float | None = bounded(2.0, at_least=1)
+    """Stop the run above this. None: never."""
+
+
+@dataclass(frozen=True)
+class OnPolicyConfig(RunConfig):
+    """Train a language model on its own samples."""
+
+    data: PromptDataConfig = PromptDataConfig()
+    memory: MemoryConfig = MemoryConfig()
+    val: SampledValConfig = SampledValConfig()
+    reward: RewardConfig = RewardConfig()
+    env: EnvConfig = EnvConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    mismatch: MismatchConfig = MismatchConfig()
+
+    @property
+    def fewest_ranks(self) -> int:
+        return math.lcm(super().fewest_ranks, self.rollout.tp or 1)
+
+    @property
+    def reward_functions(self) -> tuple[str, ...]:
+        return self.reward.fn or (() if self.env.name or self.env.gym else ("math",))
+
+    @property
+    def has_reference(self) -> bool:
+        """Whether a frozen copy of the starting model stays beside the policy."""
+        return False
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        functions, weights, env = self.reward_functions, self.reward.weights, self.env
+        if weights and len(weights) != len(functions):
+            yield f"--reward.weights has {len(weights)} values for the {len(functions)} functions of --reward.fn"
+        if len(env.flags) > 1:
+            yield f"{' and '.join(env.flags)} exclude each other; a class names its tools in its own `tools`"
+        if env.flags and self.rollout.ignore_eos:
+            yield f"{env.flags[0]} needs turns that end, which --rollout.ignore-eos prevents"
+        if env.gym and not env.gym.startswith(("http://", "https://")):
+            yield f"--env.gym must be a URL such as http://127.0.0.1:8000, not {env.gym}"

@@ -1,0 +1,72 @@
+"""The options of SFT and DPO."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from spmd_rl.config.bounds import bounded
+from spmd_rl.config.training import DataConfig, OptimConfig, RunConfig, TrainConfig, ValConfig
+
+
+@dataclass(frozen=True)
+class ExampleDataConfig(DataConfig):
+    """Where the rows come from."""
+
+    max_tokens: int | None = bounded(None, at_least=2)
+    """Longer rows are dropped whole and counted. Unset: the model's context."""
+
+
+@dataclass(frozen=True)
+class BatchedTrainConfig(TrainConfig):
+    """How a batch goes through the trainer. Only its size changes the result; the rest is time and memory."""
+
+    batch_size: int = bounded(32, at_least=1)
+    """SFT rows or DPO pairs in one step, over all ranks."""
+
+
+@dataclass(frozen=True)
+class BatchedValConfig(ValConfig):
+    """Validation, which also runs before the first step and after the last."""
+
+    batch_size: int = bounded(256, at_least=1)
+    """Rows that are scored at one time. Every row counts once, whatever this is."""
+
+
+@dataclass(frozen=True)
+class SupervisedConfig(RunConfig):
+    """Train a language model on given text."""
+
+    data: ExampleDataConfig = ExampleDataConfig()
+    train: BatchedTrainConfig = BatchedTrainConfig()
+    val: BatchedValConfig = BatchedValConfig()
+
+
+@dataclass(frozen=True)
+class SFTConfig(SupervisedConfig):
+    """Fine-tune a language model on chats, completions or plain text."""
+
+    output_dir: str = "runs/sft"
+    """The run's folder. A run that it already holds is resumed."""
+    optim: OptimConfig = OptimConfig(lr=1e-5)
+
+
+@dataclass(frozen=True)
+class PreferenceLossConfig:
+    """The loss of a pair, averaged over the pairs of a step."""
+
+    kind: Literal["sigmoid", "ipo"] = "sigmoid"
+    """DPO's logistic loss, or IPO's squared one."""
+    beta: float = bounded(0.1, above=0)
+    """How closely the model is held to the reference."""
+    length_average: bool = False
+    """Compare the replies' mean logprobs, not their sums."""
+    sft_coef: float = bounded(0.0, at_least=0)
+    """Weight of an SFT loss on the chosen replies."""
+
+
+@dataclass(frozen=True)
+class DPOConfig(SupervisedConfig):
+    """Train a language model on pairs of a chosen and a rejected reply."""
+
+    output_dir: str = "runs/dpo"
+    """The run's folder. A run that it already holds is resumed."""
+    loss: PreferenceLossConfig = PreferenceLossConfig()

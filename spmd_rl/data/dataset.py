@@ -1,0 +1,126 @@
+"""What prompts and examples have in common: reading a source once, and holding the result in little memory."""
+
+import hashlib
+import itertools
+import json
+import pickle
+import re
+import zlib
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import jinja2
+
+from spmd_rl.chat import Chat, Malformed, Tools
+from spmd_rl.config import DataConfig
+from spmd_rl.data import layouts
+from spmd_rl.data.layouts import Content
+from spmd_rl.data.readers import Row, read_rows
+from spmd_rl.errors import UsageError
+from spmd_rl.tokenizer import Tokenizer
+
+_ROWS_AT_ONCE = 256
+
+
+class Dataset[T](Sequence[T]):
+    """The rows of one source that are kept, each compressed until it is asked for, and a count of the others."""
+
+    def __init__(self, config: DataConfig, validation: bool) -> None:
+        self._config, self._validation = config, validation
+        self.source = (config.val if validation else config.train) or ""
+        self.lengths = array("q")  # in tokens
+        self.dropped: Counter[str] = Counter()  # by the reason
+        self.layouts: Counter[str] = Counter()  # by the fields that were read
+        self.columns: dict[str, None] = {}  # the fields of any row, in order
+        self._items: list[bytes] = []
+        self._digest = hashlib.sha256()
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __getitem__(self, index: int) -> T:  # type: ignore[override]
+        return pickle.loads(zlib.decompress(self._items[index]))
+
+    def read(self) -> Iterator[tuple[Row, ...]]:
+        """The source's rows, a few at a time. The caller keeps or drops each. Keeping none is an error."""
+        for rows in itertools.batched(read_rows(self._config, self._validation), _ROWS_AT_ONCE):
+            self._digest.update(json.dumps([row.fields for row in rows], default=_stable_text).encode())
+            self.columns |= dict.fromkeys(name for row in rows for name in row.fields)
+            yield rows
+        if not self._items:
+            raise UsageError(f"{self.source} has no rows{' left' + self._losses() if self.dropped else ''}")
+
+    def content(self, row: Row, layout: Callable[[layouts.Fields], Content], tokenizer: Tokenizer) -> Content:
+        """What `layout` finds in the row, as a chat wherever it should be one, and with its system message."""
+        content, system = layout(row.fields), layouts.system_of(row.fields) or self._config.system_prompt
+        self.layouts[content.source] += 1
+        prompt, replies = content.prompt, content.replies
+        if isinstance(prompt, str):
+            if not prompt or (system is None and not (content.is_question and tokenizer.has_chat_template)):
+                return replace(content, replies=tuple("\n" + x for x in replies)) if content.is_question else content
+            prompt = [{"role": "user", "content": prompt}]
+            replies = tuple([{"role": "assistant", "content": reply}] for reply in replies)
+        if not tokenizer.has_chat_template:
+            raise Malformed(
+                "a chat or a system prompt needs a chat template, which the tokenizer lacks; "
+                "use plain text, or another --model.tokenizer"
+            )
+        if system is not None and (prompt or replies[0])[0]["role"] != "system":
+            prompt = [{"role": "system", "content": system}, *prompt]
+        return replace(content, prompt=prompt, replies=replies)
+
+    def keep(self, item: T, length: int) -> None:
+        self._items.append(zlib.compress(pickle.dumps(item), 1))
+        self.lengths.append(length)
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the rows, wherever they lie and however they are rendered."""
+        return self._digest.hexdigest()
+
+    @property
+    def longest(self) -> int:
+        return max(self.lengths)
+
+    def describe(self) -> str:
+        fields = " or ".join(f"({name})" for name in self.layouts)
+        sizes = f"{len(self)} rows of up to {self.longest} tokens"
+        return f"{self.source}: {sizes}{fields and ', from '}{fields}{self._losses()}"
+
+    def _losses(self) -> str:
+        return "".join(f"; dropped {count} {reason}" for reason, count in self.dropped.items())
+
+
+def chat_of(row: Row, messages: list[Any], tools: Tools | None = None) -> Chat:
+    """These messages, with the row's own switches. An environment's `tools` take the place of the row's."""
+    return Chat(messages, tools or layouts.tools_of(row.fields), layouts.thinking_of(row.fields))
+
+
+@contextmanager
+def blaming(row: Row) -> Iterator[None]:
+    """Turns what is wrong with a row into an error that says where it is."""
+    try:
+        yield
+    except Malformed as error:
+        raise UsageError(f"{row.place}: {error}") from None
+    except UnicodeEncodeError:
+        raise UsageError(f"{row.place}: it holds half of a surrogate pair, which is not text") from None
+    except (jinja2.TemplateError, TypeError) as error:
+        raise UsageError(f"{row.place}: the chat template refuses it: {error}") from None
+
+
+def check_ids(row: Row, ids: Sequence[int], vocab_size: int) -> None:
+    if max(ids, default=0) >= vocab_size:
+        raise UsageError(
+            f"{row.place}: token {max(ids)} is outside the model's vocabulary of {vocab_size}; "
+            "is --model.tokenizer the right one?"
+        )
+
+
+def _stable_text(value: Any) -> str:
+    """For what JSON lacks. An object's default text has its address, which differs from run to run."""
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", str(value))

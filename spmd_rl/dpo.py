@@ -1,0 +1,57 @@
+"""Direct preference optimization on pairs of a chosen and a rejected reply.
+
+    launch/run dpo --model.name runs/sft/hf --data.train pairs.jsonl
+
+The reference scores the run's pairs once, before the trainer is loaded, and is then dropped.
+"""
+
+import gc
+import itertools
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from spmd_rl.algorithm import Supervised
+from spmd_rl.config import DPOConfig
+
+if TYPE_CHECKING:
+    from spmd_rl.batch import Batch
+    from spmd_rl.losses import PreferenceLoss
+
+_REFERENCE = "reference.npz"
+
+
+class DPO(Supervised):
+    name, Config, quick_start = "dpo", DPOConfig, "dpo-quickstart"
+    pairs = uses_reference = True
+
+    def before_loading(self) -> None:
+        from spmd_rl.reference import ReferenceSums
+
+        resumed, reference = self.run.resumed, None
+        self._sums = ReferenceSums(resumed.state / _REFERENCE if resumed else None)
+        # In the very batches that the policy will get, so that the two round alike. Two epochs have every pair.
+        first, epoch = resumed.step + 1 if resumed else 1, len(self.inputs.train) // self.config.train.batch_size + 1
+        steps = range(first, min(self.config.steps, first + 2 * epoch) + 1)
+        for batch in itertools.chain(self.validation_batches(), map(self.batch_of_step, steps)):
+            if not self._sums.knows(batch):
+                reference = reference or self.models.load_reference()
+                with self.models.scoring("reference"):
+                    self._sums.add(batch, reference.logprobs(batch))
+        del reference
+        gc.collect()
+
+    def loss(self, batch: "Batch") -> "PreferenceLoss":
+        from spmd_rl.losses import PreferenceLoss
+
+        return PreferenceLoss(batch, self._sums.of(batch).to(self.run.mesh.device), self.config.loss)
+
+    def write_state(self, folder: Path) -> None:
+        super().write_state(folder)
+        if self.run.mesh.rank == 0:
+            self._sums.save(folder / _REFERENCE)
+
+
+options, train = DPO.options, DPO.train
+
+if __name__ == "__main__":
+    DPO.main()

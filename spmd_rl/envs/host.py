@@ -1,0 +1,121 @@
+"""The process that loads an environment, and forks once for each episode.
+
+So no episode can hold up another or the engine, not even by keeping Python's lock, and any can be killed.
+"""
+
+import contextlib
+import functools
+import math
+import os
+import random
+import signal
+import sys
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+from typing import Any
+
+from spmd_rl.chat import Malformed, Message, Messages, Tools, as_messages
+from spmd_rl.child import attempt, leave_signals_to_the_rank
+from spmd_rl.config import EnvConfig
+from spmd_rl.envs.environment import Environment, Step, schemas
+from spmd_rl.errors import UsageError
+from spmd_rl.loading import finished, load
+from spmd_rl.stopping import die_with_parent
+
+type Factory = Callable[[dict[str, Any]], Any]
+
+
+def serve(descriptor: int) -> None:
+    """Each number that arrives starts that episode, or ends it if it runs. All end when the rank goes."""
+    leave_signals_to_the_rank()
+    children: dict[int, int] = {}
+    with Connection(descriptor) as control, contextlib.suppress(EOFError, ConnectionError):
+        failure, factory = attempt(_factory, control.recv())
+        control.send(failure)
+        while True:
+            if (number := control.recv()) in children:
+                _kill(children.pop(number))
+                continue
+            with Connection(recv_handle(control)) as connection:
+                if not (child := os.fork()):
+                    control.close()
+                    _serve_episode(factory, connection)
+                os.setpgid(child, child)  # so that the programs which its tools start die with it
+                children[number] = child
+    for child in children.values():
+        _kill(child)
+
+
+def _kill(child: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(child, signal.SIGKILL)
+    os.waitpid(child, 0)
+
+
+def _factory(config: EnvConfig) -> Factory:
+    if config.gym:
+        from spmd_rl.envs.gym import Gym
+
+        return functools.partial(Gym, config)
+    if config.name:
+        kind = load(config.name, "class")
+        if not hasattr(kind, "step"):
+            raise UsageError("it has no method `step`")
+    else:
+        kind = type("Tools", (Environment,), {"tools": [load(spec) for spec in config.tools]})
+    if isinstance(tools := getattr(kind, "tools", ()), list | tuple):
+        schemas(tools)  # once here, and not in every episode
+    return kind
+
+
+def _serve_episode(factory: Factory, connection: Connection) -> None:
+    try:
+        die_with_parent()
+        episode = _Episode(factory)
+        while True:
+            method, args = connection.recv()
+            connection.send(attempt(getattr(episode, method), *args))
+    finally:
+        os._exit(1)
+
+
+class _Episode:
+    """The user's object, with its answers checked and made plain."""
+
+    def __init__(self, factory: Factory) -> None:
+        self._factory = factory
+
+    def start(self, row: dict[str, Any], seed: int) -> tuple[Messages | None, Tools | None]:
+        random.seed(seed)
+        if "numpy" in sys.modules:
+            sys.modules["numpy"].random.seed(seed % 2**32)
+        self._env = self._factory(row)
+        messages = finished(self._env.start()) if hasattr(self._env, "start") else None
+        return None if messages is None else _messages(messages, "start"), schemas(getattr(self._env, "tools", ()))
+
+    def step(self, message: Message) -> Step:
+        result = finished(self._env.step(message))
+        if not (isinstance(result, tuple) and len(result) == 3):
+            raise UsageError(f"`step` must return (messages, reward, done), not {result!r:.200}")
+        messages, reward, done = result
+        if not (messages or done):
+            raise UsageError("`step` returned no messages for the model to answer, but did not end the episode")
+        observations = _messages(messages, "step") if messages else []
+        return observations, _reward(reward), done if isinstance(done, str) else bool(done)
+
+    def close(self, messages: Messages) -> float | None:
+        return _reward(finished(self._env.close(messages))) if hasattr(self._env, "close") else None
+
+
+def _messages(value: Any, method: str) -> Messages:
+    try:
+        return as_messages({"role": "user", "content": value} if isinstance(value, str) else value, method)
+    except Malformed as error:
+        raise UsageError(str(error)) from None
+
+
+def _reward(value: Any) -> float | None:
+    if value is not None and math.isinf(value):
+        raise UsageError("it returned an infinite reward")
+    return None if value is None or math.isnan(value) else float(value)

@@ -1,0 +1,122 @@
+"""A rank's side of its episodes' processes. Nothing here waits unless it is asked to."""
+
+import contextlib
+import itertools
+import resource
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection, wait
+from multiprocessing.reduction import send_handle
+from typing import Any, Self
+
+from spmd_rl.chat import Messages, Tools
+from spmd_rl.child import SECONDS_TO_LOAD, spawn
+from spmd_rl.config import EnvConfig
+from spmd_rl.errors import RunError, UsageError
+
+NO_REPLY = [{"role": "assistant", "content": ""}]  # `close` is never shown an episode without the model's turn
+
+
+@dataclass(frozen=True)
+class Answer:
+    episode: int
+    value: Any = None
+    failure: str | None = None  # the traceback of the environment's own error
+    loss: str | None = None  # `timeout` or `died`, if its process gave no answer
+
+
+class Pool:
+    """Use it as a context manager, which ends all processes."""
+
+    def __init__(self, config: EnvConfig) -> None:
+        self._config, self._numbers = config, itertools.count()
+        self.name = f"{config.flags[0]} {config.name or config.gym or ' '.join(config.tools)}"
+        self._connections: dict[int, Connection] = {}
+        self._deadlines: dict[int, float] = {}  # of the episodes that owe an answer
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+    def __enter__(self) -> Self:
+        self._host, self._control = spawn("spmd_rl.envs.host")
+        self._control.send(self._config)
+        try:
+            failure = self._control.recv() if self._control.poll(SECONDS_TO_LOAD) else "it takes too long"
+        except (EOFError, OSError):
+            failure = f"its process died with status {self._host.wait()}"
+        if failure is not None:
+            self._host.kill()
+            self.__exit__()
+            raise UsageError(f"{self.name} does not load: {failure}")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for connection in (self._control, *self._connections.values()):
+            connection.close()
+        self._host.wait()
+
+    def trial(self, fields: dict[str, Any], place: str) -> tuple[Messages | None, Tools | None]:
+        """Start and close an episode on this row, and return its first messages and its tools."""
+
+        def answered() -> Any:
+            (answer,) = self.answers(block=True)
+            if answer.failure or answer.loss:
+                cause = answer.failure or f"no answer ({answer.loss}; see --env.timeout)"
+                raise UsageError(f"{self.name} failed on {place}: {cause}")
+            return answer.value
+
+        episode = self.open(fields, 0)
+        opening = answered()
+        self.ask(episode, "close", NO_REPLY)
+        answered()
+        self.end(episode)
+        return opening
+
+    def open(self, fields: dict[str, Any], seed: int) -> int:
+        """A new episode's number. It is asked to `start`."""
+        episode, (ours, theirs) = next(self._numbers), Pipe()
+        with theirs, self._host_alive():
+            self._control.send(episode)
+            send_handle(self._control, theirs.fileno(), self._host.pid)
+        self._connections[episode] = ours
+        self.ask(episode, "start", fields, seed)
+        return episode
+
+    def ask(self, episode: int, method: str, *args: Any) -> None:
+        with contextlib.suppress(ConnectionError):  # `answers` will find it dead
+            self._connections[episode].send((method, args))
+        self._deadlines[episode] = time.monotonic() + self._config.timeout
+
+    def end(self, episode: int) -> None:
+        with self._host_alive():
+            self._control.send(episode)
+        self._connections.pop(episode).close()
+
+    def answers(self, block: bool) -> list[Answer]:
+        """Those that have come or are overdue. With `block` there is at least one, unless none is owed."""
+        answers: list[Answer] = []
+        while self._deadlines:
+            seconds = max(min(self._deadlines.values()) - time.monotonic(), 0) if block else 0
+            ready = set(wait([self._connections[episode] for episode in self._deadlines], seconds))
+            for episode, deadline in list(self._deadlines.items()):
+                if (has_come := self._connections[episode] in ready) or deadline <= time.monotonic():
+                    del self._deadlines[episode]
+                    answers.append(self._read(episode) if has_come else Answer(episode, loss="timeout"))
+            if answers or not block:
+                break
+        return answers
+
+    def _read(self, episode: int) -> Answer:
+        try:
+            failure, value = self._connections[episode].recv()
+        except (EOFError, OSError):
+            return Answer(episode, loss="died")
+        return Answer(episode, value, failure)
+
+    @contextlib.contextmanager
+    def _host_alive(self) -> Iterator[None]:
+        try:
+            yield
+        except ConnectionError:
+            raise RunError(f"the process that hosts {self.name} died with status {self._host.wait()}") from None

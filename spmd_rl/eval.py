@@ -1,0 +1,133 @@
+"""Accuracy and pass@k of a model or a checkpoint. vLLM reads the weights from the disk; there is no trainer.
+
+launch/run eval --model.name runs/grpo/hf --data.val test.jsonl --rollout.samples-per-prompt 8
+"""
+
+import contextlib
+import dataclasses
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import spmd_rl
+from spmd_rl import cli
+from spmd_rl.config import DistillConfig, EvalConfig, GRPOConfig, OnPolicyConfig, checked
+from spmd_rl.errors import RunError, UsageError, explaining_memory
+from spmd_rl.folder import EVALUATION, RunFolder, strict
+from spmd_rl.terminal import noise_to, say
+
+if TYPE_CHECKING:
+    from spmd_rl.distributed import Mesh
+    from spmd_rl.generator import Generator
+    from spmd_rl.groups import Groups
+    from spmd_rl.inputs.prompts import PromptInputs
+
+FORMAT_VERSION = 1
+
+
+def evaluate(config: EvalConfig) -> None:
+    """Collective."""
+    validation = checked(config).as_validation()
+    if config.output_dir is not None and not config.dry_run:
+        RunFolder(config.output_dir).check_usable(resumable=False)
+    from spmd_rl import distributed
+    from spmd_rl.inputs.common import describe_model
+    from spmd_rl.inputs.prompts import checked_prompts
+    from spmd_rl.memory import plan_engine
+    from spmd_rl.watchdog import watched
+
+    with checked_prompts(validation, only_val=True) as inputs, contextlib.ExitStack() as stack:
+        say(f"model     {describe_model(inputs.model, validation)}\nrows      {inputs.train.describe()}")
+        if config.dry_run:
+            inputs.show_plan(validation, plan_engine)
+            inputs.show_rows()
+            return
+        mesh = stack.enter_context(distributed.join(validation.parallel))
+        mesh.barrier()  # every rank has checked the folder before any writes into it
+        folder = RunFolder(mesh.from_first(lambda: config.output_dir or _new_folder()))
+        if mesh.rank == 0:
+            stack.enter_context(folder.lock())
+        stack.enter_context(watched(mesh, folder.log_file(mesh.rank)))
+        stack.enter_context(noise_to(folder.log_file(mesh.rank)))
+        groups = _sampled(validation, inputs, mesh)
+        mesh.from_first(lambda: _report(config, inputs, groups, folder))
+
+
+def _sampled(config: OnPolicyConfig, inputs: "PromptInputs", mesh: "Mesh") -> "Groups":
+    from spmd_rl.generator import Generator, StreamedWeights
+    from spmd_rl.memory import free_bytes, plan_engine
+    from spmd_rl.metrics.clock import Clock
+    from spmd_rl.rollout import Rollouts
+
+    model, free = inputs.model, min(mesh.gather_objects(free_bytes(mesh.device)))
+    plan, stored = plan_engine(model, inputs.workload, config, mesh.size, mesh.device.type, free), model.weights()
+    weights = StreamedWeights(lambda: ((name, stored[name].to(mesh.device, model.dtype)) for name in sorted(stored)))
+    if mesh.rank % inputs.engine.tp == 0:
+        inputs.scorer.warm_up()
+
+    @contextlib.contextmanager
+    def generating() -> Iterator["Generator"]:
+        with explaining_memory("generating", plan.smaller_cache):
+            generator = Generator(
+                model, weights, mesh, inputs.workload, plan, inputs.stop_ids, config.rollout.cuda_graphs
+            )
+            generator.wake()
+            yield generator
+
+    groups = Rollouts(config, inputs, generating, mesh, Clock(mesh.device)).validation(0)
+    assert groups is not None
+    return groups
+
+
+def _report(config: EvalConfig, inputs: "PromptInputs", groups: "Groups", folder: RunFolder) -> None:
+    from spmd_rl.accuracy import pass_at
+
+    correct, metrics, size = groups.rewards >= config.threshold, groups.metrics(), groups.size
+    ks = sorted(set(config.k or (*(2**i for i in range(size.bit_length())), size)) - {1})
+    estimates = {"accuracy": pass_at(1, correct)} | {f"pass@{k}": pass_at(k, correct) for k in (1, *ks)}
+    for name, each in estimates.items():
+        if name != "pass@1":
+            say(f"{name:9} {each.value:.3f}  (95% interval {each.low:.3f} to {each.high:.3f})")
+    say(f"reward    {metrics['reward/mean']:.3f} over {len(correct)} rows x {size} samples")
+    if metrics["reward/missing"] or metrics["completion/truncated"]:
+        say(
+            f"warning: {metrics['reward/missing']:.0f} samples got no reward and count as wrong; "
+            f"{metrics['completion/truncated']:.1%} were cut off (--rollout.max-new-tokens)"
+        )
+    results = {
+        "format_version": FORMAT_VERSION,
+        "spmd_rl": spmd_rl.__version__,
+        "rows": len(correct),
+        "dropped_rows": inputs.train.dropped.total(),
+        **{name: dataclasses.asdict(each) for name, each in estimates.items()},
+        "metrics": metrics,
+        "options": dataclasses.asdict(config),
+    }
+    try:
+        folder.add_samples(0, groups.records(inputs.tokenizer))
+        (folder.path / EVALUATION).write_text(json.dumps(strict(results), indent=1) + "\n")
+    except OSError as error:
+        raise RunError(f"could not write into {folder.path}: {error}") from None
+    say(f"saved     {folder.path / EVALUATION}")
+
+
+def _new_folder() -> str:
+    try:
+        (parent := Path("runs/eval")).mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=parent))
+    except OSError as error:
+        raise UsageError(f"cannot make a folder in runs/eval ({error.strerror}); pass --output-dir") from None
+    folder.chmod(parent.stat().st_mode)
+    return str(parent / folder.name)
+
+
+def options(args: list[str]) -> EvalConfig:
+    return cli.parse(EvalConfig, args, "eval", borrowed=(GRPOConfig, DistillConfig))
+
+
+if __name__ == "__main__":
+    cli.run(lambda: evaluate(options(sys.argv[1:])))

@@ -1,0 +1,1 @@
+"""Everything that a run reads and checks before any model is loaded."""

@@ -1,0 +1,100 @@
+"""What the inputs of all programs have in common: the model, its tokenizer, and rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from spmd_rl.compat import versions
+from spmd_rl.config import RunConfig
+from spmd_rl.data.dataset import Dataset
+from spmd_rl.distributed import launched_ranks
+from spmd_rl.errors import UsageError
+from spmd_rl.hf_folder import write_config
+from spmd_rl.memory import GIB, MemoryPlan, Workload, free_bytes, plan_memory
+from spmd_rl.parallelism import check_layout, describe_layout
+from spmd_rl.pretrained import Pretrained
+from spmd_rl.terminal import say
+from spmd_rl.tokenizer import Tokenizer
+
+ROWS_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Inputs[T]:
+    model: Pretrained
+    tokenizer: Tokenizer
+    train: Dataset[T]
+    val: Dataset[T] | None
+    workload: Workload
+
+    def identity(self, config: RunConfig, frozen: list[Pretrained]) -> dict[str, str]:
+        """Fingerprints of what cannot change when a run is resumed. `frozen` are the models that it loads anew."""
+        fixed = {model.flag: model.fingerprint() for model in (self.model, *frozen)}
+        if any(model.options.random_init for model in frozen):  # what decides random weights
+            names = "tp", "pp", "vpp", "stage_layers", "ep"
+            fixed |= {f"--parallel.{x.replace('_', '-')}": str(getattr(config.parallel, x)) for x in names}
+            fixed["--seed"] = str(config.seed)
+        return fixed | {"--data.train": self.train.fingerprint}
+
+    def write_model_files(self, folder: Path) -> None:
+        """All of a Hugging Face folder but its weights."""
+        write_config(self.model, folder)
+        self.tokenizer.save(folder)
+
+    def describe(self, config: RunConfig, rows_per_step: int, flag: str, step: str) -> None:
+        """`flag` sets the `rows_per_step`, and `step` says in words what one is."""
+        say(f"model     {describe_model(self.model, config)}")
+        if self.workload.teacher is not None:
+            say(f"teacher   {self.workload.teacher.options.name}")
+        say(f"train     {self.train.describe()}")
+        if self.val:
+            say(f"val       {self.val.describe()}")
+        say(f"steps     {config.steps} of {step}; {config.steps * rows_per_step / len(self.train):.3g} epochs")
+        if len(self.train) < rows_per_step:
+            say(
+                f"warning: there are {len(self.train)} training rows for {rows_per_step} a step ({flag}), "
+                "so rows repeat within a step"
+            )
+
+    def show_plan(self, config: RunConfig, planner: Callable[..., MemoryPlan] = plan_memory) -> None:
+        """For a dry run: the memory plan for this machine, and the rows' lengths."""
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        try:
+            free = free_bytes(device)
+            plan = planner(self.model, self.workload, config, rank_count(config), device.type, free)
+            say(f"memory    {free / GIB:.1f} GiB free: {plan.describe()}")
+        except UsageError as error:  # the real run may well be on another machine
+            say(f"memory    not on this machine: {error}")
+        if self.workload.engine is not None:
+            say(f"weights   {self.workload.engine.describe()}")
+        lengths: Any = np.percentile(self.train.lengths, [50, 90, 99], method="higher")
+        say("lengths   median {} tokens, 90% up to {}, 99% up to {}".format(*lengths))
+
+
+def checked_model(config: RunConfig, teacher: Pretrained | None = None) -> tuple[Pretrained, Tokenizer]:
+    for package in versions.PATCHED:
+        versions.require(package)
+    model = Pretrained.find(config.model)
+    check_layout(model, config.parallel, rank_count(config), teacher)
+    return model, Tokenizer(model, config.data.thinking)
+
+
+def fetch_weights(config: RunConfig, *models: Pretrained | None) -> None:
+    """The last of the checks, since it may be a long download."""
+    for model in models:
+        if model is not None and not config.dry_run:
+            model.weights()
+
+
+def rank_count(config: RunConfig) -> int:
+    return config.fewest_ranks if config.dry_run else launched_ranks()
+
+
+def describe_model(model: Pretrained, config: RunConfig) -> str:
+    weights = f"{'random ' * model.options.random_init}{str(model.dtype).removeprefix('torch.')} weights"
+    layout = describe_layout(config.parallel, rank_count(config))
+    return f"{model.options.name}, {weights}, on {'GPU' if torch.cuda.is_available() else 'CPU'} ranks as {layout}"

@@ -1,0 +1,47 @@
+"""The divergence between a student and its teacher, on the student's samples."""
+
+import torch
+from torch import Tensor
+
+from spmd_rl.batch import Batch
+from spmd_rl.config import DivergenceConfig
+from spmd_rl.losses.base import Loss, LossInput, mismatch_terms
+from spmd_rl.losses.policy import kl_estimate
+
+_LEAST_TAIL = 1e-6  # below this, 1 less a sum of fp32 probabilities is mostly rounding
+
+
+class DistillationLoss(Loss):
+    """A mean over the batch's trained tokens."""
+
+    def __init__(
+        self, batch: Batch, sampled_logprobs: Tensor, teacher: Tensor, ids: Tensor | None, config: DivergenceConfig
+    ) -> None:
+        """`teacher` has its logprobs [tokens, k] at `ids`, or with no `ids` those [tokens] of the sampled tokens."""
+        self._count, self._sampled, self._teacher, self.ids = max(batch.token_count, 1), sampled_logprobs, teacher, ids
+        self._forward = {"reverse": 0.0, "forward": 1.0, "mixed": config.forward_weight}[config.divergence]
+
+    def __call__(self, scores: LossInput) -> dict[str, Tensor]:
+        teacher = self._teacher[scores.token_index]
+        if self.ids is None:
+            terms = {"loss": kl_estimate(scores.logprobs, teacher, "k1")}
+        else:
+            student, teacher = _with_tail(scores.logprobs_at_ids), _with_tail(teacher)
+            forward, reverse = _kl(teacher, student), _kl(student, teacher)
+            loss = self._forward * forward + (1 - self._forward) * reverse
+            terms = {"loss": loss, "forward_kl": forward, "reverse_kl": reverse}
+        gap = scores.logprobs.detach() - self._sampled[scores.token_index]
+        terms |= {"entropy": scores.entropy, **mismatch_terms(gap)}
+        return {name: values.sum() / self._count for name, values in terms.items()}
+
+
+def _with_tail(logprobs: Tensor) -> Tensor:
+    """One more column for all other tokens together, which makes each row a distribution."""
+    logprobs = logprobs.double()
+    tail = (1 - logprobs.exp().sum(1, keepdim=True)).clamp(min=_LEAST_TAIL)
+    return torch.cat([logprobs, tail.log()], 1)
+
+
+def _kl(first: Tensor, second: Tensor) -> Tensor:
+    """The last two terms sum to 0 over a row. They keep every column non-negative, so a clamped tail does no harm."""
+    return (first.exp() * (first - second) - first.exp() + second.exp()).sum(1).float()

@@ -1,0 +1,52 @@
+"""The losses of SFT and DPO."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from spmd_rl.batch import Batch
+from spmd_rl.config import PreferenceLossConfig
+from spmd_rl.losses.base import Loss, LossInput
+
+
+class LikelihoodLoss(Loss):
+    """The negative log-likelihood, as a mean over the batch's trained tokens."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.count = max(batch.token_count, 1)
+
+    def __call__(self, scores: LossInput) -> dict[str, Tensor]:
+        return {"loss": -scores.logprobs.sum() / self.count, "entropy": scores.entropy.sum() / self.count}
+
+
+class PreferenceLoss(Loss):
+    """DPO or IPO, as a mean over pairs. In the batch, each chosen sequence is followed by its rejected one."""
+
+    def __init__(self, batch: Batch, reference: Tensor, config: PreferenceLossConfig) -> None:
+        """`reference` [sequences] has the sums of the reference model's logprobs."""
+        if batch.together != 2 or not batch.lengths.all():
+            raise ValueError("the batch must keep pairs together, and have trained tokens in every sequence")
+        self._reference, self._config, self.count = reference, config, len(batch) // 2
+        self._lengths, self._chosen_tokens = reference.new_tensor(batch.lengths), int(batch.lengths[::2].sum())
+
+    def __call__(self, scores: LossInput) -> dict[str, Tensor]:
+        config, sums = self._config, scores.sum_per_sequence(scores.logprobs)
+        gains = sums - self._reference[scores.sequences]
+        if config.length_average:
+            gains = gains / self._lengths[scores.sequences]
+        chosen, rejected = gains[::2], gains[1::2]
+        lead = chosen - rejected
+        if config.kind == "sigmoid":
+            loss = -functional.logsigmoid(config.beta * lead)
+        else:
+            loss = (lead - 1 / (2 * config.beta)).square()
+        per_pair = {
+            "loss": loss,
+            "accuracy": torch.gt(lead, 0),
+            "margin": config.beta * lead,
+            "chosen_reward": config.beta * chosen,
+            "rejected_reward": config.beta * rejected,
+        }
+        terms = {name: values.sum() / self.count for name, values in per_pair.items()}
+        terms["sft_loss"] = -sums[::2].sum() / self._chosen_tokens
+        return terms | {"loss": terms["loss"] + config.sft_coef * terms["sft_loss"]}
