@@ -101,7 +101,7 @@ def test_a_dense_student_learns_from_experts_with_a_longer_vocabulary_and_resume
     start, *lines = run(checkpoint("qwen3"), teacher, tmp_path, *more, ranks=2)
     assert lines[-1]["val/loss"] < 0.8 * start["val/loss"]
     assert all(x["mismatch/mult_prob_error"] < 1.001 and x["weights/shared_fraction"] == 1 for x in lines)
-    assert not [name for name in lines[-1] if "reward" in name]
+    assert not [name for name in lines[-1] if name.startswith(("reward", "val/reward"))]
     with pytest.raises(UsageError, match=r"another --teacher\.name"):
         run(checkpoint("qwen3"), checkpoint("llama"), tmp_path, "--steps", 9)
 

@@ -28,10 +28,11 @@ def double(n: int) -> int:
     return 2 * n
 
 def results(completions, **_):
-    return [sum(int(m["content"]) for m in messages if m["role"] == "tool" and m["content"].isdigit()) for messages in completions]
+    texts = ([m["content"] for m in messages if m["role"] == "tool"] for messages in completions)
+    return [sum(int(text) for text in each if text.isdigit()) for each in texts]
 
 class Blocking(Environment):
-    """The first episode to call the tool spins there until all seven others are closed."""
+    """The first episode to call the tool spins there until all seven others have closed after three turns."""
     tools = [double]
 
     def call(self, name, arguments):
@@ -39,7 +40,7 @@ class Blocking(Environment):
             (here / "blocked").touch(exist_ok=False)
         except FileExistsError:
             return super().call(name, arguments)
-        while not (here / "closed").exists() or len((here / "closed").read_text().split()) < 7:
+        while (here / "closed").read_text().count("3") < 7:
             pass
         return "0"
 
@@ -170,11 +171,10 @@ def test_with_one_episodes_tool_blocked_the_others_finish_all_their_turns(taught
     on_ranks(
         tp,
         runs.train,
-        flags(taught, tmp_path, env__name=":Blocking", parallel__tp=tp, rollout__temperature=0.3, data__val=None),
+        flags(taught, tmp_path, env__name=":Blocking", parallel__tp=tp, rollout__temperature=0.3),
     )
     (line,), samples = results(tmp_path)
-    trial, *closed = (tmp_path / "closed").read_text().split()[tp - 1 :]
-    assert closed[:7] == ["3"] * 7
+    assert (tmp_path / "closed").read_text().split()[:-1] == ["1"] * tp + ["3"] * 7  # each rank's trial comes first
     assert (line["env/timeout"], line["reward/env"]) == (0, line["reward/mean"])
     assert sum("<tool_response>0<" in x["completion"] for x in samples) == 1
 

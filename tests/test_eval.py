@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -46,8 +47,8 @@ def test_pass_at_k_rises_with_k_and_lies_in_its_interval(correct):
 
 
 def train_best_of_n(flags):
-    algorithm = runpy.run_path(EXAMPLE, run_name="__example__")["BestOfN"]
-    algorithm.train(algorithm.options(flags))
+    sys.argv[1:] = flags
+    runpy.run_path(EXAMPLE, run_name="__main__")
 
 
 @pytest.fixture(scope="module")

@@ -27,8 +27,10 @@ FORGETFUL = (
     "{% if m.role != 'assistant' %}{{ m.content | trim }}"
     "{% elif later %}{{ m.content.split('</think>')[-1] }}"
     "{% else %}{% if loop.last and '</think>' not in m.content %}<think></think>{% endif %}{{ m.content }}{% endif %}"
-    "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
+    "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
+    "<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
 )
 UNMARKED = (
     "{% for m in messages %}{{ m.role }}:\n{{ m.content }}\n\n{% endfor %}{{ 'assistant:\n' if add_generation_prompt }}"
@@ -146,6 +148,11 @@ def test_tool_calls_are_trained_and_the_schemas_and_results_are_only_shown(folde
     assert re.search(
         "sums.*secret", folder_with(template)[1].decode(load([row], template)[0].sequences[0].tokens.tolist()), re.S
     )
+
+
+def test_a_call_is_trained_from_its_start_where_the_generation_prompt_would_open_a_thought(trained):
+    call, _ = trained(WITH_TOOLS["openai"] | {"enable_thinking": True})
+    assert call.startswith("<tool_call>")
 
 
 def test_odd_turns(trained):

@@ -31,7 +31,8 @@ from resources_servers.example_multi_step import app as steps
 from resources_servers.example_single_tool_call import app as weather
 
 whole = steps.FastAPI()
-for name, kind in {"steps": steps.ExampleMultiStepResourcesServer, "weather": weather.SimpleWeatherResourcesServer}.items():
+kinds = {"steps": steps.ExampleMultiStepResourcesServer, "weather": weather.SimpleWeatherResourcesServer}
+for name, kind in kinds.items():
     config = kind.model_fields["config"].annotation(host="127.0.0.1", port=0, entrypoint="app.py", name=name)
     server = kind(config=config, server_client=ServerClient.model_construct())
     app = server.setup_webserver()

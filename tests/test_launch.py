@@ -106,6 +106,18 @@ def test_the_quick_start_learns_held_out_sums_with_a_tidy_terminal(tmp_path):
     assert re.findall(r"\d+", tokenizer.decode(reply))[-1] == "8"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("program", ["sft", "dpo", "distill"])
+def test_the_other_quick_starts_learn_on_held_out_sums(tmp_path, program):
+    result = launch(program, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    start, *_, end = tiny.read_lines(tmp_path / "runs" / program / "metrics.jsonl")
+    if program == "dpo":
+        assert end["val/accuracy"] >= 0.8
+    else:
+        assert end["val/loss"] < start["val/loss"] * {"sft": 0.5, "distill": 0.8}[program]
+
+
 def test_the_benchmark_runs_the_real_loop_and_prints_its_phases():
     command = [sys.executable, ROOT / "benchmarks" / "run.py", "smoke", "--shape", "tiny", "--steps", "2"]
     result = subprocess.run(command, capture_output=True, text=True)

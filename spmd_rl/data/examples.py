@@ -7,6 +7,7 @@ once another follows it, so the assistant's turns are searched for in that text,
 import bisect
 import itertools
 import os
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -121,7 +122,8 @@ def _start(whole: str, chat: Chat, turn: int, tokenizer: Tokenizer) -> int:
         _after_mark(tokenizer.render(replace(chat, messages=marked[:turn]))),
         _after_mark(tokenizer.render(replace(chat, messages=marked), open_turn=False)),
     )
-    return _place_of(rest[len(os.path.commonprefix([asked, rest])) :], whole)
+    common = re.sub(r"<[^<>]*\Z", "", os.path.commonprefix([asked, rest]))  # <think> and <tool_call> share nothing
+    return _place_of(rest[len(common) :], whole)
 
 
 def _last_token(text: _Text, turn: int, start: int, ids: list[int], ends: list[int], tokenizer: Tokenizer) -> int:

@@ -1,0 +1,81 @@
+"""From random weights to a tuned model: SFT teaches sums part-way, GRPO goes on from there, and eval confirms it.
+
+    .venv/bin/python benchmarks/pipeline.py
+
+It needs no download. It prints the curve, and fails unless GRPO gains 20 points on held-out sums.
+"""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models
+
+LARGEST, HELD_OUT, LEAST_GAIN = 30, 150, 0.2
+RIGHT_SHARE = 0.5  # of the answers that SFT is shown; the others are off by up to 3
+
+
+def write_task(folder: Path) -> None:
+    """A small Qwen3 with a token for each number, and sums whose held-out pairs occur in neither order elsewhere."""
+    words = ["<end>", "+", "=", *(f" {number}" for number in range(2 * LARGEST + 4))]
+    tokenizer = Tokenizer(models.Unigram([(word, -1.0) for word in words], 0))
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<end>"}')
+    shape = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
+    shape |= {"num_attention_heads": 4, "num_key_value_heads": 4, "max_position_embeddings": 64}
+    (folder / "config.json").write_text(json.dumps({"model_type": "qwen3", "vocab_size": len(words), **shape}))
+
+    rng, pairs = random.Random(0), [(a, b) for a in range(2, LARGEST + 1) for b in range(a, LARGEST + 1)]
+    rng.shuffle(pairs)
+    held_out, taught = pairs[: HELD_OUT // 2], pairs[HELD_OUT // 2 :]
+
+    def write(name: str, chosen: list[tuple[int, int]], right_share: float) -> None:
+        with (folder / f"{name}.jsonl").open("w") as file:
+            for a, b in (order for pair in chosen for order in (pair, pair[::-1])):
+                said = a + b + (0 if rng.random() < right_share else rng.choice([-3, -2, -1, 1, 2, 3]))
+                print(json.dumps({"prompt": f" {a}+ {b}=", "completion": f" {said}", "answer": a + b}), file=file)
+
+    write("lessons", taught * 40, RIGHT_SHARE)
+    write("train", taught, 1)
+    write("val", held_out, 1)
+
+
+def run(program: str, folder: Path, name: str, flags: str) -> None:
+    command = [sys.executable, "-m", f"spmd_rl.{program}", "--output-dir", name, *flags.split()]
+    subprocess.run(command, cwd=folder, stdout=subprocess.DEVNULL, check=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--keep", type=Path, help="keep the runs' folders in this new one")
+    keep = parser.parse_args().keep
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := keep or Path(scratch) / "pipeline").mkdir(parents=True)
+        write_task(folder)
+        optim = "--checkpoint.keep 0 --optim.decay cosine --optim.beta2 0.98"
+        sft = "--steps 1500 --train.batch-size 128 --optim.lr 3e-3 --optim.warmup-updates 50 --optim.weight-decay 1"
+        run("sft", folder, "sft", f"--model.name . --model.random-init --data.train lessons.jsonl {sft} {optim}")
+        task = "--data.val val.jsonl --reward.fn last_number --rollout.max-new-tokens 2 --rollout.no-cuda-graphs"
+        grpo = "--steps 40 --val.every 5 --val.samples-per-prompt 4 --optim.lr 3e-4"
+        run("grpo", folder, "grpo", f"--model.name sft/hf --data.train train.jsonl {task} {grpo} {optim}")
+        accuracy = {}
+        for name in ("sft", "grpo"):
+            run("eval", folder, f"eval-{name}", f"--model.name {name}/hf {task} --rollout.samples-per-prompt 8 --seed 1")
+            accuracy[name] = json.loads((folder / f"eval-{name}" / "eval.json").read_text())["accuracy"]
+
+        for line in map(json.loads, (folder / "grpo" / "metrics.jsonl").read_text().splitlines()):
+            if "val/reward" in line:
+                print(f"GRPO step {line['step']:2}: held-out accuracy {line['val/reward']:.3f}")
+        for name, estimate in accuracy.items():
+            print("eval after {:4}: {value:.3f} ({low:.3f} to {high:.3f})".format(name, **estimate))
+        if accuracy["grpo"]["value"] < accuracy["sft"]["value"] + LEAST_GAIN:
+            sys.exit("GRPO gained less than 20 points")
+
+
+if __name__ == "__main__":
+    main()
