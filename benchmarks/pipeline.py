@@ -25,7 +25,9 @@ def write_task(folder: Path) -> None:
     tokenizer = Tokenizer(models.Unigram([(word, -1.0) for word in words], 0))
     tokenizer.decoder = decoders.Fuse()
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<end>"}')
+    (folder / "tokenizer_config.json").write_text(
+        '{"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<end>"}'
+    )
     shape = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
     shape |= {"num_attention_heads": 4, "num_key_value_heads": 4, "max_position_embeddings": 64}
     (folder / "config.json").write_text(json.dumps({"model_type": "qwen3", "vocab_size": len(words), **shape}))
@@ -65,7 +67,9 @@ def main() -> None:
         run("grpo", folder, "grpo", f"--model.name sft/hf --data.train train.jsonl {task} {grpo} {optim}")
         accuracy = {}
         for name in ("sft", "grpo"):
-            run("eval", folder, f"eval-{name}", f"--model.name {name}/hf {task} --rollout.samples-per-prompt 8 --seed 1")
+            run(
+                "eval", folder, f"eval-{name}", f"--model.name {name}/hf {task} --rollout.samples-per-prompt 8 --seed 1"
+            )
             accuracy[name] = json.loads((folder / f"eval-{name}" / "eval.json").read_text())["accuracy"]
 
         for line in map(json.loads, (folder / "grpo" / "metrics.jsonl").read_text().splitlines()):

@@ -182,7 +182,7 @@ class Supervised(Algorithm):
         with run.clock.phase("import"):
             from spmd_rl.models import Models
 
-        self.models = Models(inputs.model, inputs.workload, run)
+        self.models = Models(inputs, run)
         self.before_loading()
         self.trainer = self.models.load_trainer()
 

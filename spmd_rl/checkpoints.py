@@ -18,6 +18,7 @@ from spmd_rl.errors import UsageError
 FORMAT_VERSION = 1
 FOLDER = "checkpoints"  # in a run's
 
+QUANTIZERS = "quantizers.json"  # in the trainer's state and in hf/, if the run is quantized
 _MANIFEST, _BEST = "checkpoint.json", "best"
 
 

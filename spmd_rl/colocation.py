@@ -16,14 +16,17 @@ class Colocation(Models):
 
     def __init__(self, inputs: PromptInputs, cuda_graphs: bool, run: Run) -> None:
         model, workload, layout = inputs.model, inputs.workload, inputs.engine
-        super().__init__(model, workload, run)
+        super().__init__(inputs, run)
         say(f"weights   {layout.describe()}")
         self.teacher = self.load_teacher(workload.teacher) if workload.teacher else None
         self.reference = self.load_reference() if workload.has_reference else None
         self.trainer = self.load_trainer()
         weights = SharedWeights(self.trainer.weights()) if layout.shared else StreamedWeights(self.trainer.hf_tensors)
+        quantizers = self.trainer.quantized.quantizers if self.trainer.quantized else None
         with self._phase("engine", "starting the generator", self.plan.smaller_cache), self._room_for_cache():
-            self.generator = Generator(model, weights, run.mesh, workload, self.plan, inputs.stop_ids, cuda_graphs)
+            self.generator = Generator(
+                model, weights, run.mesh, workload, self.plan, inputs.stop_ids, cuda_graphs, quantizers
+            )
             gc.freeze()  # or every later collection, and so every sleep, would walk the libraries' objects
             self.generator.sleep()
 

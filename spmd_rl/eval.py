@@ -21,10 +21,14 @@ from spmd_rl.folder import EVALUATION, RunFolder, strict
 from spmd_rl.terminal import noise_to, say
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from spmd_rl.distributed import Mesh
     from spmd_rl.generator import Generator
     from spmd_rl.groups import Groups
     from spmd_rl.inputs.prompts import PromptInputs
+    from spmd_rl.pretrained import Pretrained
+    from spmd_rl.quant.quantizers import Quantizers
 
 FORMAT_VERSION = 1
 
@@ -53,19 +57,26 @@ def evaluate(config: EvalConfig) -> None:
             stack.enter_context(folder.lock())
         stack.enter_context(watched(mesh, folder.log_file(mesh.rank)))
         stack.enter_context(noise_to(folder.log_file(mesh.rank)))
-        groups = _sampled(validation, inputs, mesh)
+        groups = _sampled(validation, inputs, mesh, config.quantized)
         mesh.from_first(lambda: _report(config, inputs, groups, folder))
 
 
-def _sampled(config: OnPolicyConfig, inputs: "PromptInputs", mesh: "Mesh") -> "Groups":
+def _sampled(config: OnPolicyConfig, inputs: "PromptInputs", mesh: "Mesh", quantized: bool) -> "Groups":
     from spmd_rl.generator import Generator, StreamedWeights
     from spmd_rl.memory import free_bytes, plan_engine
     from spmd_rl.metrics.clock import Clock
     from spmd_rl.rollout import Rollouts
+    from spmd_rl.weights import cast
 
     model, free = inputs.model, min(mesh.gather_objects(free_bytes(mesh.device)))
     plan, stored = plan_engine(model, inputs.workload, config, mesh.size, mesh.device.type, free), model.weights()
-    weights = StreamedWeights(lambda: ((name, stored[name].to(mesh.device, model.dtype)) for name in sorted(stored)))
+    quantizers = _quantizers(model, mesh) if quantized else None
+
+    def read(name: str) -> "Tensor":
+        weight = cast(name, stored[name], model.dtype).to(mesh.device)
+        return quantizers.rounded_if_due(name, weight) if quantizers else weight
+
+    weights = StreamedWeights(lambda: ((name, read(name)) for name in sorted(stored)))
     if mesh.rank % inputs.engine.tp == 0:
         inputs.scorer.warm_up()
 
@@ -73,7 +84,7 @@ def _sampled(config: OnPolicyConfig, inputs: "PromptInputs", mesh: "Mesh") -> "G
     def generating() -> Iterator["Generator"]:
         with explaining_memory("generating", plan.smaller_cache):
             generator = Generator(
-                model, weights, mesh, inputs.workload, plan, inputs.stop_ids, config.rollout.cuda_graphs
+                model, weights, mesh, inputs.workload, plan, inputs.stop_ids, config.rollout.cuda_graphs, quantizers
             )
             generator.wake()
             yield generator
@@ -81,6 +92,19 @@ def _sampled(config: OnPolicyConfig, inputs: "PromptInputs", mesh: "Mesh") -> "G
     groups = Rollouts(config, inputs, generating, mesh, Clock(mesh.device)).validation(0)
     assert groups is not None
     return groups
+
+
+def _quantizers(model: "Pretrained", mesh: "Mesh") -> "Quantizers | None":
+    if model.quantizers_file is None:
+        return None
+    from spmd_rl.quant.quantizers import Quantizers
+    from spmd_rl.quant.scheme import check_blocks, describe_counts
+
+    quantizers = Quantizers.load(model.quantizers_file, model, mesh.device)
+    if quantizers.inputs:
+        check_blocks(quantizers.scheme, "--parallel.tp", mesh.parallel.tp, mesh.parallel.tp)
+    say(f"quant     {describe_counts(quantizers.scheme.counts())}, as in training (see --no-quantized)")
+    return quantizers
 
 
 def _report(config: EvalConfig, inputs: "PromptInputs", groups: "Groups", folder: RunFolder) -> None:

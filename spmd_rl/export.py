@@ -7,14 +7,21 @@ import json
 import os
 import shutil
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from spmd_rl import cli
-from spmd_rl.checkpoints import Checkpoint
+from spmd_rl.checkpoints import QUANTIZERS, Checkpoint
+from spmd_rl.config import ModelConfig
 from spmd_rl.errors import RunError, UsageError
 from spmd_rl.terminal import say
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from spmd_rl.pretrained import Pretrained
 
 
 @dataclass(frozen=True)
@@ -22,45 +29,69 @@ class ExportConfig:
     """Write a checkpoint as a Hugging Face folder."""
 
     checkpoint: str
-    """A checkpoint's folder, such as RUN/checkpoints/best, or a run's folder for its newest."""
+    """A checkpoint's folder, such as RUN/checkpoints/best, a run's folder for its newest, or a quantized RUN/hf."""
     output_dir: str
     """The folder to create."""
     dtype: Literal["auto", "bf16", "fp32"] = "auto"
     """Type of the weights; auto is the one that they were trained in. fp32 gives the optimizer's own."""
+    weights: Literal["auto", "packed", "rounded", "original"] = "auto"
+    """Of a quantized run: packed for serving, Q(W) in plain floats, or W. auto packs whenever the run was quantized."""
 
 
 def export(config: ExportConfig) -> None:
     """Not collective: under torchrun, the first rank does it all."""
     if os.environ.get("RANK", "0") != "0":
         return
-    checkpoint, target = (
-        Checkpoint.at(Path(config.checkpoint).expanduser()),
-        Path(config.output_dir).expanduser().absolute(),
-    )
-    if checkpoint is None:
+    source, target = Path(config.checkpoint).expanduser(), Path(config.output_dir).expanduser().absolute()
+    checkpoint = Checkpoint.at(source)
+    if checkpoint is None and not (source / QUANTIZERS).exists():
         raise UsageError(f"--checkpoint {config.checkpoint} is neither a checkpoint nor a run's folder that has one")
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise UsageError(f"--output-dir {config.output_dir} exists and is not an empty folder")
-    import torch
-
     from spmd_rl.hf_folder import write_weights
-    from spmd_rl.weights import StoredWeights
+    from spmd_rl.pretrained import Pretrained
 
+    model = Pretrained.find(ModelConfig(str(source)))
+    weights, documents = _contents(model, config)
     partial = target.with_name(f"{target.name}.partial-{os.getpid()}")
     try:
-        shutil.copytree(checkpoint.model_files, partial)
-        settings = json.loads((partial / "config.json").read_bytes())
-        settings["dtype"] = {"auto": settings["dtype"], "bf16": "bfloat16", "fp32": "float32"}[config.dtype]
-        (partial / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
-        dtype = getattr(torch, settings["dtype"])
-        weights = StoredWeights.of_checkpoint(checkpoint.state)
-        write_weights(((name, weight.to(dtype)) for name, weight in weights.items()), partial)
+        shutil.copytree(model.folder, partial, ignore=shutil.ignore_patterns("*.safetensors*", QUANTIZERS))
+        for name, document in documents.items():
+            (partial / name).write_text(json.dumps(document, indent=2) + "\n")
+        write_weights(weights, partial)
         partial.rename(target)
     except OSError as error:
-        raise RunError(f"could not export {checkpoint.path} to {config.output_dir}: {error}") from None
+        raise RunError(f"could not export {config.checkpoint} to {config.output_dir}: {error}") from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    say(f"saved     step {checkpoint.step} as {config.output_dir}")
+    say(f"saved     {f'step {checkpoint.step}' if checkpoint else source} as {config.output_dir}")
+
+
+def _contents(model: "Pretrained", config: ExportConfig) -> tuple[Iterator[tuple[str, "Tensor"]], dict[str, Any]]:
+    """The tensors, each read as it is asked for, and the JSON files by name."""
+    import torch
+
+    from spmd_rl.weights import cast
+
+    settings, stored = json.loads((model.folder / "config.json").read_bytes()), model.weights()
+    trained = getattr(torch, settings["dtype"])
+    settings["dtype"] = {"auto": settings["dtype"], "bf16": "bfloat16", "fp32": "float32"}[config.dtype]
+    dtype, documents = getattr(torch, settings["dtype"]), {"config.json": settings}
+    if model.quantizers_file is None and config.weights in ("packed", "rounded"):
+        raise UsageError(f"--weights {config.weights} needs a quantized run, and {config.checkpoint} is none")
+    if model.quantizers_file is None or config.weights == "original":
+        return ((name, cast(name, weight, dtype)) for name, weight in stored.items()), documents
+
+    from spmd_rl.quant.packing import packed, quantization_settings
+    from spmd_rl.quant.quantizers import Quantizers
+
+    quantizers = Quantizers.load(model.quantizers_file, model, torch.device("cpu"))
+    # What was rounded in training is W in the type of the model's tensors, and not the fp32 master.
+    weights = ((name, cast(name, x, trained if quantizers.site_of(name) else dtype)) for name, x in stored.items())
+    if config.weights == "rounded":
+        return ((name, cast(name, quantizers.rounded_if_due(name, x), dtype)) for name, x in weights), documents
+    documents["hf_quant_config.json"], settings["quantization_config"] = quantization_settings(quantizers.scheme, model)
+    return packed(weights, quantizers), documents
 
 
 def options(args: list[str]) -> ExportConfig:

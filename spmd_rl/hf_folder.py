@@ -18,6 +18,7 @@ _SHARD_BYTES = 4 * 2**30
 def write_config(model: Pretrained, folder: Path) -> None:
     config = copy.deepcopy(model.config)
     config.dtype = model.dtype
+    vars(config).pop("auto_map", None)  # it names code that is not in this folder, and that we never ran
     config.save_pretrained(folder)
     if (generation := model.folder / "generation_config.json").exists():
         shutil.copyfile(generation, folder / generation.name)

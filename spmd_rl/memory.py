@@ -8,47 +8,15 @@ import torch
 
 from spmd_rl.config import MemoryConfig, RunConfig
 from spmd_rl.errors import UsageError
-from spmd_rl.parallelism import EngineLayout, evenly_staged, expert_tp, has_sequence_parallelism, stage_layers
+from spmd_rl.footprint import FRAGMENTATION, GIB, Footprint, Workload
+from spmd_rl.parallelism import evenly_staged
 from spmd_rl.pretrained import Pretrained
 
-GIB = 2**30
-KV_BLOCK_TOKENS = 16
 PREFILL_TOKENS = {"cuda": 8192, "cpu": 2048}  # in one step of the engine
-
-_MOST_SEQUENCES = 1024  # sampled at one time
 _MOST_TOKENS = {"cuda": 16384, "cpu": 2048}  # a larger micro-batch is no faster
 _COMFORTABLE_TOKENS = 8192  # on a GPU, a smaller one begins to wait for the host
 _FEWEST_TOKENS = 2048  # below this, recomputing is faster than cutting finer
 _MICRO_BATCHES_PER_STAGE = 4
-_LIBRARY_BYTES = 2 * GIB  # CUDA graphs, communicators, workspaces
-_FRAGMENTATION = 1.15
-_EXPERT_IMBALANCE = 2  # under EP, the tokens that the busiest rank gets, over its share
-
-
-@dataclass(frozen=True)
-class Workload:
-    """One engine's share of a step at its largest, or with no engine, the whole step."""
-
-    prompts: int
-    samples: int
-    prompt_tokens: int
-    new_tokens: int
-    has_reference: bool
-    engine: EngineLayout | None = EngineLayout()
-    teacher: Pretrained | None = None
-    offload_teacher: bool = False
-
-    @property
-    def longest(self) -> int:
-        return self.prompt_tokens + self.new_tokens
-
-    @property
-    def tokens(self) -> int:
-        return self.prompts * self.prompt_tokens + self.samples * self.new_tokens
-
-    @property
-    def concurrent(self) -> int:
-        return min(self.samples, _MOST_SEQUENCES)
 
 
 @dataclass(frozen=True)
@@ -81,67 +49,6 @@ class MemoryPlan:
         return f"{cache}micro-batch {self.micro_batch_tokens} tokens, {taken}"
 
 
-class Footprint:
-    """Estimated bytes on the fullest rank."""
-
-    def __init__(self, model: Pretrained, workload: Workload, config: RunConfig, ranks: int, device: str) -> None:
-        shape, parallel, item = model.config, config.parallel, model.dtype.itemsize
-        hidden, tp, pp = shape.hidden_size, parallel.tp, parallel.pp
-        # Widths before any split.
-        queries, keys = shape.num_attention_heads * model.head_dim, shape.num_key_value_heads * model.head_dim
-        embedding, expert = model.padded_vocab_size * hidden, 3 * hidden * model.mlp_width
-        dense = hidden * (2 * queries + 2 * keys) + (0 if model.experts else expert)
-        unsplit, tables = hidden * (2 + model.experts), 1 if shape.tie_word_embeddings else 2
-
-        layers = max(sum(stage_layers(model, parallel)[rank::pp]) for rank in range(pp))
-        common = layers * (dense // tp + unsplit) + (tables if pp == 1 else 1) * embedding // tp
-        expert_ranks = parallel.ep * expert_tp(parallel)
-        experts = layers * model.experts * expert // expert_ranks
-        self.parameters = common + experts
-        self.weights = self.parameters * item
-        self.grads = self.parameters * 4
-        # Two moments, and masters under bf16, split among the ranks that hold the same parameters.
-        self.optimizer = (common * tp + experts * expert_ranks) * (8 if item == 4 else 12) * pp // ranks
-        self.update = self.weights + self.grads + self.optimizer
-        self.reference = self.weights if workload.has_reference else 0
-
-        engine, everything = workload.engine, shape.num_hidden_layers
-        self.engine = _LIBRARY_BYTES if device == "cuda" else 0
-        self.kv_per_token = self.streamed = self.streaming = 0
-        if engine is not None:
-            self.kv_per_token = 2 * everything * keys // engine.tp * item
-            self.engine += workload.concurrent * model.padded_vocab_size * 12  # the sampler's fp32 copies of the logits
-        if engine is not None and not engine.shared:
-            self.streamed = (everything * (dense + model.experts * expert) + tables * embedding) * item // engine.tp
-            self.streaming = 3 * max(embedding, max(model.experts, 1) * expert) * item
-
-        # A layer keeps its two norms' inputs and outputs, QKV before and after RoPE, and the MLP's three products.
-        mlp = 3 * model.mlp_width // tp
-        if model.experts:  # for each expert that a token goes to, and a copy of the token
-            copies = shape.num_experts_per_tok * (_EXPERT_IMBALANCE if parallel.ep > 1 else 1)
-            mlp = copies * (mlp + hidden * expert_tp(parallel) // tp)
-        stream = hidden // (tp if has_sequence_parallelism(model, parallel) else 1)
-        layer = (4 * stream + (3 * queries + 4 * keys) // tp + mlp) * item
-        # One layer at a time repeats a shared prompt's keys and values, and their gradients, for each sample.
-        group = config.train.share_prompts * workload.samples // workload.prompts
-        repeats = group * (2 * queries + 4 * keys) // tp * item
-        held = layers * pp * (1 + 1 / parallel.vpp if parallel.vpp > 1 else 1)  # a pipeline has several under way
-        per_token = {False: (held + 2) * layer + repeats, True: held * stream * item + 3 * layer + repeats}
-        self._per_token = {recompute: size / parallel.cp for recompute, size in per_token.items()}
-        # The head's logits and their gradient, unfused on a CPU; later, a dense gradient and its sum.
-        logits = (
-            config.train.logprob_chunk_tokens * model.padded_vocab_size // tp * (2 * item if device == "cuda" else 32)
-        )
-        self._head = max(logits, 3 * embedding // tp * item, 2 * experts // layers * item)
-
-    def training(self, tokens: int, recompute: bool) -> float:
-        """What a micro-batch needs while it runs."""
-        return (self._head + tokens * self._per_token[recompute]) * _FRAGMENTATION
-
-    def tokens_within(self, room: float, recompute: bool) -> int:
-        return int((room / _FRAGMENTATION - self._head) / self._per_token[recompute])
-
-
 def free_bytes(device: torch.device) -> int:
     """The memory that this rank can count on."""
     if device.type == "cuda":
@@ -159,7 +66,7 @@ def plan_memory(
         evenly = replace(config, parallel=evenly_staged(config.parallel))
         teacher = Footprint(workload.teacher, workload, evenly, ranks, device)
     _check_fit(model, size, teacher, free)
-    least_kv, wanted_kv = _cache_bounds(size, workload, given)
+    least_kv, wanted_kv = _cache_bounds(model, size, workload, given)
     # An offloaded teacher takes its turn in the room that training needs anyway.
     visiting = teacher.weights if teacher and workload.offload_teacher else 0
     staying = teacher.weights - visiting if teacher else 0
@@ -200,13 +107,13 @@ def plan_engine(
 ) -> MemoryPlan:
     """The plan for a generator with no trainer beside it."""
     size = Footprint(model, workload, config, ranks, device)
-    least_kv, wanted_kv = _cache_bounds(size, workload, MemoryConfig(**asdict(config.memory)))
+    least_kv, wanted_kv = _cache_bounds(model, size, workload, MemoryConfig(**asdict(config.memory)))
     if (need := size.streamed + size.streaming + size.engine) + least_kv > free:
         raise UsageError(
             f"{model.options.name} needs {(need + least_kv) / GIB:.1f} GiB on each rank to generate, "
             f"but {free / GIB:.1f} GiB are free; use a larger --parallel.tp"
         )
-    return MemoryPlan(max(least_kv, min(wanted_kv, int((free - need) / _FRAGMENTATION))), 0, *[False] * 5)
+    return MemoryPlan(max(least_kv, min(wanted_kv, int((free - need) / FRAGMENTATION))), 0, *[False] * 5)
 
 
 def _check_fit(model: Pretrained, size: Footprint, teacher: Footprint | None, free: int) -> None:
@@ -228,13 +135,12 @@ def _check_fit(model: Pretrained, size: Footprint, teacher: Footprint | None, fr
     )
 
 
-def _cache_bounds(size: Footprint, workload: Workload, given: MemoryConfig) -> tuple[int, int]:
-    """The bytes of KV cache that will just do, and those that are of use."""
-    # A sample may waste part of a block, and repeats its prompt's last one. The engine keeps one block back.
-    slack = 2 * KV_BLOCK_TOKENS
-    least = (workload.longest + 2 * slack) * size.kv_per_token
+def _cache_bounds(model: Pretrained, size: Footprint, workload: Workload, given: MemoryConfig) -> tuple[int, int]:
+    """The bytes of KV cache that will just do, and those that are of use. The engine keeps one block back."""
+    least = workload.longest * size.kv_per_token + 2 * size.kv_per_sequence
     if given.kv_cache_gib is None:
-        everything = (workload.tokens + (workload.samples + 1) * slack) * size.kv_per_token
+        tokens = workload.samples * workload.longest if model.mamba else workload.tokens  # its prompts are not shared
+        everything = tokens * size.kv_per_token + (workload.samples + 1) * size.kv_per_sequence
         return least, max(least, everything * workload.concurrent // workload.samples)
     if (chosen := int(given.kv_cache_gib * GIB)) < least:
         raise UsageError(

@@ -27,16 +27,20 @@ class MicroBatch:
     owner: Ints  # [trained] each trained token's index into `sequences`
 
     def padded(self, multiple: int) -> "MicroBatch":
-        """For ranks that split the row evenly: with a last, untrained segment that rounds up its length."""
+        """For ranks that split the row evenly: with untrained segments that round up its length.
+
+        Each repeats the first token, so that a calibration sees no activation that the batch lacks.
+        """
         if not (count := -len(self.tokens) % multiple):
             return self
+        added = np.arange(count)
         return replace(
             self,
-            tokens=np.pad(self.tokens, (0, count)),
-            positions=joined([self.positions, np.arange(count)]),
-            query_bounds=np.append(self.query_bounds, len(self.tokens) + count),
-            key_rows=joined([self.key_rows, len(self.tokens) + np.arange(count)]),
-            key_bounds=np.append(self.key_bounds, len(self.key_rows) + count),
+            tokens=np.pad(self.tokens, (0, count), constant_values=self.tokens[0]),
+            positions=np.pad(self.positions, (0, count)),
+            query_bounds=joined([self.query_bounds, len(self.tokens) + 1 + added]),
+            key_rows=joined([self.key_rows, len(self.tokens) + added]),
+            key_bounds=joined([self.key_bounds, len(self.key_rows) + 1 + added]),
         )
 
 

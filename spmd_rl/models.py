@@ -3,11 +3,15 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from spmd_rl.errors import explaining_memory
-from spmd_rl.memory import GIB, Workload, plan_memory
+from spmd_rl.footprint import GIB
+from spmd_rl.inputs.common import Inputs
+from spmd_rl.memory import plan_memory
 from spmd_rl.parallelism import evenly_staged
 from spmd_rl.pretrained import Pretrained
+from spmd_rl.quant.scheme import describe_counts
 from spmd_rl.run import Run
 from spmd_rl.terminal import say
 from spmd_rl.trainer import FrozenModel, Trainer
@@ -16,7 +20,8 @@ from spmd_rl.trainer import FrozenModel, Trainer
 class Models:
     """Loading is collective. Load frozen models first: those that are offloaded then never meet the trainer."""
 
-    def __init__(self, model: Pretrained, workload: Workload, run: Run) -> None:
+    def __init__(self, inputs: Inputs[Any], run: Run) -> None:
+        model, workload, self._quantization = inputs.model, inputs.workload, inputs.quantization
         self._model, self._workload, self._run, mesh = model, workload, run, run.mesh
         self.plan = plan = plan_memory(model, workload, run.config, mesh.size, mesh.device.type, run.free_bytes)
         say(f"memory    {run.free_bytes / GIB:.1f} GiB free: {plan.describe()}")
@@ -41,9 +46,13 @@ class Models:
         run, config = self._run, self._run.config
         saved = run.resumed.state if run.resumed else None
         with self._loading("model"):
-            return Trainer(
-                self._model, self._train, config.optim, run.mesh, config.seed, self.plan.offload_optimizer, saved
+            offload = self.plan.offload_optimizer
+            trainer = Trainer(
+                self._model, self._train, config.optim, run.mesh, config.seed, offload, saved, self._quantization
             )
+        if trainer.quantized is not None:
+            say(f"quant     {describe_counts(trainer.quantized.counts())}")
+        return trainer
 
     def training(self) -> contextlib.AbstractContextManager[None]:
         """Time the trainer's work, and explain a lack of memory in it."""

@@ -7,7 +7,7 @@ from spmd_rl.config import ParallelConfig, RolloutConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.pretrained import Pretrained
 
-_SHAREABLE = ("llama", "qwen2", "qwen3", "qwen3_moe")  # the model types whose tensors `generator/sharing.py` maps
+_SHAREABLE = ("llama", "qwen2", "qwen3", "qwen3_moe", "nemotron_h")  # those that `generator/sharing.py` maps
 _EXPERT_ALIGNMENT = 8  # a grouped product needs rows of a multiple of 16 bytes
 
 
@@ -78,6 +78,7 @@ def engine_layout(model: Pretrained, parallel: ParallelConfig, rollout: RolloutC
         f"the trainer has PP {parallel.pp}, and an engine needs all layers": parallel.pp > 1,
         f"the generator has TP {tp} and the trainer TP {parallel.tp}": tp != parallel.tp,
         f"EP {ep} is no multiple of TP {tp}, as vLLM's must be": ep > 1 and ep % tp,
+        f"vLLM would not split the shared expert at TP {tp} with EP {ep}": model.shared_width and ep > tp > 1,
         f"there is no sharing map for {model.config.model_type} models": model.config.model_type not in _SHAREABLE,
         "of --rollout.weights streamed": rollout.weights == "streamed",
     }
@@ -103,7 +104,9 @@ def _problems(model: Pretrained, parallel: ParallelConfig, ranks: int) -> Iterat
     yield from _tp_problems(model, "--parallel.tp", tp, expert_tp(parallel))
 
     heads, layers = model.config.num_attention_heads, model.config.num_hidden_layers
-    if cp > 1 and heads % (tp * cp):
+    if cp > 1 and model.mamba:
+        yield f"--parallel.cp {cp}: context parallelism is not supported for the Mamba layers of {name}"
+    elif cp > 1 and heads % (tp * cp):
         yield f"--parallel.tp {tp} x --parallel.cp {cp} = {tp * cp} does not divide the {heads} query heads of {name}"
     if model.experts % ep:
         yield f"--parallel.ep {ep} does not divide the {model.experts} experts of {name}"
@@ -115,11 +118,11 @@ def _problems(model: Pretrained, parallel: ParallelConfig, ranks: int) -> Iterat
 
 def _tp_problems(model: Pretrained, flag: str, tp: int, per_expert: int) -> Iterator[str]:
     sizes = {"key/value heads": model.config.num_key_value_heads, "padded vocabulary rows": model.padded_vocab_size}
-    if not model.experts:
-        sizes["MLP units"] = model.mlp_width
-    elif model.mlp_width % (per_expert * _EXPERT_ALIGNMENT):
+    sizes |= {"MLP units": model.mlp_width, "shared expert's units": model.shared_width}
+    sizes["Mamba groups"] = model.mamba.groups if model.mamba else 0
+    if (width := model.expert_width) % (per_expert * _EXPERT_ALIGNMENT):
         yield (
-            f"{flag} {tp} leaves a rank {model.mlp_width} / {per_expert} units of each expert of {model.options.name}, "
+            f"{flag} {tp} leaves a rank {width} / {per_expert} units of each expert of {model.options.name}, "
             f"which must be a multiple of {_EXPERT_ALIGNMENT}"
         )
     for what, size in sizes.items():

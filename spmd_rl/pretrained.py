@@ -3,34 +3,24 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils import disable_progress_bars
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import AutoConfig
 
-from spmd_rl.checkpoints import Checkpoint
+from spmd_rl.architecture import ARCHITECTURES, Architecture
+from spmd_rl.checkpoints import QUANTIZERS, Checkpoint
 from spmd_rl.config import ModelConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.weights import StoredWeights
 
-_ARCHITECTURES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    "qwen3_moe": "Qwen3MoeForCausalLM",
-}
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-_SOFT_CAPS = ("attn_logit_softcapping", "final_logit_softcapping")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _WEIGHT_FILES = {"model.safetensors": "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}
-_VOCAB_MULTIPLE = 64  # vLLM's padding, which the trainer must copy in order to share the embeddings
 
 
 def local_folder(name: str, flag: str, weights: str | None = None) -> Path:
@@ -48,12 +38,11 @@ def local_folder(name: str, flag: str, weights: str | None = None) -> Path:
 
 
 @dataclass(frozen=True)
-class Pretrained:
+class Pretrained(Architecture):
     """A checkpoint of a supported architecture."""
 
     options: ModelConfig
     folder: Path
-    config: PreTrainedConfig
     role: str = "model"  # the section of the options that names it
     checkpoint: Checkpoint | None = None  # if it is one of ours
 
@@ -65,14 +54,14 @@ class Pretrained:
             folder = checkpoint.model_files
         try:
             model_type = json.loads((folder / "config.json").read_bytes()).get("model_type")
-            if model_type not in _ARCHITECTURES:
-                raise ValueError(f"its model type is {model_type!r}; supported are {', '.join(_ARCHITECTURES)}")
-            config = AutoConfig.from_pretrained(folder)
+            if model_type not in ARCHITECTURES:
+                raise ValueError(f"its model type is {model_type!r}; supported are {', '.join(ARCHITECTURES)}")
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:
             raise UsageError(f"{flag}: cannot use the config.json of {options.name}: {error}") from None
-        config.architectures = config.architectures or [_ARCHITECTURES[model_type]]
-        model = cls(options, folder, config, role, checkpoint)
-        if features := list(model._unsupported()):
+        config.architectures = config.architectures or [ARCHITECTURES[model_type]]
+        model = cls(config, options, folder, role, checkpoint)
+        if features := list(model.unsupported()):
             raise UsageError(f"{flag}: {options.name} has what is not supported: {'; '.join(features)}")
         if options.router_aux_coef and not model.experts:
             raise UsageError(f"--model.router-aux-coef needs a model with experts, and {options.name} has none")
@@ -88,32 +77,10 @@ class Pretrained:
         return torch.bfloat16 if choice == "bf16" or (choice == "auto" and torch.cuda.is_available()) else torch.float32
 
     @property
-    def head_dim(self) -> int:
-        return getattr(self.config, "head_dim", None) or self.config.hidden_size // self.config.num_attention_heads
-
-    @property
-    def experts(self) -> int:
-        """In each layer; 0 for a dense model."""
-        return self.config.num_experts if self.config.model_type == "qwen3_moe" else 0
-
-    @property
-    def mlp_width(self) -> int:
-        """Of the MLP, or of one expert."""
-        return self.config.moe_intermediate_size if self.experts else self.config.intermediate_size
-
-    @property
-    def rope(self) -> dict[str, Any]:
-        return self.config.rope_parameters
-
-    @property
-    def padded_vocab_size(self) -> int:
-        return -(-self.config.vocab_size // _VOCAB_MULTIPLE) * _VOCAB_MULTIPLE
-
-    @property
-    def context_length(self) -> int:
-        if self.rope["rope_type"] == "yarn":
-            return int(self.rope["original_max_position_embeddings"] * self.rope["factor"])
-        return self.config.max_position_embeddings
+    def quantizers_file(self) -> Path | None:
+        """If a quantized run wrote this model."""
+        file = (self.checkpoint.state if self.checkpoint else self.folder) / QUANTIZERS
+        return file if file.exists() else None
 
     @cached_property
     def weight_files(self) -> list[Path]:
@@ -156,24 +123,3 @@ class Pretrained:
                     file.seek(path.stat().st_size * eighth // 8)
                     digest.update(file.read(2**16))
         return digest.hexdigest()
-
-    def _unsupported(self) -> Iterator[str]:
-        config = self.config
-        if config.architectures != [_ARCHITECTURES[config.model_type]]:
-            yield f"the architecture {config.architectures}"
-        if getattr(config, "quantization_config", None):
-            yield "quantized weights"
-        window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
-        if "sliding_attention" in kinds if kinds else window:
-            yield "sliding-window attention"
-        yield from (name for name in _SOFT_CAPS if getattr(config, name, None))
-        if self.experts and (config.mlp_only_layers or config.decoder_sparse_step != 1):
-            yield "dense layers among the MoE layers (mlp_only_layers, decoder_sparse_step)"
-        if self.rope["rope_type"] not in _ROPE_TYPES:
-            yield f"RoPE of type {self.rope['rope_type']!r}"
-        if self.rope.get("partial_rotary_factor", 1) != 1:
-            yield "partial_rotary_factor"
-        if config.hidden_act != "silu":
-            yield f"the activation {config.hidden_act!r}"
-        if config.model_type != "qwen2":
-            yield from (name for name in ("attention_bias", "mlp_bias") if getattr(config, name, False))

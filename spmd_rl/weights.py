@@ -11,12 +11,19 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+_ALIASES = {"backbone.embedding.weight": "backbone.embeddings.weight"}  # transformers writes the first
+
+
+def cast(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """A router's bias stays fp32: it decides between experts whose scores nearly tie."""
+    return weight.to(torch.float32 if name.endswith(".e_score_correction_bias") else dtype)
+
 
 class StoredWeights(Mapping[str, Tensor]):
     """Opening and reading raise OSError for a file that is damaged."""
 
     def __init__(self, readers: dict[str, Callable[[], Tensor]]) -> None:
-        self._readers = readers
+        self._readers = {_ALIASES.get(name, name): reader for name, reader in readers.items()}
 
     @classmethod
     def of_files(cls, files: list[Path]) -> "StoredWeights":

@@ -70,11 +70,12 @@ def stored(path):
         ("deep", [(3, {}), (4, {"tp": 2, "pp": 2}), (2, {"pp": 2, "vpp": 2}), (1, {})]),
         ("qwen2", [(2, {"tp": 2}), (2, {"cp": 2})]),
         ("moe", [(4, {"ep": 2}), (2, {"tp": 2}), (4, {"pp": 2, "ep": 2}), (1, {})]),
+        ("hybrid", [(3, {}), (2, {"tp": 2}), (4, {"pp": 2, "ep": 2})]),
     ],
 )
 def test_each_layout_reads_what_another_wrote_and_goes_on_as_plain_adam_does(checkpoint, tmp_path, name, layouts):
     folder, last = checkpoint(name), None
-    before = load_file(folder / "model.safetensors")
+    before = oracle.as_stored(oracle.load(folder).state_dict())
     for update, (ranks, layout) in enumerate(layouts, 1):
         loaded, updated = tmp_path / f"loaded{update}", tmp_path / f"updated{update}"
         on_ranks(ranks, update_and_save, folder, layout, last, {loaded: 0, updated: 1})

@@ -7,7 +7,8 @@ import pytest
 
 from spmd_rl.config import GRPOConfig, MemoryConfig, ModelConfig, TrainConfig
 from spmd_rl.errors import UsageError
-from spmd_rl.memory import GIB, Footprint, Workload, plan_memory
+from spmd_rl.footprint import GIB, Footprint, Workload
+from spmd_rl.memory import plan_memory
 from spmd_rl.pretrained import Pretrained
 
 A = Workload(prompts=32, samples=256, prompt_tokens=256, new_tokens=512, has_reference=False)

@@ -29,8 +29,13 @@ LAYOUTS = {  # model, ranks, layout
     "tp2-pp2": ("llama", 4, {"tp": 2, "pp": 2, "sp": True}),
     "cp2-dp2": ("qwen3", 4, {"cp": 2}),
     "tp2-ep2": ("moe", 4, {"tp": 2, "ep": 2}),
+    "hybrid": ("hybrid", 1, {}),
+    "hybrid-tp2": ("hybrid", 2, {"tp": 2}),
+    "hybrid-pp2": ("hybrid", 2, {"pp": 2}),
+    "hybrid-ep2": ("hybrid", 2, {"ep": 2}),
 }
 MORE_FOR_THE_TRAINER = {
+    "hybrid-dense-tp2": ("hybrid-dense", 2, {"tp": 2}),
     "tp2-cp2": ("qwen3", 4, {"tp": 2, "cp": 2, "sp": True}),  # fewer key/value heads than ranks
     "pp2-vpp2-dp2": ("deep", 4, {"pp": 2, "vpp": 2}),
     "pp2-cp2-ep2": ("moe-unnormalized", 4, {"pp": 2, "cp": 2, "ep": 2}),
@@ -124,6 +129,7 @@ def find(folder):
         ("llama", 2, {"ep": 2}, "needs a model with experts"),
         ("llama", 2, {"pp": 2, "vpp": 2}, "= 4 stages, but .* has 2 layers"),
         ("deep", 2, {"pp": 2, "stage_layers": (2, 2)}, "adds up to 4, but .* has 5 layers"),
+        ("hybrid", 2, {"cp": 2}, "context parallelism is not supported for the Mamba layers"),
         ("moe", 3, {"ep": 3}, "--parallel.ep 3 does not divide the 8 experts"),
         ("moe", 4, {"pp": 2, "ep": 4}, "--parallel.ep 4 does not divide the 4 / 2 = 2 ranks"),
     ],
@@ -159,6 +165,8 @@ def test_weights_are_streamed_for_a_stated_reason_unless_sharing_is_forced(check
         ("mistral", {"sliding_window": 16}, "sliding-window attention"),
         ("moe", {"use_sliding_window": True, "sliding_window": 16}, "sliding-window attention"),
         ("moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("hybrid", {"moe_latent_size": 32}, "moe_latent_size 32"),
+        ("hybrid", {"num_nextn_predict_layers": 1, "n_group": 2}, "num_nextn_predict_layers 1; n_group 2"),
         ("llama", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("llama", {"model_type": "gemma2"}, "'gemma2'"),
     ],

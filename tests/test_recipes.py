@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from spmd_rl import grpo
-from spmd_rl.memory import GIB, Footprint, Workload, plan_memory
+from spmd_rl.footprint import GIB, Footprint, Workload
+from spmd_rl.memory import plan_memory
 from spmd_rl.parallelism import check_layout, engine_layout
 from spmd_rl.pretrained import Pretrained
 from spmd_rl.recipe import recipe_names

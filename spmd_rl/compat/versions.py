@@ -4,7 +4,12 @@ from importlib.metadata import PackageNotFoundError, version
 
 from spmd_rl.errors import UsageError
 
-PATCHED = {"megatron-bridge": "0.6.2", "megatron-core": "0.19.2", "vllm": "0.26.0"}
+PATCHED = {"megatron-bridge": "0.6.2", "megatron-core": "0.19.2", "nvidia-modelopt": "0.47.0", "vllm": "0.26.0"}
+_OPTIONAL = {"mamba-ssm": "2.3.2.post1"}
+_COMMANDS = {  # their own dependency lists conflict with vLLM's
+    "megatron-bridge": "pip install --no-deps",
+    "mamba-ssm": "MAMBA_SKIP_CUDA_BUILD=TRUE MAMBA_FORCE_BUILD=TRUE pip install --no-deps --no-build-isolation",
+}
 
 
 def require(package: str) -> None:
@@ -13,7 +18,6 @@ def require(package: str) -> None:
         found = version(package)
     except PackageNotFoundError:
         found = None
-    if found is None or found.partition("+")[0] != PATCHED[package]:
-        # Bridge's own dependency list conflicts with vLLM's, so it is installed without it.
-        command = f"pip install {'--no-deps ' * (package == 'megatron-bridge')}{package}=={PATCHED[package]}"
+    if found is None or found.partition("+")[0] != (PATCHED | _OPTIONAL)[package]:
+        command = f"{_COMMANDS.get(package, 'pip install')} {package}=={(PATCHED | _OPTIONAL)[package]}"
         raise UsageError(f"{package} {f'is at version {found}' if found else 'is not installed'}; run `{command}`")

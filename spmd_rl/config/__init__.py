@@ -3,6 +3,7 @@
 from spmd_rl.config.distill import DistillConfig, DivergenceConfig, TeacherConfig
 from spmd_rl.config.eval import EvalConfig
 from spmd_rl.config.grpo import AdvantageConfig, GRPOConfig, LossConfig, OverlongConfig
+from spmd_rl.config.quant import QuantConfig
 from spmd_rl.config.sampling import (
     EnvConfig,
     MemoryConfig,

@@ -57,6 +57,8 @@ class EvalConfig:
     """Report pass@k for these. Unset: the powers of 2 below the samples of a row, and that number."""
     threshold: float = 1.0
     """A sample is correct if its reward is at least this."""
+    quantized: bool = True
+    """Evaluate the model of a quantized run as it was trained, and not its unrounded weights."""
     model: ModelConfig = ModelConfig()
     data: PromptDataConfig = PromptDataConfig()
     reward: RewardConfig = RewardConfig()

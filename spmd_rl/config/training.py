@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 from spmd_rl.config.bounds import bounded, out_of_bounds
+from spmd_rl.config.quant import QuantConfig
 from spmd_rl.errors import UsageError
 
 
@@ -14,7 +15,7 @@ class ModelConfig:
     """The policy to train."""
 
     name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """Hub name or folder of a Llama, Mistral, Qwen2, Qwen3 or Qwen3-MoE model, or one of our checkpoints."""
+    """Hub name or folder of a Llama, Mistral, Qwen2, Qwen3, Qwen3-MoE or Nemotron-H model, or our checkpoint."""
     tokenizer: str | None = None
     """Hub name or folder of the tokenizer, if it is not the model's own."""
     random_init: bool = False
@@ -33,6 +34,8 @@ class DataConfig:
     """A JSONL, JSON or Parquet file, a Hub dataset as NAME[:CONFIG][@SPLIT], or the built-in task `addition`."""
     val: str | None = None
     """Validation rows, in the same forms. Unset: no validation."""
+    columns: tuple[str, ...] = ()
+    """Read columns under other names, each as NAME=COLUMN, such as `question=Frage`."""
     system_prompt: str | None = None
     """System message for every row that has none of its own."""
     thinking: bool | None = None
@@ -171,6 +174,7 @@ class RunConfig:
     train: TrainConfig = TrainConfig()
     memory: TrainerMemoryConfig = TrainerMemoryConfig()
     parallel: ParallelConfig = ParallelConfig()
+    quant: QuantConfig = QuantConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     val: ValConfig = ValConfig()
     log: LogConfig = LogConfig()
@@ -188,6 +192,7 @@ class RunConfig:
     def problems(self) -> Iterator[str]:
         """Everything wrong with these options that can be told from them alone."""
         yield from out_of_bounds(self, "--")
+        yield from self.quant.problems()
         if not self.data.train:
             yield "--data.train is not set: name a file, a Hub dataset or a built-in task"
         if not self.output_dir:

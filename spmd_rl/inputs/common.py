@@ -13,14 +13,18 @@ from spmd_rl.config import RunConfig
 from spmd_rl.data.dataset import Dataset
 from spmd_rl.distributed import launched_ranks
 from spmd_rl.errors import UsageError
+from spmd_rl.footprint import GIB, Workload
 from spmd_rl.hf_folder import write_config
-from spmd_rl.memory import GIB, MemoryPlan, Workload, free_bytes, plan_memory
-from spmd_rl.parallelism import check_layout, describe_layout
+from spmd_rl.inputs.calibration import calibration_batch
+from spmd_rl.memory import MemoryPlan, free_bytes, plan_memory
+from spmd_rl.parallelism import EngineLayout, check_layout, describe_layout, expert_tp
 from spmd_rl.pretrained import Pretrained
+from spmd_rl.quant.scheme import Quantization, check_blocks, describe_counts, resolve
 from spmd_rl.terminal import say
 from spmd_rl.tokenizer import Tokenizer
 
 ROWS_SHOWN = 3
+_CALIBRATION_TOKENS = 2048  # every memory plan has room for a sequence of this length
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Inputs[T]:
     train: Dataset[T]
     val: Dataset[T] | None
     workload: Workload
+    quantization: Quantization | None
 
     def identity(self, config: RunConfig, frozen: list[Pretrained]) -> dict[str, str]:
         """Fingerprints of what cannot change when a run is resumed. `frozen` are the models that it loads anew."""
@@ -38,6 +43,7 @@ class Inputs[T]:
             names = "tp", "pp", "vpp", "stage_layers", "ep"
             fixed |= {f"--parallel.{x.replace('_', '-')}": str(getattr(config.parallel, x)) for x in names}
             fixed["--seed"] = str(config.seed)
+        fixed["--quant.format"] = self.quantization.scheme.fingerprint() if self.quantization else "none"
         return fixed | {"--data.train": self.train.fingerprint}
 
     def write_model_files(self, folder: Path) -> None:
@@ -69,6 +75,8 @@ class Inputs[T]:
             say(f"memory    {free / GIB:.1f} GiB free: {plan.describe()}")
         except UsageError as error:  # the real run may well be on another machine
             say(f"memory    not on this machine: {error}")
+        if self.quantization is not None:
+            say(f"quant     {describe_counts(self.quantization.scheme.counts())}")
         if self.workload.engine is not None:
             say(f"weights   {self.workload.engine.describe()}")
         lengths: Any = np.percentile(self.train.lengths, [50, 90, 99], method="higher")
@@ -79,8 +87,24 @@ def checked_model(config: RunConfig, teacher: Pretrained | None = None) -> tuple
     for package in versions.PATCHED:
         versions.require(package)
     model = Pretrained.find(config.model)
+    if torch.cuda.is_available() and (model.mamba or (teacher and teacher.mamba)):
+        versions.require("mamba-ssm")
     check_layout(model, config.parallel, rank_count(config), teacher)
     return model, Tokenizer(model, config.data.thinking)
+
+
+def checked_quantization(
+    config: RunConfig, model: Pretrained, tokenizer: Tokenizer, train: Dataset[Any], engine: EngineLayout | None = None
+) -> Quantization | None:
+    if config.quant.format is None:
+        return None
+    scheme = resolve(config.quant, model)
+    check_blocks(scheme, "--parallel.tp", config.parallel.tp, expert_tp(config.parallel))
+    if engine is not None and not engine.shared and scheme.sites("input"):
+        check_blocks(scheme, "--rollout.tp", engine.tp, engine.tp)
+    limit = min(model.context_length - 1, max(train.longest, _CALIBRATION_TOKENS))
+    batch = calibration_batch(config, train, tokenizer, limit) if scheme.sites("input") else None
+    return Quantization(scheme, config.quant.refresh_every, batch)
 
 
 def fetch_weights(config: RunConfig, *models: Pretrained | None) -> None:

@@ -8,8 +8,8 @@ import numpy as np
 from spmd_rl.batch import Sequence
 from spmd_rl.config import SupervisedConfig
 from spmd_rl.data.examples import Example, load_examples
-from spmd_rl.inputs.common import ROWS_SHOWN, Inputs, checked_model, fetch_weights
-from spmd_rl.memory import Workload
+from spmd_rl.footprint import Workload
+from spmd_rl.inputs.common import ROWS_SHOWN, Inputs, checked_model, checked_quantization, fetch_weights
 from spmd_rl.terminal import say
 
 
@@ -35,6 +35,8 @@ def checked_examples(config: SupervisedConfig, pairs: bool) -> ExampleInputs:
     limit = min(model.context_length, config.data.max_tokens or model.context_length)
     train = load_examples(config.data, tokenizer, limit, pairs)
     val = load_examples(config.data, tokenizer, limit, pairs, validation=True) if config.data.val else None
+    quantization = checked_quantization(config, model, tokenizer, train)
     fetch_weights(config, model)
     rows, longest = config.train.batch_size, max(train.longest, (val or train).longest)
-    return ExampleInputs(model, tokenizer, train, val, Workload(rows, rows * (1 + pairs), longest, 0, False, None))
+    workload = Workload(rows, rows * (1 + pairs), longest, 0, False, None)
+    return ExampleInputs(model, tokenizer, train, val, workload, quantization)

@@ -13,8 +13,8 @@ from spmd_rl.data.prompts import Opening, Prompt, load_prompts
 from spmd_rl.data.readers import read_rows
 from spmd_rl.envs.pool import Pool
 from spmd_rl.errors import UsageError
-from spmd_rl.inputs.common import ROWS_SHOWN, Inputs, checked_model, fetch_weights, rank_count
-from spmd_rl.memory import Workload
+from spmd_rl.footprint import Workload
+from spmd_rl.inputs.common import ROWS_SHOWN, Inputs, checked_model, checked_quantization, fetch_weights, rank_count
 from spmd_rl.parallelism import EngineLayout, engine_layout
 from spmd_rl.pretrained import Pretrained
 from spmd_rl.rewards.scorer import Scorer
@@ -67,6 +67,7 @@ def checked_prompts(
 
         train = load(starts_with_val)
         val = train if only_val else load(True) if config.data.val else None
+        quantization = checked_quantization(config, model, tokenizer, train, layout)
         fetch_weights(config, model, teacher)
         counts = config.rollout.prompts_per_step, config.rollout.samples_per_prompt
         workload = _workload(
@@ -79,7 +80,7 @@ def checked_prompts(
             offload = torch.cuda.is_available() if teaching.offload is None else teaching.offload
             workload = replace(workload, teacher=teacher, offload_teacher=offload)
         stop_ids = [] if config.rollout.ignore_eos else tokenizer.stop_ids
-        yield PromptInputs(model, tokenizer, train, val, workload, layout, stop_ids, scorer, pool)
+        yield PromptInputs(model, tokenizer, train, val, workload, quantization, layout, stop_ids, scorer, pool)
 
 
 def reward_columns(prompts: Dataset[Prompt]) -> list[str]:

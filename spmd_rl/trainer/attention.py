@@ -24,8 +24,9 @@ class Layout(PackedSeqParams):
     """All that attention needs to know of a micro-batch, so that no layer has to ask the device for anything."""
 
     host: MicroBatch
+    positions: Tensor  # [this context-parallel rank's tokens]
     key_rows: Tensor | None  # None if no prefix is shared, and so each segment sees just itself
-    cos: Tensor  # [this context-parallel rank's tokens, 1, head_dim / 2] fp32
+    cos: Tensor  # [those tokens, 1, head_dim / 2] fp32
     sin: Tensor
 
 
@@ -33,7 +34,9 @@ class Rope:
     """Rotation angles, from the frequencies that the checkpoint's configuration prescribes."""
 
     def __init__(self, model: Pretrained, device: torch.device) -> None:
-        if (kind := model.rope["rope_type"]) == "default":
+        if model.rope is None:
+            frequencies, self._scale = torch.zeros(model.head_dim // 2), 1.0
+        elif (kind := model.rope["rope_type"]) == "default":
             exponents = torch.arange(0, model.head_dim, 2, dtype=torch.float32) / model.head_dim
             frequencies, self._scale = 1.0 / model.rope["rope_theta"] ** exponents, 1.0
         else:

@@ -7,16 +7,19 @@ from typing import Any
 
 import torch
 from megatron.bridge import AutoBridge
-from megatron.bridge.models.conversion.param_mapping import RowParallelMapping
+from megatron.bridge.models.conversion.param_mapping import ColumnParallelMapping, RowParallelMapping
 from megatron.core import parallel_state
 from megatron.core.utils import unwrap_model
 from torch import Tensor
 
+from spmd_rl.architecture import HEAD
 from spmd_rl.distributed import Mesh
 from spmd_rl.errors import UsageError
 from spmd_rl.pretrained import Pretrained
+from spmd_rl.trainer.mamba import MambaMixer
+from spmd_rl.weights import cast
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_ROUTER_BIAS = "router.expert_bias"  # a buffer: it is stored with the weights, but never trained
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,11 @@ class Shard:
     parameter: Any
     expert: int | None = None  # its index in the parameter
     is_copy: bool = False  # the last pipeline stage's, of tied embeddings
+
+    @property
+    def is_split(self) -> bool:
+        """Whether the tensor-parallel ranks hold different parts."""
+        return getattr(self.parameter, "tensor_model_parallel", False)
 
     def of(self, tensor: Tensor) -> Tensor:
         """The shard within a tensor of the parameter's shape."""
@@ -62,12 +70,12 @@ class Converter:
         stored, tied = model.weights(), model.config.tie_word_embeddings
 
         def read(name: str) -> Tensor:
-            source = HEAD if tied and name == EMBEDDING and name not in stored else name
+            source = HEAD if tied and name == model.embedding and name not in stored else name
             if source not in stored:
                 raise UsageError(f"{model.flag}: the weights of {model.options.name} lack {name}")
             used.add(source)
-            tensor = stored[source].to(model.dtype)
-            if name in (EMBEDDING, HEAD) and model.padded_vocab_size > model.config.vocab_size:
+            tensor = cast(name, stored[source], model.dtype)
+            if name in (model.embedding, HEAD) and model.padded_vocab_size > model.config.vocab_size:
                 tensor = torch.nn.functional.pad(tensor, (0, 0, 0, model.padded_vocab_size - model.config.vocab_size))
             return tensor
 
@@ -91,19 +99,24 @@ class Converter:
 
     def hf_tensors(self, grads: bool = False) -> Iterator[tuple[str, Tensor]]:
         """The whole weights (or gradient buffers) under Hugging Face's names, without padding, on every rank."""
+        tables = self._model.embedding, HEAD
         for mapping, shard in self._exports:
+            if grads and mapping.megatron_param.endswith(_ROUTER_BIAS):
+                continue
             local = shard and shard.of(shard.parameter.main_grad if grads else shard.parameter.detach())
             for name, tensor in mapping.megatron_to_hf(local, shard and shard.module).items():
-                yield name, tensor[: self._model.config.vocab_size] if name in (EMBEDDING, HEAD) else tensor
+                yield name, tensor[: self._model.config.vocab_size] if name in tables else tensor
 
     def _named_shards(self, chunk: Any) -> Iterator[tuple[str, Shard]]:
         """Under Bridge's names, which count layers and experts over all ranks."""
-        for local_name, parameter in chunk.named_parameters():
+        for local_name, parameter in named_weights(chunk):
             module, name = chunk.get_submodule(local_name.rpartition(".")[0]), local_name
             if not hasattr(module, "config"):
                 module.config = chunk.config  # where Bridge looks for it
             if layer := re.match(r"decoder\.layers\.(\d+)(.*)", name):
-                name = f"decoder.layers.{chunk.decoder.layers[int(layer[1])].layer_number - 1}{layer[2]}"
+                own = chunk.decoder.layers[int(layer[1])]
+                name = f"decoder.layers.{own.layer_number - 1}{layer[2]}"
+                name = name.replace("self_attention", "mixer") if isinstance(own.self_attention, MambaMixer) else name
             if name == "output_layer.weight" and self._model.config.tie_word_embeddings:
                 copied = self._mapping("embedding.word_embeddings.weight")
                 yield name, Shard(copied, module, parameter, is_copy=True)
@@ -120,9 +133,14 @@ class Converter:
     def _mapping(self, name: str) -> Any:
         if (mapping := self._registry.megatron_to_hf_lookup(name)) is None:
             raise RuntimeError(f"Bridge has no mapping for {name}")
-        if ".experts.linear_fc2." in name:  # Bridge would go by the module's class, which it does not know
-            return RowParallelMapping(name, mapping.hf_param)
+        if ".experts." in name and isinstance(mapping.hf_param, str):  # Bridge would go by a class that it does not know
+            return (RowParallelMapping if "linear_fc2" in name else ColumnParallelMapping)(name, mapping.hf_param)
         return mapping
+
+
+def named_weights(chunk: Any) -> Iterator[tuple[str, Tensor]]:
+    yield from chunk.named_parameters()
+    yield from ((name, buffer) for name, buffer in chunk.named_buffers() if name.endswith(_ROUTER_BIAS))
 
 
 def _module_as_bridge_expects(shard: Shard) -> Any:

@@ -37,13 +37,24 @@ class GroupedExperts(torch.nn.Module):
     def __init__(self, count: int, config: Any, pg_collection: Any, **_: Any) -> None:
         super().__init__()
         hidden, width = config.hidden_size, config.moe_ffn_hidden_size // pg_collection.expt_tp.size()
-        self.linear_fc1 = _Stacked(config, pg_collection, (count, 2 * width, hidden), 1, config.init_method)
+        rows, self._activation = (2 * width, _gated) if config.gated_linear_unit else (width, _squared)
+        self.weighs_outputs = False  # as vLLM does; it differs from the cheaper way once fc2's input is quantized
+        self.linear_fc1 = _Stacked(config, pg_collection, (count, rows, hidden), 1, config.init_method)
         self.linear_fc2 = _Stacked(config, pg_collection, (count, hidden, width), 2, config.output_layer_init_method)
 
     def forward(self, rows: Tensor, counts: Tensor, probabilities: Tensor) -> tuple[Tensor, None]:
         """`rows` [tokens, hidden] are sorted by expert, and `counts` is on the host."""
         ends = counts.cumsum(0, dtype=torch.int32).to(rows.device, non_blocking=True)
-        return self.linear_fc2(_gated(self.linear_fc1(rows, ends), probabilities), ends), None
+        mixed = self.linear_fc1(rows, ends)
+        if not self.weighs_outputs:
+            return self.linear_fc2(self._activation(mixed, probabilities), ends), None
+        output = self.linear_fc2(self._activation(mixed, torch.ones_like(probabilities)), ends)
+        return (output * probabilities[:, None]).to(output.dtype), None
+
+
+@fused
+def _squared(mixed: Tensor, probabilities: Tensor) -> Tensor:
+    return (mixed.float().relu().square() * probabilities[:, None]).to(mixed.dtype)
 
 
 @fused

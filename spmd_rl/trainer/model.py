@@ -1,52 +1,24 @@
 """Builds a Megatron model from a Hugging Face checkpoint: the policy and frozen models alike."""
 
+import dataclasses
 import functools
 from typing import Any
 
 import torch
 from megatron.bridge import AutoBridge
+from megatron.bridge.models.gpt_provider import GPTModelProvider
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallelConfig
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.transformer.identity_op import IdentityOp
-from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
-from megatron.core.transformer.spec_utils import ModuleSpec
-from megatron.core.transformer.transformer_block import (
-    TransformerBlock,
-    TransformerBlockSubmodules,
-    get_num_layers_to_build,
-)
 
+from spmd_rl.architecture import Architecture
 from spmd_rl.config import ParallelConfig, TrainConfig
 from spmd_rl.distributed import Mesh
 from spmd_rl.parallelism import expert_tp, has_sequence_parallelism, stage_layers
 from spmd_rl.pretrained import Pretrained
-from spmd_rl.trainer.attention import PackedSelfAttention
 from spmd_rl.trainer.convert import Converter
-from spmd_rl.trainer.experts import GroupedExperts
+from spmd_rl.trainer.layers import block_spec
 
 _SEEDS_PER_STAGE = 100_000  # Megatron adds small offsets of its own
-
-
-class RMSNorm(torch.nn.RMSNorm):
-    """torch's fused norm, built the way Megatron builds norms, whichever kernel libraries are installed."""
-
-    def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
-        super().__init__(hidden_size, eps, dtype=config.params_dtype)
-        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]  # sums its gradient
-
-
-def _block_spec(config: Any, vp_stage: int | None = None) -> ModuleSpec:
-    layer = get_gpt_layer_local_spec(qk_layernorm=config.qk_layernorm, normalization="RMSNorm")
-    parts, attention = layer.submodules, layer.submodules.self_attention
-    parts.input_layernorm = parts.pre_mlp_layernorm = RMSNorm
-    attention.module, attention.submodules.core_attention = PackedSelfAttention, IdentityOp
-    if config.qk_layernorm:
-        attention.submodules.q_layernorm = attention.submodules.k_layernorm = RMSNorm
-    if config.num_moe_experts:
-        parts.mlp = functools.partial(MoELayer, submodules=MoESubmodules(experts=GroupedExperts))
-    layers = [layer] * get_num_layers_to_build(config, vp_stage)
-    return ModuleSpec(TransformerBlock, submodules=TransformerBlockSubmodules(layers, RMSNorm))
 
 
 def _pipeline(model: Pretrained, parallel: ParallelConfig) -> list[list[str]]:
@@ -79,6 +51,8 @@ def _settings(model: Pretrained, config: TrainConfig, mesh: Mesh, trainable: boo
         "moe_router_load_balancing_type": "aux_loss" if balancing else "none",
         "moe_aux_loss_coeff": balancing,
         "moe_router_bias_update_rate": 0.0,
+        "moe_shared_expert_overlap": False,
+        "fp32_residual_connection": False,  # neither vLLM nor Hugging Face heeds a configuration that asks for it
         "vocab_size": model.padded_vocab_size,
         "perform_initialization": model.options.random_init,
         "bf16": model.dtype == torch.bfloat16,
@@ -93,15 +67,29 @@ def _settings(model: Pretrained, config: TrainConfig, mesh: Mesh, trainable: boo
         "attention_dropout": 0.0,  # the generator has none
         "hidden_dropout": 0.0,
         "transformer_impl": "local",
-        "transformer_layer_spec": _block_spec,
+        "transformer_layer_spec": functools.partial(block_spec, Architecture(model.config)),
         "position_embedding_type": "none",  # our attention applies RoPE
         "apply_rope_fusion": False,
         "persist_layer_norm": False,
         "masked_softmax_fusion": False,
         "bias_dropout_fusion": False,
-        "bias_activation_fusion": mesh.device.type == "cuda",
+        "bias_activation_fusion": mesh.device.type == "cuda" and not model.is_hybrid,
         "gradient_accumulation_fusion": trainable,
     }
+
+
+def _provider(model: Pretrained) -> Any:
+    """A hybrid is built as a GPT model too, with layers that lack one half, so that there is one forward path."""
+    provider = AutoBridge.from_hf_config(model.config).to_megatron_provider(load_weights=False)
+    if not model.is_hybrid:
+        return provider
+    names = {field.name for field in dataclasses.fields(GPTModelProvider) if field.init}
+    settings = {name: value for name, value in vars(provider).items() if name in names}
+    settings |= {"num_layers": len(model.layers), "mtp_num_layers": None, "first_last_layers_bf16": False}
+    settings |= {"num_moe_experts": model.experts or None, "moe_ffn_hidden_size": model.expert_width or None}
+    settings |= {"moe_shared_expert_intermediate_size": model.shared_width or None}
+    settings |= {"moe_router_enable_expert_bias": model.experts > 0}
+    return GPTModelProvider(**settings | {"moe_router_num_groups": None, "moe_router_group_topk": None})
 
 
 def build_model(
@@ -127,7 +115,7 @@ def build_model(
     torch.manual_seed(seed)
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
-    provider = AutoBridge.from_hf_config(model.config).to_megatron_provider(load_weights=False)
+    provider = _provider(model)
     for name, value in _settings(model, config, mesh, trainable).items():
         getattr(provider, name)  # a misspelt setting would otherwise be ignored
         setattr(provider, name, value)
@@ -137,7 +125,8 @@ def build_model(
         for chunk in chunks:
             chunk.to(mesh.device).requires_grad_(trainable)
 
-    overlap = mesh.dp * parallel.cp > 1
+    holders = min(parallel.tp, parallel.ep * expert_tp(parallel)) if model.experts else parallel.tp
+    overlap = mesh.size // parallel.pp > holders  # whether any parameter is on several ranks
     ddp = DistributedDataParallelConfig(
         use_distributed_optimizer=True,
         grad_reduce_in_fp32=True,
@@ -150,6 +139,9 @@ def build_model(
         use_cpu_initialization=mesh.device.type == "cpu",
         pre_wrap_hook=before_wrapping,
     )
+    for router in (module for chunk in chunks for module in chunk.modules() if hasattr(module, "expert_bias")):
+        router.frozen_expert_bias = True
+        router._maintain_float32_expert_bias()  # before it is loaded, and not at the first forward pass
     converter = Converter(model, chunks, mesh)
     if blank:
         for shard in converter.shards:

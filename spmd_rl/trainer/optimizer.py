@@ -29,7 +29,8 @@ class Counts:
 class Optimizer:
     """Each data-parallel rank updates its own slice of the weights, in place."""
 
-    def __init__(self, chunks: list[Any], config: OptimConfig, dtype: torch.dtype) -> None:
+    def __init__(self, chunks: list[Any], config: OptimConfig, dtype: torch.dtype, own_masters: bool = False) -> None:
+        """With `own_masters`, fp32 weights have masters too, so that the model's tensors may be overwritten."""
         if config.decay != "constant" and config.decay_updates is None:
             raise ValueError("a decay needs `decay_updates`")
         settings = OptimizerConfig(
@@ -51,6 +52,14 @@ class Optimizer:
             if isinstance(part.optimizer, torch.optim.AdamW):  # and not Transformer Engine's, which is fused anyway
                 for group in part.optimizer.param_groups:
                     group["fused"] = True  # the default is slower, and makes a temporary copy of a whole moment
+        self._masters = [
+            master for part in self._parts for group in part.shard_fp32_from_float16_groups for master in group
+        ]
+        for part in self._parts if own_masters else ():
+            for view in (view for group in part.shard_fp32_groups for view in group):
+                view.data = view.data.clone()
+                self._masters.append(view)
+
         horizon = config.decay_updates or config.warmup_updates + 1
         self._schedule = OptimizerParamScheduler(
             self._optimizer,
@@ -92,12 +101,9 @@ class Optimizer:
         return {"grad_norm": float(norm), "lr": rate, "skipped_updates": float(counts.skips_in_a_row > 0)}
 
     def state(self) -> list[Tensor]:
-        """The large tensors that only `step` uses: Adam's moments, and the fp32 masters of bf16 weights."""
-        tensors = []
-        for part in self._parts:
-            tensors += [master for group in part.shard_fp32_from_float16_groups for master in group]
-            tensors += [entry[name] for entry in part.optimizer.state.values() for name in _MOMENTS]
-        return tensors
+        """The large tensors that only `step` uses: Adam's moments, and the fp32 masters."""
+        entries = [entry for part in self._parts for entry in part.optimizer.state.values()]
+        return self._masters + [entry[name] for entry in entries for name in _MOMENTS]
 
     def slices(self) -> dict[Any, tuple[int, int, dict[str, Tensor]]]:
         """By parameter: the flat range of it that this rank updates, and the fp32 weights and moments of that range."""
@@ -121,4 +127,10 @@ class Optimizer:
                 entry["step"].fill_(counts.adam_steps)
             for group in part.optimizer.param_groups:  # and Transformer Engine's here
                 group["step"] = counts.adam_steps
+        self.write_weights()
+
+    @torch.no_grad()
+    def write_weights(self) -> None:
+        """From the masters into this rank's slices of the model's tensors."""
+        for part in self._parts:
             part._copy_main_params_to_model_params()

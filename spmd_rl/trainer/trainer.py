@@ -3,6 +3,7 @@
 import collections
 import contextlib
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,16 +15,21 @@ from torch import Tensor
 
 from spmd_rl import hf_folder
 from spmd_rl.batch import Batch, Metrics
+from spmd_rl.checkpoints import QUANTIZERS
 from spmd_rl.config import OptimConfig, TrainConfig
 from spmd_rl.distributed import Mesh
 from spmd_rl.losses import Loss, LossInput
 from spmd_rl.microbatch import MicroBatch, filler, micro_batches
 from spmd_rl.pretrained import Pretrained
+from spmd_rl.quant.quantizers import Quantizers
+from spmd_rl.quant.scheme import Quantization
 from spmd_rl.trainer import checkpoint
+from spmd_rl.trainer.convert import named_weights
 from spmd_rl.trainer.forward import Forward, Terms
 from spmd_rl.trainer.model import build_model
 from spmd_rl.trainer.offload import Offload
 from spmd_rl.trainer.optimizer import Optimizer
+from spmd_rl.trainer.quantized import QuantizedLayers
 from spmd_rl.trainer.replicas import Replicas
 
 
@@ -43,6 +49,8 @@ class _Model:
         if config.micro_batch_tokens is None:
             raise ValueError("the trainer needs `micro_batch_tokens`; a run takes it from its memory plan")
         self._model, self._config, self._budget, self._mesh = model, config, config.micro_batch_tokens, mesh
+        if model.mamba:  # a sample would have to start from its prompt's states
+            self._config = replace(config, share_prompts=False)
         self._chunks, self._converter = build_model(model, config, mesh, seed, trainable, blank)
         self._forward = Forward(model, self._chunks, config.logprob_chunk_tokens, mesh, vocab_size)
         self._round = mesh.parallel.pp if mesh.parallel.vpp > 1 else 1  # virtual stages take micro-batches in rounds
@@ -82,7 +90,7 @@ class _Model:
         return {
             f"{stage}.{name}" if stage else name: parameter.data
             for stage, chunk in enumerate(unwrap_model(self._chunks))
-            for name, parameter in chunk.named_parameters()
+            for name, parameter in named_weights(chunk)
         }
 
     def _share(self, batch: Batch, sequences: Iterable[int]) -> list[MicroBatch]:
@@ -151,12 +159,15 @@ class Trainer(_Model):
         seed: int = 0,
         offload: bool = False,
         saved: Path | None = None,
+        quantization: Quantization | None = None,
     ) -> None:
         super().__init__(model, config, mesh, seed, model.config.vocab_size, trainable=True, blank=saved is not None)
-        self._optimizer, self._replicas = Optimizer(self._chunks, optim, model.dtype), Replicas(self._chunks)
+        self._optimizer = Optimizer(self._chunks, optim, model.dtype, own_masters=quantization is not None)
+        self._replicas = Replicas(self._chunks)
         if saved is not None:
             self._optimizer.resume(checkpoint.load(model, self._converter.shards, self._optimizer, saved))
         self._offload = Offload(self._optimizer.state, offload, change=True)
+        self.quantized = self._quantize(quantization, saved) if quantization else None
 
     def forward_backward(self, batch: Batch, loss: Loss, last: bool = False) -> Metrics:
         """Collective. Add the loss's gradient to those since the last `optim_step`, and return its summed terms.
@@ -181,6 +192,11 @@ class Trainer(_Model):
         with self._offload.in_use():
             metrics = self._optimizer.step()
         self._replicas.weights_changed()
+        if self.quantized and not metrics["skipped_updates"]:
+            self.gather_weights()
+            if self._optimizer.counts.adam_steps % self._refresh_every == 0:
+                self.quantized.measure_weights()
+            self.quantized.round_weights()
         return metrics
 
     def gather_weights(self) -> None:
@@ -188,7 +204,7 @@ class Trainer(_Model):
         self._replicas.gather_weights()
 
     def hf_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Collective, to its end. The whole weights under Hugging Face's names, each gathered as it is asked for."""
+        """Collective, to its end. The whole weights that the model computes with, under Hugging Face's names."""
         self.gather_weights()
         return self._converter.hf_tensors()
 
@@ -198,12 +214,14 @@ class Trainer(_Model):
         return {name: grad.to("cpu", copy=True) for name, grad in self._converter.hf_tensors(grads=True)}
 
     def save_hf(self, folder: Path) -> None:
-        """Collective. The first rank writes the weights and the configuration into `folder`, which must exist."""
-        if self._mesh.rank == 0:
-            hf_folder.write_weights(self.hf_tensors(), folder)
-            hf_folder.write_config(self._model, folder)
-        else:
-            collections.deque(self.hf_tensors(), maxlen=0)
+        """Collective. The first rank writes the unrounded weights and the configuration into the existing `folder`."""
+        with self._unrounded():
+            if self._mesh.rank == 0:
+                hf_folder.write_weights(self.hf_tensors(), folder)
+                hf_folder.write_config(self._model, folder)
+            else:
+                collections.deque(self.hf_tensors(), maxlen=0)
+        self._save_quantizers(folder)
         self._mesh.barrier()
 
     def save(self, folder: Path) -> None:
@@ -211,10 +229,50 @@ class Trainer(_Model):
         torch.cuda.empty_cache()  # a first save opens a communicator, which cannot use the memory that torch holds
         with self._offload.in_use():
             checkpoint.save(self._model, self._converter.shards, self._optimizer, folder)
+        self._save_quantizers(folder)
 
     def grads_released(self) -> contextlib.AbstractContextManager[None]:
         """Free the gradient buffers for a while, between two updates."""
         return self._replicas.grads_released()
+
+    def _quantize(self, quantization: Quantization, saved: Path | None) -> QuantizedLayers:
+        self._refresh_every, device = quantization.refresh_every, self._mesh.device
+        quantizers = (
+            Quantizers.load(saved / QUANTIZERS, self._model, device)
+            if saved
+            else Quantizers(quantization.scheme, device)
+        )
+        layers = QuantizedLayers(quantizers, self._chunks, self._converter.shards, self._mesh)
+        self.gather_weights()
+        if saved is None:
+            layers.measure_weights()
+        if saved is None and (batch := quantization.calibration) is not None:
+            # A rank with nothing to do repeats a sequence. A filler's tokens would leave their mark on the ranges.
+            (spare,) = micro_batches(batch, [0], self._config, self._budget)
+            share = [each if len(each.sequences) else spare for each in self._share(batch, range(len(batch)))]
+            with layers.calibrating():
+                self._forward(share, batch.sampling, lambda _: {})
+        layers.round_weights()
+        return layers
+
+    @contextlib.contextmanager
+    def _unrounded(self) -> Iterator[None]:
+        """Collective. The model's tensors hold W for a while, between two updates."""
+        if self.quantized is None:
+            yield
+            return
+        with self._offload.in_use():
+            self._optimizer.write_weights()
+        self._replicas.weights_changed()
+        self.gather_weights()
+        try:
+            yield
+        finally:
+            self.quantized.round_weights()
+
+    def _save_quantizers(self, folder: Path) -> None:
+        if self.quantized and self._mesh.rank == 0:
+            self.quantized.quantizers.save(folder / QUANTIZERS)
 
     def _average_router_loss_over(self, micro_batches: list[MicroBatch]) -> None:
         """Collective. Megatron weighs a micro-batch's balancing loss by its tokens, and leaves the division to us."""

@@ -6,13 +6,22 @@ from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarpe
 
 def load(folder):
     plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **plain)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **plain)
+    for mixer in (module for module in model.modules() if hasattr(module, "A_log")):
+        mixer.register_forward_pre_hook(_in_one_chunk)
+    return model
+
+
+def _in_one_chunk(mixer, args):
+    """Hugging Face's torch scan is wrong from the second chunk on."""
+    mixer.chunk_size = args[0].shape[1]
 
 
 def as_stored(tensors):
     """Hugging Face's model stacks a layer's experts, and its files have them one by one."""
-    stored = {}
+    stored, is_hybrid = {}, any(".mixer." in name for name in tensors)
     for name, tensor in tensors.items():
+        name = name.replace("model.", "backbone.") if is_hybrid else name
         prefix, _, kind = name.rpartition(".")
         for index, expert in enumerate(tensor if prefix.endswith(".experts") else ()):
             kinds = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
@@ -43,7 +52,7 @@ def scores(model, batch):
     logits, sampled = [], []
     for sequence in batch.sequences:
         tokens, trained = torch.from_numpy(sequence.tokens), torch.from_numpy(sequence.trained)
-        logits.append(model(tokens[None]).logits[0, :-1][trained[1:]])
+        logits.append(model(tokens[None], use_cache=False).logits[0, :-1][trained[1:]])
         sampled.append(tokens[trained])
     distributions = log_distribution(torch.cat(logits), torch.cat(sampled), batch.sampling)
     return distributions.gather(1, torch.cat(sampled)[:, None])[:, 0], distributions

@@ -12,7 +12,8 @@ from safetensors.torch import load_file
 
 from spmd_rl.batch import Batch, Request, Sequence
 from spmd_rl.config import ModelConfig, RolloutConfig
-from spmd_rl.memory import MemoryPlan, Workload
+from spmd_rl.footprint import Workload
+from spmd_rl.memory import MemoryPlan
 from spmd_rl.parallelism import engine_layout
 from spmd_rl.pretrained import Pretrained
 
@@ -123,7 +124,10 @@ def new_generator(folder, trainer, mesh, stop_ids=(), sleep=False, kv_cache_byte
     model = Pretrained.find(ModelConfig(str(folder)))
     layout = engine_layout(model, mesh.parallel, RolloutConfig(**rollout), mesh.size)
     weights = SharedWeights(trainer.weights()) if layout.shared else StreamedWeights(trainer.hf_tensors)
-    generator = Generator(model, weights, mesh, Workload(4, samples, 100, 40, False, layout), plan, stop_ids)
+    quantizers = trainer.quantized and trainer.quantized.quantizers
+    generator = Generator(
+        model, weights, mesh, Workload(4, samples, 100, 40, False, layout), plan, stop_ids, True, quantizers
+    )
     generator.wake()
     return generator
 

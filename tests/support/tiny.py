@@ -21,7 +21,23 @@ def _rope(kind, **parameters):
 
 
 _MOE = {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+_HYBRID = {
+    "model_type": "nemotron_h",
+    "layers_block_type": ["mamba", "moe", "mamba", "attention", "mlp", "moe"],
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "tie_word_embeddings": False,
+    "pad_token_id": None,
+    **{"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 16, "chunk_size": 64},
+    **{"n_routed_experts": 8, "moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 64},
+    "routed_scaling_factor": 2.5,
+    "use_mamba_kernels": False,
+    "time_step_min": 1e-12,  # Hugging Face's torch code alone clamps the time step here
+}
 MODELS = {
+    "hybrid": _HYBRID,
+    "hybrid-dense": _HYBRID | {"layers_block_type": ["mamba", "mlp", "attention", "mamba"]},
+    "hybrid-bf16": _HYBRID | {"dtype": "bfloat16"},
     "deep": {"model_type": "qwen3", "hidden_size": 64, "num_hidden_layers": 5},
     "moe": _MOE | {"hidden_size": 64, "norm_topk_prob": True, "tie_word_embeddings": False},
     "moe-unnormalized": _MOE | {"hidden_size": 64},
@@ -73,6 +89,11 @@ def write_model(name, folder):
     with torch.no_grad():
         for key, parameter in model.named_parameters():
             parameter.normal_(*((1.0, 0.2) if "norm" in key else (0.0, 0.1)))
+            if key.endswith((".A_log", ".dt_bias", ".D", "conv1d.weight")):  # a state that lasts, and counts
+                parameter.normal_({"A_log": -2.0, "dt_bias": -0.5}.get(key.rpartition(".")[2], 0.0), 0.7)
+        for key, buffer in model.named_buffers():
+            if key.endswith("e_score_correction_bias"):
+                buffer.normal_(0.0, 0.1)
     model.save_pretrained(folder)
     write_tokenizer(folder)
     return folder

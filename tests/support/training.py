@@ -9,12 +9,13 @@ from spmd_rl.config import ModelConfig, OptimConfig, TrainConfig
 from spmd_rl.distributed import join
 from spmd_rl.losses import Loss
 from spmd_rl.pretrained import Pretrained
+from spmd_rl.quant.scheme import Quantization, resolve
 
 from support import oracle
 from support.ranks import on_ranks
 
 
-def mixed_batch(sampling=Sampling(), seed=0, stretch=1):  # noqa: B008
+def mixed_batch(sampling=Sampling(), seed=0, stretch=1):
     """Groups that share a prompt, lone sequences, a one-token prompt, several turns, and nothing to train."""
     rng = np.random.default_rng(seed)
 
@@ -78,11 +79,24 @@ def adam_updates(folder, batch, updates, **settings):
     return {kind: oracle.as_stored(each) for kind, each in {"weight": model.state_dict(), **moments}.items()}
 
 
-def new_trainer(folder, mesh, optim=OptimConfig(lr=0.0), dtype="auto", offload=False, saved=None, **train):  # noqa: B008
+def new_trainer(
+    folder,
+    mesh,
+    optim=OptimConfig(lr=0.0),
+    dtype="auto",
+    offload=False,
+    saved=None,
+    quant=None,
+    calibration=None,
+    **train,
+):
     from spmd_rl.trainer import Trainer
 
     model = Pretrained.find(ModelConfig(str(folder), dtype=dtype))
-    return Trainer(model, TrainConfig(**{"micro_batch_tokens": 64} | train), optim, mesh, offload=offload, saved=saved)
+    quantization = quant and Quantization(resolve(quant, model), quant.refresh_every, calibration)
+    return Trainer(
+        model, TrainConfig(**{"micro_batch_tokens": 64} | train), optim, mesh, 0, offload, saved, quantization
+    )
 
 
 def actual(trainer, batch, device="cpu"):

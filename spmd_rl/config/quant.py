@@ -1,0 +1,34 @@
+"""The options of quantization-aware training."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from spmd_rl.config.bounds import bounded
+
+FORMATS = ("nvfp4-w4a16", "nvfp4-w4a4", "fp8", "int4-w4a16")
+
+
+@dataclass(frozen=True)
+class QuantConfig:
+    """Train the policy as it will be served. Routers, convolutions, embeddings and the head are never quantized."""
+
+    format: str | None = None
+    """`nvfp4-w4a16`, `nvfp4-w4a4`, `fp8`, `int4-w4a16`, or the path of a ModelOpt recipe. Unset: no quantization."""
+    exclude: tuple[str, ...] = ()
+    """Layers to leave alone, by parts of their Hugging Face or Megatron names, such as `layers.0` or `*_proj`."""
+    spare_attention: bool = False
+    """Leave attention alone, and in a hybrid model the layer before each attention layer."""
+    refresh_every: int = bounded(1, at_least=1)
+    """Updates between two measurements of the weights' ranges. In between, weights that outgrow them are clipped."""
+    calibration_data: str | None = None
+    """The rows from which the inputs' ranges are measured, in the forms of --data.train. Unset: the training rows."""
+    calibration_rows: int = bounded(128, at_least=1)
+    """How many of them."""
+
+    def problems(self) -> Iterator[str]:
+        if self.format is None:
+            if self.exclude or self.spare_attention or self.calibration_data:
+                yield "the other --quant options need a --quant.format"
+        elif self.format not in FORMATS and not (self.format and Path(self.format).expanduser().exists()):
+            yield f"--quant.format {self.format} is neither one of {', '.join(FORMATS)} nor a recipe's file"

@@ -1,0 +1,24 @@
+"""Puts the trainer's own input quantizers in front of vLLM's projections. The weights come rounded already."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+from spmd_rl.compat import vllm_expert_inputs
+from spmd_rl.generator.names import vllm_name
+
+if TYPE_CHECKING:
+    from spmd_rl.quant.quantizers import Quantizers
+
+
+def quantize_inputs(model: Any, quantizers: "Quantizers") -> None:
+    """Before any CUDA graph is captured."""
+    for site, quantizer in quantizers.inputs.items():
+        path, _, weight = vllm_name(f"{site.name}.weight", model).rpartition(".")
+        if site.experts:
+            vllm_expert_inputs.add_hook(model.get_submodule(path), weight, quantizer)
+        else:
+            model.get_submodule(path).register_forward_pre_hook(functools.partial(_quantized, quantizer))
+
+
+def _quantized(quantizer: Any, _: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return quantizer(args[0]), *args[1:]
