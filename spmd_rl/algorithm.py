@@ -134,7 +134,9 @@ class OnPolicy(Algorithm):
 
     def finish_step(self, metrics: "Metrics") -> "Metrics":
         """Check that the weights are still shared, and warn of what looks wrong."""
-        if not (error := metrics.get("mismatch/mult_prob_error", 1)) <= (limit := self.config.mismatch.warn):
+        has_rounded_inputs = self.inputs.quantization and self.inputs.quantization.scheme.sites("input")
+        limit = self.config.mismatch.warn or (1.15 if has_rounded_inputs else 1.05)
+        if not (error := metrics.get("mismatch/mult_prob_error", 1)) <= limit:
             say(f"warning: the trainer/generator mismatch is {error:.6g}, above --mismatch.warn {limit}")
         if count := metrics.get("reward/timeouts"):
             say(f"warning: {count:.0f} rewards timed out (--reward.timeout), and their samples got no advantage")

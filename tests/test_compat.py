@@ -140,3 +140,13 @@ def test_the_lean_scheduler_and_seeds_under_chunked_prefill_give_what_stock_vllm
     )
     assert lean[:2] == stock[:2]
     assert lean[2] == pytest.approx(stock[2], abs=1e-4)
+
+
+def test_tokens_without_a_slot_are_not_written_and_what_is_not_written_is_not_read():
+    keys, values = (torch.full((2, 1, 4, 2), torch.nan) for _ in range(2))
+    given = torch.tensor([[[1.0, 2.0]], [[7.0, 7.0]]])
+    vllm_on_cpu.write_cache(given, given, keys, values, torch.tensor([4, -1]))
+    assert values.isfinite().sum() == 2
+    output, bounds = torch.empty(1, 1, 2), torch.tensor([0, 1])
+    vllm_on_cpu.paged_attention(given[:1], keys, values, output, bounds, torch.tensor([1]), 1.0, torch.tensor([[1]]))
+    assert output.tolist() == [[[1.0, 2.0]]]

@@ -48,24 +48,14 @@ def test_pass_at_k_rises_with_k_and_lies_in_its_interval(correct):
 
 def train_best_of_n(flags):
     sys.argv[1:] = flags
-    runpy.run_path(EXAMPLE, run_name="__main__")
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
 
 
 @pytest.fixture(scope="module")
 def trained(checkpoint, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("best")
-    more = (
-        "--steps",
-        8,
-        "--optim.lr",
-        2e-3,
-        "--rollout.samples-per-prompt",
-        8,
-        "--least-reward",
-        0.1,
-        "--parallel.tp",
-        2,
-    )
+    more = "--steps", 8, "--optim.lr", 2e-3, "--rollout.samples-per-prompt", 8
+    more += "--least-reward", 0.1, "--parallel.tp", 2
     on_ranks(2, train_best_of_n, runs.flags(checkpoint("moe"), scratch, *more, "--data.val", scratch / "train.jsonl"))
     return scratch
 

@@ -136,12 +136,13 @@ def test_grpo_and_distillation_run_the_example_rows(url, tmp_path):
     given = {
         "data.train": weather,
         "env.gym": f"{url}/weather",
-        "teacher.name": model,
+        "recipe": "distill-nano-w4a4-gym",
+        "parallel.ep": 1,
         "output-dir": tmp_path / "distill",
     }
     on_ranks(1, runs.train, runs.spelled(common | given), "distill")
     (line,) = tiny.read_lines(tmp_path / "distill" / "metrics.jsonl")
-    assert line["reward/mean"] == 1 and line["loss"] > 0 and line["mismatch/mult_prob_error"] < 1.001
+    assert line["reward/mean"] == 1 and line["loss"] > 0 and line["mismatch/mult_prob_error"] < 1.01
 
 
 @contextlib.contextmanager

@@ -107,11 +107,12 @@ def test_the_quick_start_learns_held_out_sums_with_a_tidy_terminal(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("program", ["sft", "dpo", "distill"])
-def test_the_other_quick_starts_learn_on_held_out_sums(tmp_path, program):
-    result = launch(program, cwd=tmp_path)
+@pytest.mark.parametrize("recipe", ["sft", "dpo", "distill", "distill-w4a4"])
+def test_the_other_quick_starts_learn_on_held_out_sums(tmp_path, recipe):
+    program = recipe.partition("-")[0]
+    result = launch(program, "--recipe", f"{recipe}-quickstart", "--output-dir", "run", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-    start, *_, end = tiny.read_lines(tmp_path / "runs" / program / "metrics.jsonl")
+    start, *_, end = tiny.read_lines(tmp_path / "run" / "metrics.jsonl")
     if program == "dpo":
         assert end["val/accuracy"] >= 0.8
     else:

@@ -37,7 +37,7 @@ def test_the_chunked_scan_is_the_recurrence_also_when_it_goes_on_from_a_state(le
 
 
 def test_the_triton_scan_is_the_recurrence_for_each_packed_sequence_in_tritons_interpreter():
-    environment = os.environ | {"TRITON_INTERPRET": "1", "MAMBA_DETERMINISTIC": "1"}  # one configuration: no tuning
+    environment = os.environ | {"TRITON_INTERPRET": "1", "MAMBA_DETERMINISTIC": "1"}
     subprocess.run([sys.executable, "-m", "support.mamba"], cwd=Path(__file__).parent, env=environment, check=True)
 
 

@@ -88,7 +88,8 @@ def test_a_bad_value_is_refused_by_flag(flags):
 
 @pytest.mark.parametrize("name", recipe_names())
 def test_named_recipes_parse(name):
-    assert importlib.import_module(f"spmd_rl.{program_of(name)}").options(["--recipe", name]).data.val
+    rows = ["--data.train", "rows.jsonl"] * name.endswith("-gym")
+    assert importlib.import_module(f"spmd_rl.{program_of(name)}").options(["--recipe", name, *rows]).steps
 
 
 def test_the_page_of_options_is_the_one_generated_from_the_dataclasses():

@@ -22,6 +22,9 @@ TINY = {  # the model of the same family, and what else must shrink
     **dict.fromkeys(("dr-grpo", "rloo", "gspo", "cispo", "grpo-kl", "masked-importance"), ("qwen2", ())),
     "llama-3.1-8b": ("llama3", []),
     "qwen3-30b-a3b": ("moe", ["--parallel.ep", 2]),
+    "w4a16": ("qwen2", []),
+    "qwen3-30b-a3b-w4a16": ("moe", ["--parallel.ep", 2]),
+    "nano-w4a16": ("hybrid", ["--parallel.ep", 2]),
 }
 _SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
 FULL = {  # ranks, the published number of parameters, the sizes above, and the rest of config.json
@@ -31,6 +34,14 @@ FULL = {  # ranks, the published number of parameters, the sizes above, and the 
         30_532_122_624,
         (48, 2048, 32, 4, 151936),
         {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    ),
+    "nano-w4a16": (
+        32,
+        31_577_937_344,
+        (52, 2688, 32, 2, 131072),
+        {"model_type": "nemotron_h", "hybrid_override_pattern": "MEMEM*E" * 5 + "MEMEMEM*EMEMEMEME"}
+        | {"mamba_num_heads": 64, "n_routed_experts": 128, "num_experts_per_tok": 6, "moe_intermediate_size": 1856}
+        | {"moe_shared_expert_intermediate_size": 3712},
     ),
 }
 
@@ -57,6 +68,20 @@ def test_the_recipe_learns_at_tiny_size_on_shared_weights(checkpoint, tmp_path, 
     assert all(x["mismatch/mult_prob_error"] < 1.001 and x["weights/shared_fraction"] == 1 for x in lines)
     assert np.mean([x["reward/mean"] for x in lines[-3:]]) > 0.5
     assert start["val/reward"] < 0.2 < 0.7 < lines[-1]["val/reward"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "name", "ranks"),
+    [("distill-w4a4", "qwen2", 1), ("distill-w4a4-quickstart", "llama", 1), ("distill-nano-w4a4", "hybrid", 2)],
+)
+def test_the_w4a4_recipe_nears_its_unquantized_self_at_tiny_size(checkpoint, tmp_path, recipe, name, ranks):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": f"{i}+{i}="} for i in range(4)])
+    given = {"recipe": recipe, "model.name": checkpoint(name), "data.train": rows, "data.val": rows, "steps": 12}
+    given |= {"optim.lr": 5e-4, "rollout.prompts-per-step": 4, "rollout.max-new-tokens": 1, "parallel.ep": ranks}
+    on_ranks(ranks, runs.train, runs.spelled(given | {"output-dir": tmp_path / "run"}), "distill")
+    start, *lines = tiny.read_lines(tmp_path / "run" / "metrics.jsonl")
+    assert all(x["mismatch/mult_prob_error"] < 1.01 and x["weights/shared_fraction"] == 1 for x in lines)
+    assert lines[-1]["val/loss"] < 0.8 * start["val/loss"]
 
 
 @pytest.mark.parametrize("recipe", FULL)

@@ -14,7 +14,7 @@ class TeacherConfig:
     """The frozen model that scores the student's samples. It is split over the ranks as the student is."""
 
     name: str | None = None
-    """Hub name or folder, or one of our checkpoints. Its tokens must mean what the student's do."""
+    """Hub name or folder, or one of our checkpoints, with the student's tokens. Unset: a quantized student itself."""
     tokenizer: str | None = None
     """Hub name or folder of its tokenizer, if it has none of its own."""
     random_init: bool = False
@@ -52,7 +52,7 @@ class DistillConfig(OnPolicyConfig):
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
-        if not self.teacher.name:
+        if not (self.teacher.name or self.quant.format):
             yield "--teacher.name is not set: name a Hub model or a folder"
         if not self.loss.top_k and self.loss.divergence != "reverse":
             yield f"--loss.top-k 0 gives the reverse KL only; --loss.divergence {self.loss.divergence} needs more"

@@ -116,8 +116,8 @@ class SampledValConfig(ValConfig):
 class MismatchConfig:
     """Limits on mean exp|trainer logprob - generator logprob|, which is 1 when the two agree."""
 
-    warn: float = bounded(1.05, at_least=1)
-    """Warn above this."""
+    warn: float | None = bounded(None, at_least=1)
+    """Warn above this. Unset: 1.05, or 1.15 where inputs are quantized, which magnifies every rounding error."""
     stop: float | None = bounded(2.0, at_least=1)
     """Stop the run above this. None: never."""
 

@@ -114,7 +114,9 @@ def _prompt_limit(config: OnPolicyConfig, model: Pretrained, opening: Opening | 
 
 
 def _teacher(student: ModelConfig, teaching: TeacherConfig) -> Pretrained:
-    options = ModelConfig(teaching.name or "", teaching.tokenizer, teaching.random_init, student.dtype)
+    if not teaching.name:
+        return Pretrained.find(student)
+    options = ModelConfig(teaching.name, teaching.tokenizer, teaching.random_init, student.dtype)
     return Pretrained.find(options, "teacher")
 
 

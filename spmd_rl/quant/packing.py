@@ -70,7 +70,10 @@ def packed(weights: Iterable[tuple[str, Tensor]], quantizers: Quantizers) -> Ite
 def _algorithm(scheme: Scheme, site: Site) -> str | None:
     formats = weight, inputs = scheme.formats.get((site, "weight")), scheme.formats.get((site, "input"))
     if any(formats) and formats not in _ALGORITHMS:
-        kinds = (each.kind.upper() if each else "unquantized" for each in (weight, inputs))
+        kinds = (
+            f"{each.kind.upper()}{f'/{each.block}' * bool(each.block)}" if each else "unquantized"
+            for each in (weight, inputs)
+        )
         raise _no_packed_form("{} weights with {} inputs ({})".format(*kinds, site.key))
     return _ALGORITHMS.get(formats)
 

@@ -13,7 +13,7 @@ from spmd_rl.architecture import Architecture
 from spmd_rl.checkpoints import check_version
 from spmd_rl.compat import modelopt_without_nvcc
 from spmd_rl.errors import UsageError
-from spmd_rl.quant.scheme import NVFP4_BLOCK, Format, Role, Scheme, size_of
+from spmd_rl.quant.scheme import NVFP4, Format, Role, Scheme, size_of
 from spmd_rl.quant.sites import Site, sites_of
 
 modelopt_without_nvcc.apply()
@@ -90,7 +90,8 @@ class Quantizers:
     def _quantizer(self, site: Site, role: Role, expert: int) -> Any:
         chosen = self.scheme.formats[site, role]
         # ModelOpt's own NVFP4 kernel needs Hopper, and rounds a few values otherwise than its export does.
-        has_kernel = role == "input" and self._device.type == "cuda" and torch.cuda.get_device_capability() >= (9, 0)
+        is_hopper = self._device.type == "cuda" and torch.cuda.get_device_capability() >= (9, 0)
+        has_kernel = is_hopper and (role, chosen) == ("input", NVFP4)
         quantizer = TensorQuantizer(_attributes(chosen, has_kernel))
         if chosen.has_range:
             quantizer.amax = self.range_of(site, role, expert)
@@ -114,7 +115,7 @@ def _attributes(chosen: Format, has_kernel: bool) -> Any:
 
 def _nvfp4(values: Tensor, quantizer: Any) -> Tensor:
     """Four-bit floats, under an FP8 scale for each block and one fp32 scale. The gradient passes straight through."""
-    blocks, outer = values.detach().float().unflatten(-1, (-1, NVFP4_BLOCK)), nvfp4_scale(quantizer.amax)
+    blocks, outer = values.detach().float().unflatten(-1, (-1, quantizer.block_sizes[-1])), nvfp4_scale(quantizer.amax)
     inner = (blocks.abs().amax(-1, keepdim=True) / (E2M1_MAX * outer)).clamp(2**-9, E4M3_MAX)
     scale = inner.to(torch.float8_e4m3fn).float() * outer
     scaled = (blocks / scale).clamp(-E2M1_MAX, E2M1_MAX)

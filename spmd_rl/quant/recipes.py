@@ -9,7 +9,7 @@ import yaml
 
 from spmd_rl.compat import in_order
 from spmd_rl.errors import UsageError
-from spmd_rl.quant.scheme import FP8, NVFP4, Format, Rule
+from spmd_rl.quant.scheme import FP8, Format, Rule
 
 _NO_EFFECT = {"enable", "effective_bits", "trt_high_precision_dtype"}  # on the values
 
@@ -44,12 +44,13 @@ def _format(attributes: Any) -> Format:
     if isinstance(attributes, list):
         return Format("a sequence of quantizers")
     given = {name: x for name, x in attributes.model_dump(exclude_defaults=True).items() if name not in _NO_EFFECT}
-    bits, blocks = attributes.num_bits, {"type": "static"} | (attributes.block_sizes or {})
+    blocks: dict[Any, Any] = {"type": "static", **(attributes.block_sizes or {})}
+    bits, size = attributes.num_bits, blocks.get(-1, 0)
     if given.keys() <= {"num_bits", "block_sizes"}:
-        if bits == (2, 1) and blocks == {-1: NVFP4.block, "type": "dynamic", "scale_bits": (4, 3)}:
-            return NVFP4
+        if bits == (2, 1) and blocks == {-1: size, "type": "dynamic", "scale_bits": (4, 3)}:
+            return Format("nvfp4", size)
         if bits == (4, 3) and blocks == {"type": "static"}:
             return FP8
-        if bits == 4 and blocks.keys() == {-1, "type"} and blocks["type"] == "static":
-            return Format("int4", blocks[-1])  # type: ignore[arg-type]
+        if bits == 4 and blocks == {-1: size, "type": "static"}:
+            return Format("int4", size)
     return Format(str({"num_bits": bits} | given))

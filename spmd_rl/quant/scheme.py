@@ -17,7 +17,6 @@ from spmd_rl.quant.sites import Site, sites_of
 
 type Role = Literal["weight", "input"]
 ROLES: tuple[Role, Role] = "weight", "input"
-NVFP4_BLOCK = 16
 _OTHER_QUANTIZERS = {  # that ModelOpt would make, and we do not
     "the KV cache or attention's scores": [
         f"{layer}.{name}_bmm_quantizer"
@@ -42,7 +41,7 @@ class Format:
         return self.kind != "int4"
 
 
-NVFP4, FP8, INT4 = Format("nvfp4", NVFP4_BLOCK), Format("fp8"), Format("int4", 128)
+NVFP4, FP8, INT4 = Format("nvfp4", 16), Format("fp8"), Format("int4", 128)
 _NAMED = dict(zip(FORMATS, [(NVFP4, None), (NVFP4, NVFP4), (FP8, FP8), (INT4, None)], strict=True))
 
 
@@ -156,12 +155,12 @@ def _is_excluded(names: list[str], patterns: Iterable[str]) -> bool:
 
 
 def _check_format(source: str, site: Site, role: Role, chosen: Format) -> None:
-    if chosen not in (NVFP4, FP8) and (chosen.kind, role) != ("int4", "weight"):
+    if chosen.kind not in ("nvfp4", "fp8") and (chosen.kind, role) != ("int4", "weight"):
         raise UsageError(
             f"{source} asks for {chosen.kind} on the {role} of {site.key}; supported are NVFP4 with dynamic blocks, "
             "per-tensor FP8, and for weights blockwise INT4"
         )
-    if chosen == NVFP4 and site.width % chosen.block:
+    if chosen.kind == "nvfp4" and site.width % chosen.block:
         raise UsageError(
             f"{source}: the {site.width} inputs of {site.key} are no multiple of {chosen.block}; "
             "name that layer in --quant.exclude"

@@ -133,7 +133,9 @@ class Converter:
     def _mapping(self, name: str) -> Any:
         if (mapping := self._registry.megatron_to_hf_lookup(name)) is None:
             raise RuntimeError(f"Bridge has no mapping for {name}")
-        if ".experts." in name and isinstance(mapping.hf_param, str):  # Bridge would go by a class that it does not know
+        if ".experts." in name and isinstance(
+            mapping.hf_param, str
+        ):  # Bridge would go by a class that it does not know
             return (RowParallelMapping if "linear_fc2" in name else ColumnParallelMapping)(name, mapping.hf_param)
         return mapping
 
