@@ -158,9 +158,10 @@ class OnPolicy(Algorithm):
 
         with checked_prompts(config, cls.teacher_options(config)) as inputs:
             rollout, updates = config.rollout, config.updates // config.steps
+            count = rollout.prompts_per_step * rollout.samples_per_prompt
             step = (
-                f"{rollout.prompts_per_step} prompts x {rollout.samples_per_prompt} samples "
-                f"of up to {rollout.max_new_tokens} tokens, in {updates} update(s) each"
+                f"{rollout.prompts_per_step} prompts x {rollout.samples_per_prompt} samples = {count} completions "
+                f"of up to {rollout.max_new_tokens} tokens, in {f'{updates} updates' if updates > 1 else 'one update'}"
             )
             inputs.describe(config, rollout.prompts_per_step, "--rollout.prompts-per-step", step)
             yield inputs

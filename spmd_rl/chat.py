@@ -20,6 +20,7 @@ _ROLES = {  # ShareGPT's and the Responses API's
     "function": "tool",
     "ipython": "tool",
 }
+_KEYS = ("role", "content", "from", "value")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
@@ -74,7 +75,8 @@ def tool_call(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
 def _message(item: Any) -> Message:
     if not isinstance(item, dict):
         raise Malformed(f"must be an object with a role and content, not {item!r:.60}")
-    message = {key: value for key, value in item.items() if value is not None}  # templates ask whether a key is there
+    named = {ours if (ours := str(key).strip().lower()) in _KEYS else key: value for key, value in item.items()}
+    message = {key: value for key, value in named.items() if value is not None}  # templates ask whether a key is there
     kind = message.pop("type", None)
     if kind == "function_call":
         return {"role": "assistant", "content": "", "tool_calls": _calls(message)}
@@ -98,7 +100,7 @@ def _text(content: Any) -> str:
     if isinstance(content, list) and all(isinstance(x, dict) and x.get("type") in _TEXT_PARTS for x in content):
         return "".join(_text(part.get("text")) for part in content)
     if isinstance(content, int | float) and not isinstance(content, bool):
-        return str(content)
+        return str(content).removesuffix(".0")
     if not isinstance(content, str):
         raise Malformed(f"must have text as its content, not {content!r:.60}")
     return content

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from spmd_rl.algorithm import Supervised
 from spmd_rl.config import DPOConfig
+from spmd_rl.terminal import counted
 
 if TYPE_CHECKING:
     from spmd_rl.batch import Batch
@@ -32,7 +33,9 @@ class DPO(Supervised):
         # In the very batches that the policy will get, so that the two round alike. Two epochs have every pair.
         first, epoch = resumed.step + 1 if resumed else 1, len(self.inputs.train) // self.config.train.batch_size + 1
         steps = range(first, min(self.config.steps, first + 2 * epoch) + 1)
-        for batch in itertools.chain(self.validation_batches(), map(self.batch_of_step, steps)):
+        for batch in itertools.chain(
+            self.validation_batches(), map(self.batch_of_step, counted(steps, "the reference scores"))
+        ):
             if not self._sums.knows(batch):
                 reference = reference or self.models.load_reference()
                 with self.models.scoring("reference"):

@@ -16,7 +16,7 @@ from spmd_rl import cli
 from spmd_rl.checkpoints import QUANTIZERS, Checkpoint
 from spmd_rl.config import ModelConfig
 from spmd_rl.errors import RunError, UsageError
-from spmd_rl.terminal import say
+from spmd_rl.terminal import counted, say
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -73,21 +73,24 @@ def _contents(model: "Pretrained", config: ExportConfig) -> tuple[Iterator[tuple
 
     from spmd_rl.weights import cast
 
-    settings, stored = json.loads((model.folder / "config.json").read_bytes()), model.weights()
+    settings, stored = (
+        json.loads((model.folder / "config.json").read_bytes()),
+        counted(model.weights().items(), "exporting"),
+    )
     trained = getattr(torch, settings["dtype"])
     settings["dtype"] = {"auto": settings["dtype"], "bf16": "bfloat16", "fp32": "float32"}[config.dtype]
     dtype, documents = getattr(torch, settings["dtype"]), {"config.json": settings}
     if model.quantizers_file is None and config.weights in ("packed", "rounded"):
         raise UsageError(f"--weights {config.weights} needs a quantized run, and {config.checkpoint} is none")
     if model.quantizers_file is None or config.weights == "original":
-        return ((name, cast(name, weight, dtype)) for name, weight in stored.items()), documents
+        return ((name, cast(name, weight, dtype)) for name, weight in stored), documents
 
     from spmd_rl.quant.packing import packed, quantization_settings
     from spmd_rl.quant.quantizers import Quantizers
 
     quantizers = Quantizers.load(model.quantizers_file, model, torch.device("cpu"))
     # What was rounded in training is W in the type of the model's tensors, and not the fp32 master.
-    weights = ((name, cast(name, x, trained if quantizers.site_of(name) else dtype)) for name, x in stored.items())
+    weights = ((name, cast(name, x, trained if quantizers.site_of(name) else dtype)) for name, x in stored)
     if config.weights == "rounded":
         return ((name, cast(name, quantizers.rounded_if_due(name, x), dtype)) for name, x in weights), documents
     documents["hf_quant_config.json"], settings["quantization_config"] = quantization_settings(quantizers.scheme, model)

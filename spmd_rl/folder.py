@@ -26,7 +26,7 @@ from spmd_rl.terminal import say
 FORMAT_VERSION = 1
 EVALUATION = "eval.json"
 
-_MANIFEST, _CONFIG, _METRICS, _SAMPLES, _MODEL = "run.json", "config.yaml", "metrics.jsonl", "samples.jsonl", "hf"
+_MANIFEST, _CONFIG, METRICS, SAMPLES, _MODEL = "run.json", "config.yaml", "metrics.jsonl", "samples.jsonl", "hf"
 _CHECKPOINTS, _LOCK = checkpoints.FOLDER, "lock"
 
 
@@ -51,13 +51,17 @@ class RunFolder:
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise UsageError(f"--output-dir {self.path}: {nearest} is not a folder that can be written to")
-        names = _MANIFEST, _CONFIG, _METRICS, _SAMPLES, _MODEL, _CHECKPOINTS, EVALUATION
+        names = _MANIFEST, _CONFIG, METRICS, SAMPLES, _MODEL, _CHECKPOINTS, EVALUATION
         if (found := [name for name in names if (self.path / name).exists()]) and not (resumable and self._manifest()):
             raise UsageError(f"--output-dir {self.path} already holds {', '.join(found)}; choose another, or remove it")
 
     def is_finished(self, steps: int) -> bool:
         """Whether hf/ is the model after this many steps."""
         return (self.path / _MODEL).is_dir() and self._manifest().get("model_step") == steps
+
+    def description(self) -> tuple[str, dict[str, Any]]:
+        """The run's algorithm, and its options by flag, as far as the folder has them."""
+        return self._manifest().get("algorithm", ""), self._stored_options() if (self.path / _CONFIG).exists() else {}
 
     def lock(self) -> contextlib.AbstractContextManager[object]:
         """Keep other jobs out until the result is closed, or this process ends in any way."""
@@ -82,7 +86,7 @@ class RunFolder:
         """
         manifest, checkpoint = self._manifest(), self.checkpoints.newest()
         step, stored = checkpoint.step if checkpoint else 0, {}
-        if checkpoint or (self.path / _MODEL).exists() or self._last_step(_METRICS):
+        if checkpoint or (self.path / _MODEL).exists() or self._last_step(METRICS):
             stored = self._stored_options()
             self._check_same_run(manifest, algorithm, identity)
             if self.is_finished(config.steps) and step <= config.steps:
@@ -98,7 +102,7 @@ class RunFolder:
         manifest = {"run_id": uuid.uuid4().hex} | manifest | {"algorithm": algorithm, "identity": identity}
         self._write_manifest(manifest)
         self._replace(_CONFIG, yaml.safe_dump(dataclasses.asdict(config), sort_keys=False))
-        for name in (_METRICS, _SAMPLES):
+        for name in (METRICS, SAMPLES):
             (self.path / name).touch()
             os.truncate(self.path / name, sum(size for at, size in self._lines(name) if at <= step) if step else 0)
         self.checkpoints.prune(config.checkpoint)
@@ -109,14 +113,14 @@ class RunFolder:
         return self.path / "logs" / f"rank{rank}.log"
 
     def add_metrics(self, step: int, metrics: dict[str, float]) -> None:
-        self._append(_METRICS, step, [metrics])
+        self._append(METRICS, step, [metrics])
 
     def add_samples(self, step: int, samples: Iterable[dict[str, Any]]) -> None:
-        self._append(_SAMPLES, step, samples)
+        self._append(SAMPLES, step, samples)
 
     def flush(self) -> None:
         """Before a checkpoint, which must not outlive the lines of its steps."""
-        flush_to_disk(self.path / _METRICS, self.path / _SAMPLES)
+        flush_to_disk(self.path / METRICS, self.path / SAMPLES)
 
     def begin_model(self) -> Path:
         """An empty folder to write the final model into."""

@@ -13,12 +13,12 @@ import sys
 
 import psutil
 
-from spmd_rl import cli, export
+from spmd_rl import cli, export, report
 from spmd_rl.config import EvalConfig, RunConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.folder import RunFolder
 
-_PROGRAMS = ("grpo", "sft", "dpo", "distill", "eval", "export")
+_PROGRAMS = ("grpo", "sft", "dpo", "distill", "eval", "export", "report")
 _USAGE = f"usage: launch/run [--TORCHRUN-OPTION=VALUE ...] {{{','.join(_PROGRAMS)}}} [--help] [flags]"
 
 
@@ -30,6 +30,9 @@ def main(args: list[str]) -> None:
     name, *flags = args[len(own) :] or [None]  # type: ignore[list-item]
     if name not in _PROGRAMS:
         raise UsageError(f"{f'there is no program {name!r}' if name else 'name a program'}\n{_USAGE}")
+    if name == "report":
+        report.main(flags)
+        return
     if name == "export":
         export.export(export.options(flags))
         return
@@ -81,5 +84,10 @@ def _pass_to_ranks(number: int, _: object) -> None:
         os.kill(rank.pid, number)
 
 
-if __name__ == "__main__":
+def command() -> None:
+    """`spmd-rl`, which stands for `launch/run` where the package is installed."""
     cli.run(lambda: main(sys.argv[1:]))
+
+
+if __name__ == "__main__":
+    command()

@@ -21,6 +21,13 @@ def finished(result: Any) -> Any:
     return _event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
 
 
+def called_with(function: Callable[..., Any], keywords: dict[str, Any]) -> Any:
+    """With those of the keywords that it takes."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return function(**{name: value for name, value in keywords.items() if takes_all or name in parameters})
+
+
 @functools.cache
 def load(spec: str, kind: str = "function") -> Callable[..., Any]:
     """What FILE.py:NAME or MODULE:NAME names."""

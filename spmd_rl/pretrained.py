@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -31,7 +32,7 @@ def local_folder(name: str, flag: str, weights: str | None = None) -> Path:
     if path.exists() or name.startswith((".", "/", "~")):
         raise UsageError(f"{flag}: {name} is not a folder")
     try:
-        with contextlib.nullcontext() if weights else disable_progress_bars():
+        with contextlib.nullcontext() if weights and sys.stderr.isatty() else disable_progress_bars():
             return Path(snapshot_download(name, allow_patterns=weights or _SMALL_FILES))
     except Exception as error:  # the Hub client raises its own, its HTTP library's and the system's
         raise UsageError(f"{flag}: {name} is not a folder, and the Hub did not supply it: {error}") from None

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import json
 import types
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass, replace
@@ -11,12 +12,14 @@ from typing import Any, Literal, get_args, get_origin
 import yaml
 
 from spmd_rl.errors import UsageError
+from spmd_rl.limits import RECIPE_CHAIN, bounded_yaml
 
 # A wheel carries the named recipes inside the package; a checkout keeps them beside it.
 _PACKAGE = Path(__file__).parent
 NAMED_RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
 
 
+_PAIRS = ("data.columns", "reward.kwargs")  # lists of NAME=VALUE, which a recipe may write as a mapping
 _PREFIXES = ("sft", "dpo", "distill")  # a named recipe is GRPO's unless it begins with one of these
 
 
@@ -49,6 +52,8 @@ def _lineage(name: str | None) -> Iterator[tuple[Path, dict[Any, Any]]]:
         path = _find(name, seen[-1].parent if seen else Path())
         if path in seen:
             raise UsageError("recipes extend each other in a circle: " + " -> ".join(map(str, [*seen, path])))
+        if len(seen) == RECIPE_CHAIN:
+            raise UsageError(f"{seen[0]} extends a chain of more than the limit of {RECIPE_CHAIN} recipes")
         seen.append(path)
         values = _read(path)
         name = values.pop("extends", None)
@@ -77,8 +82,8 @@ class _Loader(yaml.SafeLoader):
 
 def _read(path: Path) -> dict[Any, Any]:
     try:
-        values = yaml.load(path.read_bytes(), _Loader)
-    except (OSError, yaml.YAMLError) as error:
+        values = yaml.load(bounded_yaml(path), _Loader)
+    except (OSError, ValueError, yaml.YAMLError) as error:
         raise UsageError(f"{path}: {error}") from None
     if not isinstance(values, dict | None):
         raise UsageError(f"{path}: a recipe maps option names to values, but this is a {type(values).__name__}")
@@ -123,6 +128,8 @@ def _nearest(name: str, section: Any) -> str:
 def _converted(value: Any, kind: Any, key: str) -> Any:
     if isinstance(kind, types.UnionType):  # always `X | None`
         return None if value in (None, "None") else _converted(value, get_args(kind)[0], key)
+    if get_origin(kind) is tuple and isinstance(value, dict) and key in _PAIRS:
+        return tuple(f"{name}={x if isinstance(x, str) else json.dumps(x, default=str)}" for name, x in value.items())
     if get_origin(kind) is tuple:
         return tuple(_converted(x, get_args(kind)[0], key) for x in (value if isinstance(value, list) else [value]))
     if get_origin(kind) is Literal:
@@ -132,7 +139,7 @@ def _converted(value: Any, kind: Any, key: str) -> Any:
     if type(value) is kind:
         return value
     if kind in (int, float) and type(value) in (int, float, str):  # YAML 1.1 reads 1e-6 as text
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError, OverflowError):
             if kind is float or float(value).is_integer():
                 return kind(float(value))
     expected = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}[kind]

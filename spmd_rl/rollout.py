@@ -21,6 +21,7 @@ from spmd_rl.inputs.prompts import PromptInputs, reward_columns
 from spmd_rl.metrics.clock import Clock
 from spmd_rl.rewards.functions import Call
 from spmd_rl.rewards.scorer import Score
+from spmd_rl.terminal import progress
 
 if TYPE_CHECKING:
     from spmd_rl.generator import Generator
@@ -79,11 +80,12 @@ class Rollouts:
         def end(at: int, episode: Episode) -> None:
             """One rank of each engine speaks for it, and scores a group as soon as that is complete."""
             done[mine[at]], group = episode, mine[at] // size
+            report(len(done) / len(mine))
             members = range(max(group * size, mine.start), min((group + 1) * size, mine.stop))
             if all(i in done for i in members):
                 scoring[group] = self._score(source, prompts[group], [done[i] for i in members], steps_done)
 
-        with self._generating() as generator:
+        with self._generating() as generator, progress("generating") as report:
             if self._player is not None:
                 tasks = (Task(prompts[i // size], requests[i], requests[i - i % size].seed) for i in mine)
                 self._player.play(generator, tasks, sampling, end)
@@ -104,7 +106,7 @@ class Rollouts:
     ) -> Callable[[], list[Score]]:
         played = [episode for episode in episodes if episode.turns]
         ids = [joined(turn.tokens for turn in episode.turns).tolist() for episode in played]
-        columns = {name: prompt.row.fields.get(name) for name in reward_columns(source)}
+        columns = {name: prompt.row.fields.get(field) for name, field in reward_columns(source).items()}
         texts = [self._inputs.tokenizer.decode(episode.turns[-1].tokens.tolist()) for episode in played]
         call = Call(prompt.content, columns, texts, ids, steps_done, self._config.steps)
         if self._player is not None:

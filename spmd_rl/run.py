@@ -11,12 +11,14 @@ from spmd_rl import distributed
 from spmd_rl.batch import Metrics
 from spmd_rl.checkpoints import Checkpoint
 from spmd_rl.config import RunConfig
-from spmd_rl.folder import RunFolder, Start
+from spmd_rl.errors import UsageError
+from spmd_rl.folder import METRICS, RunFolder, Start
 from spmd_rl.memory import free_bytes
 from spmd_rl.metrics.clock import Clock
 from spmd_rl.metrics.progress import progress_line
 from spmd_rl.metrics.resources import Resources
 from spmd_rl.metrics.trackers import Tracker, trackers
+from spmd_rl.page import write_report
 from spmd_rl.terminal import noise_to, say
 from spmd_rl.watchdog import watched
 
@@ -72,6 +74,8 @@ def started(algorithm: str, config: RunConfig, identity: dict[str, str]) -> Iter
         if not config.log.verbose:
             stack.enter_context(noise_to(folder.log_file(mesh.rank)))
         say(f"output    {folder.path}" + (f", resumed after step {start.checkpoint.step}" if start.checkpoint else ""))
+        if mesh.rank == 0:
+            stack.callback(_write_report, folder)
         try:
             free, resources = _memory_to_plan_for(mesh, start.checkpoint), stack.enter_context(Resources(mesh.device))
             yield Run(start.config, mesh, folder, start.checkpoint, free, Clock(mesh.device), resources, chosen)
@@ -79,6 +83,15 @@ def started(algorithm: str, config: RunConfig, identity: dict[str, str]) -> Iter
             if not config.log.verbose:
                 traceback.print_exc()  # into the log, beside what the libraries had to say of it
             raise
+
+
+def _write_report(folder: RunFolder) -> None:
+    """However the run has ended. The report's own failure must not hide that."""
+    try:
+        if (folder.path / METRICS).stat().st_size:
+            say(f"report    {write_report([folder.path])}")
+    except (OSError, UsageError) as error:
+        say(f"warning: could not write the report: {error}")
 
 
 def _memory_to_plan_for(mesh: distributed.Mesh, resumed: Checkpoint | None) -> int:

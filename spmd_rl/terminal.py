@@ -4,12 +4,15 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _terminal: TextIO | None = None  # set while the standard streams lead to a file
+_errors: TextIO | None = None  # likewise, where standard error led
+_SECONDS_TO_BAR, _SECONDS_BETWEEN_LINES = 2.0, 30.0
 
 
 def printable(text: str) -> str:
@@ -25,6 +28,48 @@ def say(text: str) -> None:
             print(printable(text), file=_terminal, flush=True)
 
 
+def note(text: str) -> None:
+    """Like `say`, on standard error: for what depends on the time or on a file's form, and not on the data."""
+    if os.environ.get("RANK", "0") == "0":
+        print(printable(text), file=_errors or sys.stderr, flush=True)
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
+
+
+@contextlib.contextmanager
+def progress(doing: str) -> Iterator[Callable[[float], None]]:
+    """Gives a function to call with the share that is done. A phase that lasts gets a bar, or plain lines in a log."""
+    from tqdm import tqdm
+
+    file, start = _errors or sys.stderr, time.monotonic()
+    has_bar, last_line = file.isatty() and os.environ.get("RANK", "0") == "0", start
+    form = "{desc} {percentage:3.0f}% |{bar}| {elapsed}, about {remaining} left"
+    tqdm.monitor_interval = 0  # no thread
+
+    def report(share: float) -> None:
+        nonlocal last_line
+        if has_bar:
+            bar.update(min(share, 1) - bar.n)
+        elif (now := time.monotonic()) - last_line >= _SECONDS_BETWEEN_LINES and 0 < share < 1:
+            last_line, left = now, (now - start) * (1 / share - 1)
+            note(f"{doing}: {share:.0%} after {duration(now - start)}, about {duration(left)} left")
+
+    shown = {"bar_format": form, "delay": _SECONDS_TO_BAR, "leave": False, "miniters": 0, "smoothing": 0}
+    with tqdm(desc=doing, total=1, file=file, dynamic_ncols=True, disable=not has_bar, **shown) as bar:
+        yield report
+
+
+def counted[T](items: Collection[T], doing: str) -> Iterator[T]:
+    """The items, with the progress through them."""
+    with progress(doing) as report:
+        for done, item in enumerate(items):
+            report(done / len(items))
+            yield item
+
+
 def stream() -> TextIO | None:
     """The terminal, if the standard streams lead elsewhere at present."""
     return _terminal
@@ -33,7 +78,7 @@ def stream() -> TextIO | None:
 @contextlib.contextmanager
 def noise_to(log: Path) -> Iterator[None]:
     """Send standard output and error to `log`, those of C libraries and child processes too."""
-    global _terminal
+    global _terminal, _errors
     originals = os.dup(1), os.dup(2)
     debugger = sys.breakpointhook
 
@@ -47,12 +92,15 @@ def noise_to(log: Path) -> Iterator[None]:
         lead_to(*originals)
         return debugger(*args, **kwargs)
 
-    with log.open("ab") as file, os.fdopen(originals[0], "w", errors="backslashreplace") as _terminal:
+    with (
+        log.open("ab") as file,
+        os.fdopen(originals[0], "w", errors="backslashreplace") as _terminal,
+        os.fdopen(originals[1], "w", errors="backslashreplace") as _errors,
+    ):
         lead_to(file.fileno(), file.fileno())
         sys.breakpointhook = debug_on_terminal
         try:
             yield
         finally:
-            sys.breakpointhook, _terminal = debugger, None
+            sys.breakpointhook, _terminal, _errors = debugger, None, None
             lead_to(*originals)
-            os.close(originals[1])

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import transformers
 from transformers import AutoTokenizer
 
 from spmd_rl.chat import Chat, Malformed, Messages, Tools, as_tools, tool_call
@@ -24,12 +25,16 @@ class Tokenizer:
 
     def __init__(self, model: Pretrained, thinking: bool | None = None) -> None:
         name, flag = model.options.tokenizer, f"--{model.role}.tokenizer"
-        folder = model.folder if name is None else local_folder(name, flag)
+        folder, is_trusted = model.folder if name is None else local_folder(name, flag), model.options.trust_remote_code
+        if is_trusted and not Path(name or model.options.name).expanduser().is_dir():
+            local_folder(name or model.options.name, flag, "*.py")
         # Given only a config.json, transformers would hand out a tokenizer with an empty vocabulary.
         if not any((folder / file).exists() for file in _VOCABULARY_FILES):
             raise UsageError(f"{name or model.options.name} has no tokenizer; name one with {flag}")
         try:
-            self._hf: Any = AutoTokenizer.from_pretrained(folder)
+            if not is_trusted and _needs_own_code(folder):  # or transformers would quietly take another class
+                raise ValueError("it has code of its own, which runs only with --model.trust-remote-code")
+            self._hf: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=is_trusted)
         except Exception as error:
             raise UsageError(f"cannot load the tokenizer of {name or model.options.name}: {error}") from None
         self._model, self._thinking, self.vocab_size = model, thinking, model.config.vocab_size
@@ -138,3 +143,8 @@ class Tokenizer:
 
     def _bos(self, ids: list[int], is_chat: bool) -> list[int]:
         return [] if is_chat or ids[:1] == self._opening else self._opening
+
+
+def _needs_own_code(folder: Path) -> bool:
+    settings = json.loads(file.read_bytes()) if (file := folder / "tokenizer_config.json").exists() else {}
+    return bool(settings.get("auto_map")) and not hasattr(transformers, settings.get("tokenizer_class") or "")

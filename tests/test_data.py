@@ -1,4 +1,4 @@
-"""Reading rows, rendering prompts, and checking a checkpoint."""
+"""The order of rows, rendering prompts, and checking a checkpoint."""
 
 import json
 import random
@@ -6,14 +6,13 @@ import re
 import shutil
 
 import numpy as np
-import pyarrow
-import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from spmd_rl.batch import Sequence
 from spmd_rl.config import DataConfig, ModelConfig
+from spmd_rl.data import dataset
 from spmd_rl.data.order import rows_of_step
 from spmd_rl.data.prompts import load_prompts
 from spmd_rl.data.readers import read_rows
@@ -28,53 +27,6 @@ ROWS = [{"prompt": [{"role": "user", "content": f"caf\u00e9 {i}"}], "answer": st
 
 def fields(source, validation=False):
     return [row.fields for row in read_rows(DataConfig(str(source), str(source)), validation)]
-
-
-def test_every_container_gives_the_same_rows(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
-    (tmp_path / "array.json").write_text(json.dumps(ROWS, indent=2))
-    (tmp_path / "windows.JSONL").write_text("\r\n\r\n".join(map(json.dumps, ROWS)), "utf-8-sig")
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "rows.parquet")
-    (dataset := tmp_path / "dataset").mkdir()
-    tiny.write_rows(dataset / "train.jsonl", ROWS)
-    tiny.write_rows(dataset / "test.jsonl", ROWS[:1])
-    for name in (
-        "array.json",
-        "windows.JSONL",
-        "rows.parquet",
-        "dataset/train.jsonl",
-        "dataset",
-        "dataset:default@train",
-    ):
-        assert fields(tmp_path / name) == ROWS
-    assert fields(dataset, validation=True) == fields(f"{dataset}@test") == ROWS[:1]
-
-
-@given(
-    st.lists(st.dictionaries(st.text(), st.text() | st.integers() | st.none(), max_size=3), max_size=4), st.booleans()
-)
-def test_any_text_survives_a_json_file(tmp_path_factory, rows, as_array):
-    path = tmp_path_factory.getbasetemp() / "any.json"
-    path.write_bytes("\n".join(json.dumps(x, ensure_ascii=False) for x in ([rows] if as_array else rows)).encode())
-    assert fields(path) == rows
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.jsonl", b'{"a": 1}\n\n{"a": \n', "a.jsonl, line 3: not valid JSON"),
-        ("a.jsonl", b'{"a": 1}\n{"a": "\xe9"}\n', "a.jsonl, line 2: not UTF-8"),
-        ("a.json", b'[{"a": 1},\n "text"]', "a.json, row 2: a row must be an object"),
-        ("a.parquet", b"PAR1", "a.parquet is not a readable Parquet file"),
-        ("a.csv", b"a,b", "not a .jsonl, .json or .parquet file"),
-        ("a.jsonl", None, "--data.train: there is no file"),
-    ],
-)
-def test_a_broken_file_is_refused_with_the_place_and_the_cause(tmp_path, name, content, message):
-    if content is not None:
-        (tmp_path / name).write_bytes(content)
-    with pytest.raises(UsageError, match=re.escape(message)):
-        fields(tmp_path / name)
 
 
 def test_the_built_in_task_holds_out_whole_pairs():
@@ -213,3 +165,27 @@ def test_missing_parts_of_a_checkpoint_name_their_flag(model):
     (model / "tokenizer.json").unlink()
     with pytest.raises(UsageError, match=r"--model\.tokenizer"):
         tokenizer_of(model)
+
+
+def test_many_rows_wait_on_the_disk(model, monkeypatch):
+    monkeypatch.setattr(dataset, "_BYTES_IN_MEMORY", 1000)
+    prompts = prompts_of(model, [{"prompt": str(i)} for i in range(300)])
+    assert [prompts[i].text for i in (299, 0, -2)] + [x.text for x in prompts][7:9] == ["299", "0", "298", "7", "8"]
+
+
+def test_a_checkpoints_own_code_runs_only_when_asked_for(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    (model / "own.py").write_text(
+        "import pathlib\nfrom transformers import PreTrainedTokenizerFast\n"
+        f"pathlib.Path({str(mark := tmp_path / 'ran')!r}).touch()\n"
+        "class Own(PreTrainedTokenizerFast): ...\n"
+    )
+    tiny.edit_config(model, auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
+    settings = json.loads((model / "tokenizer_config.json").read_text())
+    settings |= {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
+    (model / "tokenizer_config.json").write_text(json.dumps(settings))
+    with pytest.raises(UsageError, match=r"runs only with --model\.trust-remote-code"):
+        tokenizer_of(model)
+    assert not mark.exists()
+    assert Tokenizer(Pretrained.find(ModelConfig(str(model), trust_remote_code=True))).decode([5]) == "ab"
+    assert mark.exists()

@@ -184,7 +184,7 @@ def test_what_cannot_be_trained_is_dropped_whole_and_counted(load):
         {"messages": chat("q")},
     ]
     examples = load(rows, limit=30)
-    assert [example.place[-6:] for example in examples] == ["line 3"]
+    assert [example.index for example in examples] == [2]
     for reason in ("1 with more than 30 tokens", "1 whose `label` is false", "1 with no reply to train on"):
         assert f"dropped {reason}" in examples.describe()
     with pytest.raises(UsageError, match="no rows left; dropped 1 whose two sides are equal"):

@@ -45,7 +45,12 @@ def test_a_dry_run_shows_rows_as_text_and_touches_nothing(checkpoint, tmp_path):
     assert "7 rows" in result.stdout
     assert "7 training rows for 32 a step" in result.stdout
     assert "<|im_start|>user\nclear \\x1b[2J this<|im_end|>" in result.stdout
+    assert "assistant\n[[up to 512 tokens]]\nanswer: 1\n" in result.stdout
     assert [path.name for path in tmp_path.iterdir()] == ["rows.jsonl"]
+
+    (tmp_path / "same.csv").write_text("A title\n\nQuestion;Answer\n" + "clear \x1b[2J this;1\n" * 7, "utf-16")
+    again = launch("grpo", "--dry-run", "--model.name", checkpoint("llama"), "--data.train", "same.csv", cwd=tmp_path)
+    assert (again.stdout, again.stderr) == (result.stdout, "note: same.csv: passed over 1 line(s) above the header\n")
 
 
 def test_bad_data_is_one_plain_message_however_many_ranks_find_it(checkpoint, tmp_path):
@@ -94,7 +99,19 @@ def test_the_quick_start_learns_held_out_sums_with_a_tidy_terminal(tmp_path):
     assert max(line["mismatch/mult_prob_error"] for line in lines[1:]) < 1.001
 
     shown = [line.split()[0] for line in result.stdout.splitlines()]
-    assert shown == ["model", "train", "val", "steps", "output", "memory", "weights", "ready", *["step"] * 11, "saved"]
+    assert shown == [
+        "model",
+        "train",
+        "val",
+        "steps",
+        "output",
+        "memory",
+        "weights",
+        "ready",
+        *["step"] * 11,
+        "saved",
+        "report",
+    ]
     assert "megatron" not in result.stderr.lower()
     assert "megatron" in (folder / "logs" / "rank0.log").read_text()
 
@@ -155,9 +172,9 @@ def test_the_ranks_die_with_a_killed_launcher_and_save_before_a_terminated_one_e
         runs.release_after_the_signal(held)
         shown = terminated.communicate()[0].splitlines()
     assert terminated.returncode == 0
-    labels = ["model", "train", "steps", "output", "memory", "weights", "ready", "step", "step", "stopped"]
+    labels = ["model", "train", "steps", "output", "memory", "weights", "ready", "step", "step", "stopped", "report"]
     assert [line.split()[0] for line in shown] == labels  # and nothing from the libraries
-    assert "on SIGTERM after step 2" in shown[-1]
+    assert "on SIGTERM after step 2" in shown[-2]
 
     assert launch("export", "--checkpoint", tmp_path / "run", "--output-dir", tmp_path / "model").returncode == 0
     assert oracle.load(tmp_path / "model").config.vocab_size == 61

@@ -50,11 +50,19 @@ def test_the_quick_start_applies_only_until_the_user_names_data():
         ("optim: 3", "`optim` is a section"),
         ("optim: {lr: 1}\noptim: {eps: 1}", "`optim` is given a second time on line 2"),
         ("extends: recipe.yaml", "in a circle"),
+        ("a: " + "[" * 5000, "nested deeper than the limit of 64"),
+        ("#" * 300_000, "larger than a recipe's limit of 256 KiB"),
+        (
+            "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(50)),
+            "limit of 10,000 values",
+        ),
+        ("steps: &a [*a]", "limit of 10,000 values"),
         ("extends: nothing", "neither a file nor a named recipe"),
         ("- steps", "this is a list"),
         ("steps: !!python/object/apply:os.getpid []", "could not determine a constructor"),
         ("steps: 3", "--data.train is not set"),
     ],
+    ids=lambda text: text[:30],
 )
 def test_a_bad_recipe_is_refused_by_key(tmp_path, text, message):
     with pytest.raises(UsageError, match=re.escape(message)):

@@ -89,7 +89,12 @@ def test_modelopt_recipes_are_read_by_a_relative_path_and_honoured_or_refused_by
     def bare(*entries):
         return "algorithm: max\nquant_cfg:\n" + "".join(f"  - {{quantizer_name: {entry}}}\n" for entry in entries)
 
-    stock = "nvfp4_mlp_weight_only", "int4_blockwise_weight_only", "fp8_default-kv_fp8", "nvfp4_default-kv_none-gptq"
+    stock = (
+        "nvfp4_weight_only-kv_fp16",
+        "int4_blockwise_weight_only",
+        "fp8_default-kv_fp8",
+        "nvfp4_default-kv_none-gptq",
+    )
     mixed = "'*', enable: false", f"'*experts*', cfg: {NVFP4}", "'*output_quantizer', enable: false"
     own = {
         "mixed": bare(*mixed, "'*linear_qkv.[wi]*', cfg: {num_bits: [4, 3]}"),
@@ -99,7 +104,7 @@ def test_modelopt_recipes_are_read_by_a_relative_path_and_honoured_or_refused_by
         "broken": "quant_cfg: 7",
     }
     (found,) = on_ranks(1, resolve_recipes, checkpoint("moe"), tmp_path, dict.fromkeys(stock) | own)
-    assert found["nvfp4_mlp_weight_only"] == {"NVFP4 expert weight": 2 * 2 * 8}
+    assert found["nvfp4_weight_only-kv_fp16"] == {"NVFP4 weight": 2 * 2, "NVFP4 expert weight": 2 * 2 * 8}
     assert found["int4_blockwise_weight_only"] == {"INT4 weight": 2 * 2, "INT4 expert weight": 2 * 2 * 8}
     assert found["mixed"] == {"FP8 weight": 2, "FP8 input": 2, "NVFP4 expert weight": 32, "NVFP4 expert input": 4}
     assert "quantizes the KV cache" in found["fp8_default-kv_fp8"]

@@ -48,7 +48,7 @@ class DistillConfig(OnPolicyConfig):
 
     @property
     def reward_functions(self) -> tuple[str, ...]:
-        return self.reward.fn
+        return self.reward.functions
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()

@@ -1,9 +1,11 @@
 """The options of the programs that sample."""
 
+import contextlib
+import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from spmd_rl.config.bounds import bounded
 from spmd_rl.config.training import DataConfig, RunConfig, TrainerMemoryConfig, ValConfig
@@ -25,10 +27,25 @@ class RewardConfig:
     """Any of `math`, `last_number`, FILE.py:FUNCTION, MODULE:FUNCTION. Unset: `math`, if nothing else scores."""
     weights: tuple[float, ...] = ()
     """One weight for each function. Unset: 1 each."""
+    kwargs: tuple[str, ...] = ()
+    """Further keywords for the functions that take them, each as NAME=VALUE. A value is JSON, or else text."""
     timeout: float = bounded(60.0, above=0)
     """Seconds for one call. A call that takes longer is killed and counted; its samples get no reward."""
     workers: int | None = bounded(None, at_least=1)
     """Scoring processes for each engine of the generator. Unset: as many as it has cores, up to 4."""
+
+    @property
+    def functions(self) -> tuple[str, ...]:
+        """A bare file means its `compute_score`, as in verl."""
+        return tuple(f"{spec}:compute_score" if spec.endswith(".py") else spec for spec in self.fn)
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        found = {name: value for name, _, value in (each.partition("=") for each in self.kwargs)}
+        for name, value in found.items():
+            with contextlib.suppress(ValueError, RecursionError):
+                found[name] = json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+        return found
 
 
 @dataclass(frozen=True)
@@ -140,7 +157,7 @@ class OnPolicyConfig(RunConfig):
 
     @property
     def reward_functions(self) -> tuple[str, ...]:
-        return self.reward.fn or (() if self.env.name or self.env.gym else ("math",))
+        return self.reward.functions or (() if self.env.name or self.env.gym else ("math",))
 
     @property
     def has_reference(self) -> bool:
@@ -152,6 +169,7 @@ class OnPolicyConfig(RunConfig):
         functions, weights, env = self.reward_functions, self.reward.weights, self.env
         if weights and len(weights) != len(functions):
             yield f"--reward.weights has {len(weights)} values for the {len(functions)} functions of --reward.fn"
+        yield from (f"--reward.kwargs takes NAME=VALUE, not {each}" for each in self.reward.kwargs if "=" not in each)
         if len(env.flags) > 1:
             yield f"{' and '.join(env.flags)} exclude each other; a class names its tools in its own `tools`"
         if env.flags and self.rollout.ignore_eos:

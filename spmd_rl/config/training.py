@@ -22,6 +22,8 @@ class ModelConfig:
     """Start from random weights; the model then needs only a config.json."""
     dtype: Literal["auto", "bf16", "fp32"] = "auto"
     """Type of weights and activations; auto is bf16 on a GPU and fp32 on a CPU. Gradients and Adam are fp32."""
+    trust_remote_code: bool = False
+    """Run the code that a tokenizer brings along. A model's own code is never needed, and never run."""
     router_aux_coef: float = bounded(0.0, at_least=0)
     """Weight of an MoE's load-balancing loss. It is taken over each micro-batch, so it depends on the packing."""
 
@@ -31,15 +33,30 @@ class DataConfig:
     """Where the rows come from."""
 
     train: str | None = None
-    """A JSONL, JSON or Parquet file, a Hub dataset as NAME[:CONFIG][@SPLIT], or the built-in task `addition`."""
+    """A JSONL, JSON, Parquet, CSV or TSV file, a glob, a Hub dataset as NAME[:CONFIG][@SPLIT], or `addition`."""
     val: str | None = None
     """Validation rows, in the same forms. Unset: no validation."""
     columns: tuple[str, ...] = ()
     """Read columns under other names, each as NAME=COLUMN, such as `question=Frage`."""
+    encoding: str | None = None
+    """Of text files, such as cp1252. Unset: UTF-8, or the UTF-16 or UTF-32 that a file's first bytes show."""
+    decimal_comma: bool | None = None
+    """Whether an answer such as 1,5 in a CSV file is one and a half. Unset: no, but a file with semicolons must say."""
     system_prompt: str | None = None
     """System message for every row that has none of its own."""
     thinking: bool | None = None
     """The chat template's `enable_thinking` switch, for rows without their own. Unset: the template's default."""
+
+    def problems(self) -> Iterator[str]:
+        if not self.train:
+            yield "--data.train is not set: name a file, a Hub dataset or a built-in task"
+        pairs = [column.lower().partition("=")[::2] for column in self.columns]
+        if not all(map(all, pairs)) or any(len(set(side)) < len(side) for side in zip(*pairs, strict=True)):
+            yield f"--data.columns takes NAME=COLUMN, with no name or column twice, not {' '.join(self.columns)}"
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            yield f"--data.encoding {self.encoding} is not a text encoding"
 
 
 @dataclass(frozen=True)
@@ -193,8 +210,7 @@ class RunConfig:
         """Everything wrong with these options that can be told from them alone."""
         yield from out_of_bounds(self, "--")
         yield from self.quant.problems()
-        if not self.data.train:
-            yield "--data.train is not set: name a file, a Hub dataset or a built-in task"
+        yield from self.data.problems()
         if not self.output_dir:
             yield "--output-dir is empty"
         parallel, checkpoint = self.parallel, self.checkpoint

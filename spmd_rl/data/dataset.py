@@ -5,6 +5,8 @@ import itertools
 import json
 import pickle
 import re
+import tempfile
+import weakref
 import zlib
 from array import array
 from collections import Counter
@@ -24,10 +26,11 @@ from spmd_rl.errors import UsageError
 from spmd_rl.tokenizer import Tokenizer
 
 _ROWS_AT_ONCE = 256
+_BYTES_IN_MEMORY = 64 * 2**20
 
 
 class Dataset[T](Sequence[T]):
-    """The rows of one source that are kept, each compressed until it is asked for, and a count of the others."""
+    """The rows of one source that are kept, and a count of the others. Many rows wait in a temporary file."""
 
     def __init__(self, config: DataConfig, validation: bool) -> None:
         self._config, self._validation = config, validation
@@ -35,23 +38,27 @@ class Dataset[T](Sequence[T]):
         self.lengths = array("q")  # in tokens
         self.dropped: Counter[str] = Counter()  # by the reason
         self.layouts: Counter[str] = Counter()  # by the fields that were read
-        self.columns: dict[str, None] = {}  # the fields of any row, in order
-        self._items: list[bytes] = []
+        self.columns: dict[str, str] = {}  # the fields of any row, by our name and by the file's
+        self._store, self._bounds = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY), array("q", [0])  # noqa: SIM115
+        weakref.finalize(self, self._store.close)
         self._digest = hashlib.sha256()
 
     def __len__(self) -> int:
-        return len(self._items)
+        return len(self.lengths)
 
     def __getitem__(self, index: int) -> T:  # type: ignore[override]
-        return pickle.loads(zlib.decompress(self._items[index]))
+        index = range(len(self))[index]
+        self._store.seek(self._bounds[index])
+        return pickle.loads(zlib.decompress(self._store.read(self._bounds[index + 1] - self._bounds[index])))
 
     def read(self) -> Iterator[tuple[Row, ...]]:
         """The source's rows, a few at a time. The caller keeps or drops each. Keeping none is an error."""
         for rows in itertools.batched(read_rows(self._config, self._validation), _ROWS_AT_ONCE):
             self._digest.update(json.dumps([row.fields for row in rows], default=_stable_text).encode())
-            self.columns |= dict.fromkeys(name for row in rows for name in row.fields)
+            self.columns = {old: new for row in rows for old, new in row.spellings} | self.columns
+            self.columns |= {name: name for row in rows for name in row.fields}
             yield rows
-        if not self._items:
+        if not self.lengths:
             raise UsageError(f"{self.source} has no rows{' left' + self._losses() if self.dropped else ''}")
 
     def content(self, row: Row, layout: Callable[[layouts.Fields], Content], tokenizer: Tokenizer) -> Content:
@@ -74,7 +81,12 @@ class Dataset[T](Sequence[T]):
         return replace(content, prompt=prompt, replies=replies)
 
     def keep(self, item: T, length: int) -> None:
-        self._items.append(zlib.compress(pickle.dumps(item), 1))
+        try:
+            self._bounds.append(self._bounds[-1] + self._store.write(zlib.compress(pickle.dumps(item), 1)))
+        except OSError as error:
+            raise UsageError(
+                f"no room for the rows of {self.source} in {tempfile.gettempdir()} (TMPDIR): {error}"
+            ) from None
         self.lengths.append(length)
 
     @property
@@ -89,7 +101,7 @@ class Dataset[T](Sequence[T]):
     def describe(self) -> str:
         fields = " or ".join(f"({name})" for name in self.layouts)
         sizes = f"{len(self)} rows of up to {self.longest} tokens"
-        return f"{self.source}: {sizes}{fields and ', from '}{fields}{self._losses()}"
+        return f"{sizes}{fields and ', from '}{fields}{self._losses()}"
 
     def _losses(self) -> str:
         return "".join(f"; dropped {count} {reason}" for reason, count in self.dropped.items())

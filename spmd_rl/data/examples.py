@@ -25,7 +25,7 @@ _MARK = "zq0MARK0qz"  # letters and digits pass through every filter of a templa
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Example:
-    place: str
+    index: int  # of its row
     sequences: tuple[Sequence, ...]
 
 
@@ -66,7 +66,7 @@ def load_examples(
             elif pairs and np.array_equal(sequences[0].tokens, sequences[1].tokens):
                 examples.dropped["whose two sides are equal"] += 1
             else:
-                examples.keep(Example(row.place, sequences), sum(len(each.tokens) for each in sequences))
+                examples.keep(Example(row.index, sequences), sum(len(each.tokens) for each in sequences))
     return examples
 
 

@@ -57,7 +57,7 @@ def load_prompts(
             text = prompt if isinstance(prompt, str) else tokenizer.render(chat_of(row, prompt, tools))
             text.encode()
         if content.answer is not None and "answer" not in row.fields:
-            row, prompts.columns["answer"] = replace(row, fields=row.fields | {"answer": content.answer}), None
+            row, prompts.columns["answer"] = replace(row, fields=row.fields | {"answer": content.answer}), "answer"
         return row, prompt, text
 
     for rows in prompts.read():

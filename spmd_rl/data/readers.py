@@ -1,18 +1,32 @@
-"""Rows from a file, a Hub dataset or a built-in task."""
+"""Rows from files, a Hub dataset or a built-in task."""
 
-import json
-from collections.abc import Iterable, Iterator
+import glob
+import gzip
+import re
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from spmd_rl.chat import Malformed
 from spmd_rl.config import DataConfig
+from spmd_rl.data.fields import Naming, Spellings
+from spmd_rl.data.tables import table_records
 from spmd_rl.data.tasks import TASKS
+from spmd_rl.data.text import Broken, Record, decoded, json_records
 from spmd_rl.errors import UsageError
+from spmd_rl.terminal import note, progress
 
 _JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
-_OTHER_FILE_SUFFIXES = (".parquet", ".csv", ".tsv", ".txt", ".gz")
+_DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t", ".txt": "\t"}  # a spreadsheet saves "Unicode text" as .txt
+_FILE_SUFFIXES = (*_JSON_SUFFIXES, *_DELIMITERS, ".parquet", ".gz", ".xlsx")
 _VALIDATION_SPLITS = ("validation", "test")
+_ROWS_AT_ONCE = 1024
+
+type Stored = tuple[str, Any, bool]  # where it is, its value, and whether its format adds empty keys
+type Report = Callable[[float], None]  # is told the share that has been read
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,71 +34,101 @@ class Row:
     index: int  # from 0
     place: str  # how to find it, for messages: "data.jsonl, line 7"
     fields: dict[str, Any]
+    spellings: Spellings = ()
 
 
 def read_rows(config: DataConfig, validation: bool = False) -> Iterator[Row]:
     """The training rows, or the validation's."""
+    flag, naming, place = f"--data.{'val' if validation else 'train'}", Naming(config.columns), ""
+    try:
+        with progress(f"reading {flag}") as report:
+            for index, (place, stored, has_empty_keys) in enumerate(_source(config, validation, naming, report)):
+                yield Row(index, place, *naming.fields(stored, has_empty_keys))
+    except Malformed as error:
+        raise UsageError(f"{flag}: {place}: {error}") from None
+    except UsageError as error:
+        raise UsageError(f"{flag}: {error}") from None
+
+
+def _source(config: DataConfig, validation: bool, naming: Naming, report: Report) -> Iterator[Stored]:
     source = (config.val if validation else config.train) or ""
-    try:
-        for index, (place, fields) in enumerate(_records(source, validation)):
-            if not isinstance(fields, dict):
-                raise UsageError(f"{source}, {place}: a row must be an object, but this is {fields!r:.60}")
-            yield Row(index, f"{source}, {place}", fields)
-    except (UsageError, OSError) as error:
-        raise UsageError(f"--data.{'val' if validation else 'train'}: {error}") from None
-
-
-def _records(source: str, validation: bool) -> Iterator[tuple[str, Any]]:
     path = Path(source).expanduser()
-    suffix = path.suffix.lower()
     if path.is_file():
-        if suffix in _JSON_SUFFIXES:
-            return _json(path)
-        if suffix == ".parquet":
-            return _numbered(_parquet(path))
-        raise UsageError(f"{source} is not a .jsonl, .json or .parquet file")
+        return _files([path], config, naming, report)
     if source in TASKS:
-        return _numbered(TASKS[source](validation))
-    if suffix in _JSON_SUFFIXES + _OTHER_FILE_SUFFIXES:
+        return _numbered(source, TASKS[source](validation), report)
+    if re.search(r"[*?[]", source) and not path.exists():
+        paths = [Path(name) for name in glob.glob(str(path), recursive=True) if Path(name).is_file()]  # noqa: PTH207
+        if not paths:
+            raise UsageError(f"no file matches {source}")
+        return _files(sorted(paths, key=_with_numbers_in_order), config, naming, report)
+    if path.suffix.lower() in _FILE_SUFFIXES or (source.startswith((".", "/", "~")) and not _folder_of(source)):
         raise UsageError(f"there is no file {source}")
-    return _numbered(_dataset(source, validation))
+    return _numbered(source, _dataset(source, validation), report)
 
 
-def _numbered(records: Iterable[Any]) -> Iterator[tuple[str, Any]]:
-    return ((f"row {number}", record) for number, record in enumerate(records, 1))
+def _folder_of(source: str) -> bool:
+    return Path(re.split("[:@]", source)[0]).expanduser().is_dir()
 
 
-def _json(path: Path) -> Iterator[tuple[str, Any]]:
-    """One array, or one value on each line. The content decides, since either comes under either name."""
-    with path.open("rb") as file:
-        is_array = file.read(4096).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"[")
-        file.seek(0)
-        if is_array:
-            yield from _numbered(_parsed(file.read(), path, 1))
-            return
-        for number, line in enumerate(file, 1):
-            if line.strip(b"\xef\xbb\xbf \t\r\n"):
-                yield f"line {number}", _parsed(line.rstrip(), path, number)
+def _with_numbers_in_order(path: Path) -> list[str | int]:
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", str(path)))]
 
 
-def _parsed(text: bytes, path: Path, first_line: int) -> Any:
-    try:
-        return json.loads(text.decode("utf-8-sig"))
-    except UnicodeDecodeError as error:
-        line = first_line + text.count(b"\n", 0, error.start)
-        raise UsageError(f"{path}, line {line}: not UTF-8 text") from None
-    except json.JSONDecodeError as error:
-        line = first_line + error.lineno - 1
-        raise UsageError(f"{path}, line {line}: not valid JSON at column {error.colno}: {error.msg}") from None
+def _numbered(source: str, records: Any, report: Report) -> Iterator[Stored]:
+    for number, record in enumerate(records, 1):
+        report(number / len(records))
+        yield f"{source}, row {number}", record, True
 
 
-def _parquet(path: Path) -> Iterator[dict[str, Any]]:
+def _files(paths: list[Path], config: DataConfig, naming: Naming, report: Report) -> Iterator[Stored]:
+    for done, path in enumerate(paths):
+        skipped = Counter[str]()
+        try:
+            with path.open("rb") as raw:
+                size = max(path.stat().st_size, 1)
+                file: Any = gzip.open(raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw  # noqa: SIM115
+                is_parquet, records = _records(path, file, config, naming, skipped)
+                for count, (place, value) in enumerate(records):
+                    if count % 64 == 0 and not raw.closed:
+                        report((done + raw.tell() / size) / len(paths))
+                    yield f"{path}, {place}", value, is_parquet
+        except Broken as error:
+            raise UsageError(f"{path}, {error}") from None
+        except (OSError, EOFError, UnicodeError, zlib.error) as error:
+            raise UsageError(f"{path} cannot be read to its end: {error}") from None
+        for what, count in (+skipped).items():
+            note(f"note: {path}: passed over {count} line(s) {what}")
+
+
+def _records(
+    path: Path, file: Any, config: DataConfig, naming: Naming, skipped: Counter[str]
+) -> tuple[bool, Iterator[Record]]:
+    """Whether it is Parquet, and what it holds."""
+    head, suffix = file.peek(256)[:256], Path(path.name.lower().removesuffix(".gz")).suffix
+    if head.startswith(b"version https://git-lfs"):
+        raise UsageError(f"{path} is a Git LFS pointer, and not the file itself; run `git lfs pull`")
+    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise UsageError(f"{path} is a workbook or a ZIP archive; save or unpack it as CSV")
+    if head.startswith(b"PAR1") or suffix == ".parquet":
+        return True, ((f"row {number}", row) for number, row in enumerate(_parquet(path, file), 1))
+    text = decoded(file, config.encoding)
+    if suffix in _JSON_SUFFIXES or re.match(rb'[\s\[]*\{\s*"', head.translate(None, b"\0\xef\xbb\xbf\xfe\xff")):
+        return False, json_records(text)
+    if suffix in _DELIMITERS:
+        return False, table_records(text, _DELIMITERS[suffix], naming, config.decimal_comma, skipped)
+    raise UsageError(f"{path} is not a .jsonl, .json, .parquet, .csv or .tsv file")
+
+
+def _parquet(path: Path, file: Any) -> Iterator[dict[str, Any]]:
     import pyarrow.parquet
 
     try:
-        for part in pyarrow.parquet.ParquetFile(path).iter_batches():
-            yield from part.to_pylist()
-    except pyarrow.ArrowException as error:
+        for part in pyarrow.parquet.ParquetFile(file).iter_batches(_ROWS_AT_ONCE, use_threads=False):
+            if len(set(part.schema.names)) < part.num_columns:
+                raise UsageError(f"{path} has two columns of one name: {', '.join(part.schema.names)}")
+            yield from part.to_pylist(maps_as_pydicts="strict")
+    except (pyarrow.ArrowException, KeyError) as error:
         raise UsageError(f"{path} is not a readable Parquet file: {error}") from None
 
 
@@ -94,6 +138,7 @@ def _dataset(source: str, validation: bool) -> Iterable[dict[str, Any]]:
 
     location, _, split = source.partition("@")
     name, _, config = location.partition(":")
+    name = str(Path(name).expanduser()) if _folder_of(name) else name
     try:
         if not split and validation:
             splits = datasets.get_dataset_split_names(name, config or None)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 
 from spmd_rl.compat import versions
@@ -13,10 +14,10 @@ from spmd_rl.config import RunConfig
 from spmd_rl.data.dataset import Dataset
 from spmd_rl.distributed import launched_ranks
 from spmd_rl.errors import UsageError
-from spmd_rl.footprint import GIB, Workload
+from spmd_rl.footprint import GIB, Footprint, Workload
 from spmd_rl.hf_folder import write_config
 from spmd_rl.inputs.calibration import calibration_batch
-from spmd_rl.memory import MemoryPlan, free_bytes, plan_memory
+from spmd_rl.memory import MemoryPlan, plan_memory
 from spmd_rl.parallelism import EngineLayout, check_layout, describe_layout, expert_tp
 from spmd_rl.pretrained import Pretrained
 from spmd_rl.quant.scheme import Quantization, check_blocks, describe_counts, resolve
@@ -59,7 +60,7 @@ class Inputs[T]:
         say(f"train     {self.train.describe()}")
         if self.val:
             say(f"val       {self.val.describe()}")
-        say(f"steps     {config.steps} of {step}; {config.steps * rows_per_step / len(self.train):.3g} epochs")
+        say(f"steps     {config.steps}, each of {step}; {config.steps * rows_per_step / len(self.train):.3g} epochs")
         if len(self.train) < rows_per_step:
             say(
                 f"warning: there are {len(self.train)} training rows for {rows_per_step} a step ({flag}), "
@@ -67,12 +68,16 @@ class Inputs[T]:
             )
 
     def show_plan(self, config: RunConfig, planner: Callable[..., MemoryPlan] = plan_memory) -> None:
-        """For a dry run: the memory plan for this machine, and the rows' lengths."""
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        """For a dry run: the memory plan for this machine with nothing else on it, and the rows' lengths."""
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        size = Footprint(self.model, self.workload, config, rank_count(config), device)
+        parts = {"weights": size.weights, "gradients": size.grads, "optimizer": size.optimizer}
+        parts = parts if planner is plan_memory else {"weights": size.streamed}
+        say(f"estimate  on each rank: {', '.join(f'{name} {x / GIB:.3g} GiB' for name, x in parts.items())}")
         try:
-            free = free_bytes(device)
-            plan = planner(self.model, self.workload, config, rank_count(config), device.type, free)
-            say(f"memory    {free / GIB:.1f} GiB free: {plan.describe()}")
+            total = torch.cuda.mem_get_info()[1] if device == "cuda" else psutil.virtual_memory().total
+            plan = planner(self.model, self.workload, config, rank_count(config), device, total)
+            say(f"memory    with {total / GIB:.1f} GiB: {plan.describe()}")
         except UsageError as error:  # the real run may well be on another machine
             say(f"memory    not on this machine: {error}")
         if self.quantization is not None:

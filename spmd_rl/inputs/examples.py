@@ -21,7 +21,7 @@ class ExampleInputs(Inputs[Example]):
             sides = [""] if len(example.sequences) == 1 else [", chosen", ", rejected"]
             for side, sequence in zip(sides, example.sequences, strict=True):
                 counts = f"{len(sequence.tokens)} tokens; the {sequence.trained.sum()} within [[ ]] are trained"
-                say(f"\n--- {example.place}{side} ({counts})\n{self._marked(sequence)}")
+                say(f"\n--- row {example.index + 1}{side} ({counts})\n{self._marked(sequence)}")
 
     def _marked(self, sequence: Sequence) -> str:
         runs = np.split(sequence.tokens, np.flatnonzero(np.diff(sequence.trained)) + 1)  # the first is never trained

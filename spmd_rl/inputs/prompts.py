@@ -17,10 +17,12 @@ from spmd_rl.footprint import Workload
 from spmd_rl.inputs.common import ROWS_SHOWN, Inputs, checked_model, checked_quantization, fetch_weights, rank_count
 from spmd_rl.parallelism import EngineLayout, engine_layout
 from spmd_rl.pretrained import Pretrained
+from spmd_rl.rewards.graders import gold_answer
 from spmd_rl.rewards.scorer import Scorer
 from spmd_rl.terminal import say
 from spmd_rl.tokenizer import Tokenizer
 
+_ANSWER_SHOWN = 1000  # characters, from its end
 _OWN_PROMPT_TOKENS = 2048  # the default limit on first messages that an environment writes, which cannot be measured
 
 
@@ -34,9 +36,10 @@ class PromptInputs(Inputs[Prompt]):
     def show_rows(self) -> None:
         """The first prompts as the model would see them."""
         for prompt in itertools.islice(self.train, ROWS_SHOWN):
-            count = f"{len(prompt.ids)} tokens; only what is sampled after them is trained"
-            text = f"({count})\n{prompt.text}" if prompt.text else "(the environment writes the first messages)"
-            say(f"\n--- {prompt.row.place} {text}")
+            count = f"{len(prompt.ids)} tokens; what is sampled within [[ ]] is trained"
+            answer = f"\nanswer: {gold.strip()[-_ANSWER_SHOWN:]}" if (gold := gold_answer(prompt.row.fields)) else ""
+            text = f"({count})\n{prompt.text}[[up to {self.workload.new_tokens} tokens]]{answer}"
+            say(f"\n--- row {prompt.row.index + 1} {text if prompt.text else '(the environment writes the prompt)'}")
 
 
 @contextlib.contextmanager
@@ -62,7 +65,7 @@ def checked_prompts(
         def load(validation: bool) -> Dataset[Prompt]:
             prompts = load_prompts(config.data, tokenizer, limit, validation, opening, scorer.check_row)
             scorer.load()
-            scorer.check_columns(reward_columns(prompts), prompts.source)
+            scorer.check_columns(list(reward_columns(prompts)), prompts.source)
             return prompts
 
         train = load(starts_with_val)
@@ -83,9 +86,10 @@ def checked_prompts(
         yield PromptInputs(model, tokenizer, train, val, workload, quantization, layout, stop_ids, scorer, pool)
 
 
-def reward_columns(prompts: Dataset[Prompt]) -> list[str]:
-    """The fields that reward functions are given: those of any row, but for the prompt itself."""
-    return [name for name in prompts.columns if name != "prompt"]
+def reward_columns(prompts: Dataset[Prompt]) -> dict[str, str]:
+    """The fields of any row but the prompt, by keyword: our name, the file's, and that in lower case."""
+    lowered = {name.strip().lower(): field for name, field in prompts.columns.items()}
+    return {name: field for name, field in (lowered | prompts.columns).items() if name != "prompt"}
 
 
 def _workload(config: OnPolicyConfig, layout: EngineLayout, longest: int, prompts: int, size: int) -> Workload:
@@ -116,7 +120,9 @@ def _prompt_limit(config: OnPolicyConfig, model: Pretrained, opening: Opening | 
 def _teacher(student: ModelConfig, teaching: TeacherConfig) -> Pretrained:
     if not teaching.name:
         return Pretrained.find(student)
-    options = ModelConfig(teaching.name, teaching.tokenizer, teaching.random_init, student.dtype)
+    options = ModelConfig(
+        teaching.name, teaching.tokenizer, teaching.random_init, student.dtype, student.trust_remote_code
+    )
     return Pretrained.find(options, "teacher")
 
 

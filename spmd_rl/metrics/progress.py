@@ -1,6 +1,7 @@
 """The one line that a step shows on the terminal."""
 
 from spmd_rl.batch import Metrics
+from spmd_rl.terminal import duration
 
 _COLUMNS = {
     "reward/mean": "reward {:.3f}",
@@ -19,4 +20,6 @@ _COLUMNS = {
 
 def progress_line(step: int, steps: int, metrics: Metrics) -> str:
     columns = [form.format(metrics[name]) for name, form in _COLUMNS.items() if name in metrics]
+    if step < steps and (seconds := metrics.get("time/step")) is not None:
+        columns.append(f"about {duration(seconds * (steps - step))} left")
     return "  ".join([f"step {step:{len(str(steps))}}/{steps}", *columns])

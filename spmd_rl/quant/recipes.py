@@ -9,6 +9,7 @@ import yaml
 
 from spmd_rl.compat import in_order
 from spmd_rl.errors import UsageError
+from spmd_rl.limits import bounded_yaml
 from spmd_rl.quant.scheme import FP8, Format, Rule
 
 _NO_EFFECT = {"enable", "effective_bits", "trt_high_precision_dtype"}  # on the values
@@ -22,7 +23,7 @@ def read_rules(path: Path) -> list[Rule]:
 
     try:
         with contextlib.redirect_stdout(io.StringIO()):
-            if path.is_dir() or any("metadata" in part for part in yaml.safe_load_all(path.read_bytes())):
+            if path.is_dir() or any("metadata" in part for part in yaml.safe_load_all(bounded_yaml(path))):
                 settings = load_recipe(path).quantize
             else:
                 stored = load_config(path, schema_type=QuantizeConfig)

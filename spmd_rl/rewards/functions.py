@@ -9,9 +9,10 @@ from typing import Any
 
 from spmd_rl.chat import Messages
 from spmd_rl.errors import UsageError
-from spmd_rl.loading import finished, load
-from spmd_rl.rewards import graders
+from spmd_rl.loading import called_with, finished, load
+from spmd_rl.rewards import graders, verl
 
+ANY_ANSWER = "reward_model.ground_truth"  # as a required column, it stands for any that holds an answer
 SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
 
@@ -26,6 +27,7 @@ class Call:
     step: int = 0
     steps: int = 0
     episodes: list[tuple[Messages, Messages]] | None = None  # of several turns: each one's first messages, and the rest
+    keywords: dict[str, Any] = field(default_factory=dict)  # --reward.kwargs
 
     def part(self, samples: range) -> "Call":
         at = slice(samples.start, samples.stop)
@@ -44,12 +46,14 @@ def required_columns(spec: str) -> list[str]:
     if spec in graders.BUILT_IN:
         graders.BUILT_IN[spec]("1", "1")  # imports what it needs
         return []
-    return [
+    parameters = inspect.signature(_function(spec)).parameters
+    is_verls = verl.is_verls(parameters)
+    return [ANY_ANSWER] * (is_verls and not {"ground_truth", "ground_truths"}.isdisjoint(parameters)) + [
         name
-        for name, parameter in inspect.signature(_function(spec)).parameters.items()
+        for name, parameter in parameters.items()
         if parameter.default is parameter.empty
         and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-        and name not in SUPPLIED
+        and name not in (verl.SUPPLIED if is_verls else SUPPLIED)
     ]
 
 
@@ -58,13 +62,33 @@ def score(spec: str, call: Call) -> Result:
         gold = graders.gold_answer(call.columns) or ""
         return Result(_numbers([graders.BUILT_IN[spec](text, gold) for text in call.texts], len(call.texts)))
 
+    function = _function(spec)
+    return (_as_verl if verl.is_verls(inspect.signature(function).parameters) else _as_trl)(function, call)
+
+
+def _as_verl(function: Callable[..., Any], call: Call) -> Result:
+    """The other keys of a dict are logged: all with their sample, and numbers as metrics too."""
+    turns = [len(rest) + 1 for _, rest in call.episodes] if call.episodes else [2] * len(call.texts)
+    wanted = {name: x for name, x in call.columns.items() if name in inspect.signature(function).parameters}
+    further = {name: x for name, x in wanted.items() if name not in verl.SUPPLIED} | call.keywords
+    outcomes = verl.outcomes(function, call.columns, call.texts, turns, further)
+    _check_count(outcomes, len(call.texts))
+    reports = [x if isinstance(x, dict) else {"score": x} for x in outcomes]
+    if lacking := [report for report in reports if "score" not in report]:
+        raise ValueError(f"it returned a dict with no `score`: {lacking[0]!r:.200}")
+    names = dict.fromkeys(name for report in reports for name in report if name != "score")
+    extras = {str(name): [_plain(report.get(name)) for report in reports] for name in names}
+    metrics = [(name, float(x)) for name, values in extras.items() for x in values if isinstance(x, int | float)]
+    return Result(_numbers([report["score"] for report in reports], len(reports)), metrics, extras)
+
+
+def _as_trl(function: Callable[..., Any], call: Call) -> Result:
     count, is_chat, logged = len(call.texts), isinstance(call.prompt, list), Result([])
 
     def log_extra(column: str, values: Any) -> None:
         if len(values) != count:
             raise ValueError(f"log_extra({column!r}) was given {len(values)} values for {count} completions")
-        plain = (value.tolist() if hasattr(value, "tolist") else value for value in values)
-        logged.extras[str(column)] = [x if isinstance(x, str | int | float | None) else str(x) for x in plain]
+        logged.extras[str(column)] = list(map(_plain, values))
 
     arguments = {name: [value] * count for name, value in call.columns.items()} | {
         "prompts": [call.prompt] * count,
@@ -76,16 +100,22 @@ def score(spec: str, call: Call) -> Result:
     }
     if call.episodes is not None:
         arguments["prompts"], arguments["completions"] = map(list, zip(*call.episodes, strict=True))
-    function = _function(spec)
-    parameters = inspect.signature(function).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        arguments = {name: value for name, value in arguments.items() if name in parameters}
-    return Result(_numbers(finished(function(**arguments)), count), logged.metrics, logged.extras)
+    rewards = finished(called_with(function, arguments | call.keywords))
+    return Result(_numbers(rewards, count), logged.metrics, logged.extras)
+
+
+def _plain(value: Any) -> str | int | float | None:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def _check_count(rewards: Any, count: int) -> None:
+    if isinstance(rewards, str | dict) or not hasattr(rewards, "__len__") or len(rewards) != count:
+        raise ValueError(f"it must return a list of {count} rewards, one for each completion, not {rewards!r:.200}")
 
 
 def _numbers(rewards: Any, count: int) -> list[float]:
-    if isinstance(rewards, str | dict) or not hasattr(rewards, "__len__") or len(rewards) != count:
-        raise ValueError(f"it must return a list of {count} rewards, one for each completion, not {rewards!r:.200}")
+    _check_count(rewards, count)
     numbers = [math.nan if reward is None else float(reward) for reward in rewards]
     if any(map(math.isinf, numbers)):
         raise ValueError(f"it returned an infinite reward: {numbers}")

@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Any
 
-GOLD_FIELDS = ("answer", "solution", "ground_truth", "expected_answer", "output")
+from spmd_rl.data.fields import ANSWERS
+
 SECONDS_PER_COMPLETION = 5.0
 
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?"
@@ -21,10 +22,10 @@ _HASH_MARK = re.compile(r"####[ \t]*(?:\n\s*)?([^\n#]+)")
 def gold_answer(fields: Mapping[str, Any]) -> str | None:
     """A row's answer as text, or None if it has none."""
     verl = fields.get("reward_model")
-    for value in (verl.get("ground_truth") if isinstance(verl, dict) else None, *map(fields.get, GOLD_FIELDS)):
+    for value in (verl.get("ground_truth") if isinstance(verl, dict) else None, *map(fields.get, ANSWERS)):
         if isinstance(value, float):
-            return f"{Decimal(repr(value)):f}"  # not 1e-07, in which a parser of mathematics sees Euler's number
-        if isinstance(value, str | int) and str(value).strip():
+            return f"{Decimal(repr(value)):f}".removesuffix(".0")  # not 1e-07, whose e would be Euler's number
+        if isinstance(value, str | int | Decimal) and str(value).strip():
             return str(value)
     return None
 

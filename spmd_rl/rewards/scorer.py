@@ -5,14 +5,15 @@ import os
 import queue
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from spmd_rl.config import RewardConfig
+from spmd_rl.data.fields import ANSWERS
 from spmd_rl.data.readers import Row
 from spmd_rl.errors import RunError, UsageError
 from spmd_rl.rewards import graders
-from spmd_rl.rewards.functions import SUPPLIED, Call, Result
+from spmd_rl.rewards.functions import ANY_ANSWER, SUPPLIED, Call, Result
 from spmd_rl.rewards.worker import Worker, WorkerError
 
 _MOST_WORKERS = 4
@@ -60,13 +61,18 @@ class Scorer:
         """Refuse a row that lacks the answer for a built-in function."""
         for spec in self._config.fn:
             if spec in graders.BUILT_IN and graders.gold_answer(row.fields) is None:
-                wanted = "`, `".join(graders.GOLD_FIELDS)
+                wanted = "`, `".join(ANSWERS)
                 raise UsageError(f"{row.place}: --reward.fn {spec} needs text or a number in one of `{wanted}`")
 
     def check_columns(self, columns: list[str], source: str) -> None:
         """Refuse rows that lack what a function's signature asks for."""
+        given = {
+            *columns,
+            *self._config.keywords,
+            *[ANY_ANSWER] * any(x in columns for x in ("reward_model", *ANSWERS)),
+        }
         for spec, required in self._workers[0].required_columns.items():
-            if absent := [name for name in required if name not in columns]:
+            if absent := [name for name in required if name not in given]:
                 raise UsageError(
                     f"--reward.fn {spec} needs `{'`, `'.join(absent)}`, but for {source} it would be called "
                     f"with the keywords {', '.join([*SUPPLIED, *columns])}"
@@ -79,7 +85,7 @@ class Scorer:
 
     def submit(self, call: Call, row: Row) -> Callable[[], list[Score]]:
         """Start scoring, and return a function that waits for the scores."""
-        everything = range(len(call.texts))
+        call, everything = replace(call, keywords=self._config.keywords), range(len(call.texts))
         jobs = []
         for function, spec in enumerate(self._config.fn if everything else ()):
             # A built-in sees one completion at a time, so that a hopeless one costs only its own reward.

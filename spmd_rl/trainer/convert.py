@@ -16,6 +16,7 @@ from spmd_rl.architecture import HEAD
 from spmd_rl.distributed import Mesh
 from spmd_rl.errors import UsageError
 from spmd_rl.pretrained import Pretrained
+from spmd_rl.terminal import counted
 from spmd_rl.trainer.mamba import MambaMixer
 from spmd_rl.weights import cast
 
@@ -79,7 +80,7 @@ class Converter:
                 tensor = torch.nn.functional.pad(tensor, (0, 0, 0, model.padded_vocab_size - model.config.vocab_size))
             return tensor
 
-        for shard in self.shards:
+        for shard in counted(self.shards, "loading weights"):
             names, target = shard.mapping.hf_param, shard.of(shard.parameter)
             source = read(names) if isinstance(names, str) else {part: read(name) for part, name in names.items()}
             loaded = shard.mapping.hf_to_megatron(source, _module_as_bridge_expects(shard))

@@ -1,5 +1,6 @@
 """The one forward path: micro-batches through Megatron's schedule and our head, into a function of the scores."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ from spmd_rl.losses import LossInput
 from spmd_rl.microbatch import MicroBatch
 from spmd_rl.parallelism import has_sequence_parallelism
 from spmd_rl.pretrained import Pretrained
+from spmd_rl.terminal import progress
 from spmd_rl.trainer.attention import Layout, Rope
 
 type Terms = dict[str, Tensor]
@@ -55,11 +57,13 @@ class Forward:
             )
 
         def step(remaining: Iterator[MicroBatch], chunk: Any) -> Any:
+            report(next(started) / (len(micro_batches) * len(self._chunks)))
             return self._scores(chunk, next(remaining).padded(self._token_multiple), sampling, ids), finish
 
         if not micro_batches:
             return []
-        with torch.set_grad_enabled(backward):
+        started = itertools.count()
+        with torch.set_grad_enabled(backward), progress("training" if backward else "scoring") as report:
             return get_forward_backward_func()(
                 forward_step_func=step,
                 data_iterator=[iter(micro_batches) for _ in self._chunks],

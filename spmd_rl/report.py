@@ -1,0 +1,31 @@
+"""Writes report.html, one self-contained page for a run or for several side by side, into the first one's folder.
+
+    python -m spmd_rl.report runs/grpo runs/dapo
+
+A run that is still going may be read too.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from spmd_rl import cli
+from spmd_rl.errors import RunError
+from spmd_rl.terminal import say
+
+
+def main(args: list[str]) -> None:
+    parser = argparse.ArgumentParser("launch/run report", description=__doc__.partition("\n")[0])
+    parser.add_argument("folders", nargs="+", type=Path, metavar="RUN_DIR")
+    parser.add_argument("--output", type=Path, help="another file to write")
+    given = parser.parse_args(args)
+    from spmd_rl.page import write_report
+
+    try:
+        say(f"report    {write_report([folder.expanduser() for folder in given.folders], given.output)}")
+    except OSError as error:
+        raise RunError(f"could not write the report: {error}; see --output") from None
+
+
+if __name__ == "__main__":
+    cli.run(lambda: main(sys.argv[1:]))
