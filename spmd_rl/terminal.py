@@ -57,7 +57,13 @@ def progress(doing: str) -> Iterator[Callable[[float], None]]:
             last_line, left = now, (now - start) * (1 / share - 1)
             note(f"{doing}: {share:.0%} after {duration(now - start)}, about {duration(left)} left")
 
-    shown = {"bar_format": form, "delay": _SECONDS_TO_BAR, "leave": False, "miniters": 0, "smoothing": 0}
+    shown: dict[str, Any] = {
+        "bar_format": form,
+        "delay": _SECONDS_TO_BAR,
+        "leave": False,
+        "miniters": 0,
+        "smoothing": 0,
+    }
     with tqdm(desc=doing, total=1, file=file, dynamic_ncols=True, disable=not has_bar, **shown) as bar:
         yield report
 

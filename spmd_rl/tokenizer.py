@@ -31,10 +31,11 @@ class Tokenizer:
         # Given only a config.json, transformers would hand out a tokenizer with an empty vocabulary.
         if not any((folder / file).exists() for file in _VOCABULARY_FILES):
             raise UsageError(f"{name or model.options.name} has no tokenizer; name one with {flag}")
+        known = {"config": model.config} if name is None else {}  # so that no code is run to read it again
         try:
             if not is_trusted and _needs_own_code(folder):  # or transformers would quietly take another class
                 raise ValueError("it has code of its own, which runs only with --model.trust-remote-code")
-            self._hf: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=is_trusted)
+            self._hf: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=is_trusted, **known)
         except Exception as error:
             raise UsageError(f"cannot load the tokenizer of {name or model.options.name}: {error}") from None
         self._model, self._thinking, self.vocab_size = model, thinking, model.config.vocab_size

@@ -62,7 +62,7 @@ class Naming:
     def _renamed(self, stored: tuple[str, ...]) -> tuple[list[str], Spellings]:
         if absent := [name for name in self._given if _folded(name) not in map(_folded, stored)]:
             raise Malformed(f"--data.columns names `{absent[0]}`, but the fields are: {', '.join(stored):.500}")
-        chosen, names = set(self._chosen.values()), []
+        chosen, names = set(self._chosen.values()), list[str]()
         # What the user has named goes before the fields that a layout would otherwise prefer.
         rivals = (kind for kind in (PROMPTS, (*ANSWERS, "reward_model")) if not chosen.isdisjoint(kind))
         displaced = chosen.union(*rivals)
