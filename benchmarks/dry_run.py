@@ -21,8 +21,8 @@ def measure(rows: int, folder: Path) -> None:
             print(json.dumps({"prompt": [{"role": "user", "content": question}], "answer": i + i % 97}), file=file)
     command, start = [sys.executable, "-m", "spmd_rl.grpo", "--dry-run", "--data.train", path], time.time()
     _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
-    if status:
-        sys.exit("the dry run failed")
+    if status or usage.ru_maxrss > 2 * 2**20:
+        sys.exit("the dry run failed, or took more than 2 GiB")
     print(f"{rows:9,} rows: {time.time() - start:.0f} s, {usage.ru_maxrss / 2**20:.2f} GiB", flush=True)
 
 

@@ -146,6 +146,13 @@ def test_the_benchmark_runs_the_real_loop_and_prints_its_phases():
     assert figures["samples not trained"] == "0"
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("script", ["pipeline", "dry_run"])
+def test_the_long_benchmarks_meet_their_own_bounds(script):
+    subprocess.run([sys.executable, ROOT / "benchmarks" / f"{script}.py"], check=True)
+
+
 def has_ended(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE

@@ -12,6 +12,10 @@ _COMMANDS = {  # their own dependency lists conflict with vLLM's
 }
 
 
+def install_command(package: str) -> str:
+    return f"{_COMMANDS.get(package, 'pip install')} {package}=={(PATCHED | _OPTIONAL)[package]}"
+
+
 def require(package: str) -> None:
     """Refuse to go on unless `package` is installed in the version that we patch."""
     try:
@@ -19,5 +23,5 @@ def require(package: str) -> None:
     except PackageNotFoundError:
         found = None
     if found is None or found.partition("+")[0] != (PATCHED | _OPTIONAL)[package]:
-        command = f"{_COMMANDS.get(package, 'pip install')} {package}=={(PATCHED | _OPTIONAL)[package]}"
+        command = install_command(package)
         raise UsageError(f"{package} {f'is at version {found}' if found else 'is not installed'}; run `{command}`")
