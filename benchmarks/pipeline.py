@@ -1,11 +1,13 @@
-"""From random weights to a tuned model: SFT teaches sums part-way, GRPO goes on from there, and eval confirms it.
+"""From random weights to a tuned model: SFT teaches a task part-way, GRPO goes on from there, and eval confirms it.
 
     .venv/bin/python benchmarks/pipeline.py
 
-It needs no download. It prints the curve, and fails unless GRPO gains 20 points on held-out sums.
+The task is to name the largest of three numbers. It needs no download. It prints the curve, and fails unless GRPO gains
+20 points on held-out prompts.
 """
 
 import argparse
+import itertools
 import json
 import random
 import subprocess
@@ -15,13 +17,13 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models
 
-LARGEST, HELD_OUT, LEAST_GAIN = 30, 150, 0.2
-RIGHT_SHARE = 0.5  # of the answers that SFT is shown; the others are off by up to 3
+NUMBERS, HELD_OUT, LEAST_GAIN = 30, 200, 0.2
+RIGHT_SHARE = 0.5  # of the answers that SFT is shown; the others are one of the smaller numbers
 
 
 def write_task(folder: Path) -> None:
-    """A small Qwen3 with a token for each number, and sums whose held-out pairs occur in neither order elsewhere."""
-    words = ["<end>", "+", "=", *(f" {number}" for number in range(2 * LARGEST + 4))]
+    """A small Qwen3 with a token for each number, and rows whose held-out triples occur in no order elsewhere."""
+    words = ["<end>", "=", *(f" {number}" for number in range(NUMBERS))]
     tokenizer = Tokenizer(models.Unigram([(word, -1.0) for word in words], 0))
     tokenizer.decoder = decoders.Fuse()
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -32,19 +34,19 @@ def write_task(folder: Path) -> None:
     shape |= {"num_attention_heads": 4, "num_key_value_heads": 4, "max_position_embeddings": 64}
     (folder / "config.json").write_text(json.dumps({"model_type": "qwen3", "vocab_size": len(words), **shape}))
 
-    rng, pairs = random.Random(0), [(a, b) for a in range(2, LARGEST + 1) for b in range(a, LARGEST + 1)]
-    rng.shuffle(pairs)
-    held_out, taught = pairs[: HELD_OUT // 2], pairs[HELD_OUT // 2 :]
+    rng, triples = random.Random(0), list(itertools.combinations(range(NUMBERS), 3))
+    rng.shuffle(triples)
 
-    def write(name: str, chosen: list[tuple[int, int]], right_share: float) -> None:
+    def write(name: str, chosen: list[tuple[int, ...]], right_share: float) -> None:
         with (folder / f"{name}.jsonl").open("w") as file:
-            for a, b in (order for pair in chosen for order in (pair, pair[::-1])):
-                said = a + b + (0 if rng.random() < right_share else rng.choice([-3, -2, -1, 1, 2, 3]))
-                print(json.dumps({"prompt": f" {a}+ {b}=", "completion": f" {said}", "answer": a + b}), file=file)
+            for *smaller, largest in chosen:
+                prompt = "".join(f" {number}" for number in rng.sample([*smaller, largest], 3))
+                said = largest if rng.random() < right_share else rng.choice(smaller)
+                print(json.dumps({"prompt": f"{prompt}=", "completion": f" {said}", "answer": largest}), file=file)
 
-    write("lessons", taught * 40, RIGHT_SHARE)
-    write("train", taught, 1)
-    write("val", held_out, 1)
+    write("lessons", triples[HELD_OUT:] * 5, RIGHT_SHARE)
+    write("train", triples[HELD_OUT:], 1)
+    write("val", triples[:HELD_OUT], 1)
 
 
 def run(program: str, folder: Path, name: str, flags: str) -> None:
@@ -60,10 +62,10 @@ def main() -> None:
         (folder := keep or Path(scratch) / "pipeline").mkdir(parents=True)
         write_task(folder)
         optim = "--checkpoint.keep 0 --optim.decay cosine --optim.beta2 0.98"
-        sft = "--steps 1500 --train.batch-size 128 --optim.lr 3e-3 --optim.warmup-updates 50 --optim.weight-decay 1"
+        sft = "--steps 300 --train.batch-size 64 --optim.lr 2e-3 --optim.warmup-updates 20"
         run("sft", folder, "sft", f"--model.name . --model.random-init --data.train lessons.jsonl {sft} {optim}")
         task = "--data.val val.jsonl --reward.fn last_number --rollout.max-new-tokens 2 --rollout.no-cuda-graphs"
-        grpo = "--steps 40 --val.every 5 --val.samples-per-prompt 4 --optim.lr 3e-4"
+        grpo = "--steps 30 --val.every 5 --val.samples-per-prompt 4 --optim.lr 2e-4"
         run("grpo", folder, "grpo", f"--model.name sft/hf --data.train train.jsonl {task} {grpo} {optim}")
         accuracy = {}
         for name in ("sft", "grpo"):
