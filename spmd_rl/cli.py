@@ -1,6 +1,7 @@
 """The command line of every program: a recipe, flags over it, and how a failure ends the process."""
 
 import argparse
+import io
 import os
 import sys
 import time
@@ -53,6 +54,8 @@ def run(program: Callable[[], object]) -> None:
     several = os.environ.get("WORLD_SIZE", "1") != "1"
     where = f" on rank {rank}" if several else ""
     die_with_torchrun()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a row may have letters that the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         program()
     except UsageError as error:

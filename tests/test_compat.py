@@ -1,19 +1,24 @@
 """The patches by themselves. Every test of the trainer and the generator also runs through them."""
 
 import importlib.util
+import inspect
 import itertools
+import os
 import sys
 import tomllib
 from importlib.metadata import PackageNotFoundError
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from spmd_rl.batch import Sampling
-from spmd_rl.compat import versions, vllm_on_cpu
+from spmd_rl.compat import versions, vllm_expert_inputs, vllm_on_cpu
+from spmd_rl.compat.vllm_engine_groups import rank_within_group
 from spmd_rl.compat.vllm_shared_prefix_decode import split_cache
 from spmd_rl.distributed import join
 from spmd_rl.errors import UsageError
@@ -150,3 +155,38 @@ def test_tokens_without_a_slot_are_not_written_and_what_is_not_written_is_not_re
     output, bounds = torch.empty(1, 1, 2), torch.tensor([0, 1])
     vllm_on_cpu.paged_attention(given[:1], keys, values, output, bounds, torch.tensor([1]), 1.0, torch.tensor([[1]]))
     assert output.tolist() == [[[1.0, 2.0]]]
+
+
+def children_after_a_save(folder, out):
+    with join() as mesh:
+        new_trainer(folder, mesh).save(out)
+        return psutil.Process().children()
+
+
+def test_a_save_starts_no_process(checkpoint, tmp_path):
+    assert on_ranks(1, children_after_a_save, checkpoint("llama"), tmp_path) == [[]]
+
+
+def test_vllm_sees_the_rank_within_its_group_only_while_it_makes_its_configuration(monkeypatch):
+    monkeypatch.setenv("RANK", "5")
+    with rank_within_group(4):
+        assert os.environ["RANK"] == "1"
+    assert os.environ["RANK"] == "5"
+
+
+def reach_the_triton_experts():
+    from vllm.model_executor.layers.fused_moe.experts import triton_moe
+
+    def stop_before_the_kernel(rows):
+        raise LookupError(rows.item())
+
+    experts = SimpleNamespace(first=torch.ones(2), second=torch.ones(2))
+    vllm_expert_inputs.add_hook(experts, "second", stop_before_the_kernel)
+    assert vllm_expert_inputs.prepared(torch.tensor(3), experts.first) == 3
+    assert "invoke_fused_moe_triton_kernel(" in inspect.getsource(triton_moe.TritonExperts.apply)
+    triton_moe.invoke_fused_moe_triton_kernel(torch.tensor(7), experts.second)
+
+
+def test_an_experts_hook_comes_before_the_gpus_kernel_and_only_for_its_own_weight():
+    with pytest.raises(LookupError, match="7"):
+        on_ranks(1, reach_the_triton_experts)

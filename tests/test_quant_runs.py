@@ -167,3 +167,26 @@ def test_eval_samples_from_the_policy_that_the_run_validated(checkpoint, tmp_pat
     assert np.mean([sample["reward"] for sample in ours]) == pytest.approx(validated)
     assert [sample["completion"] for sample in ours] != [sample["completion"] for sample in plain]
     assert oracle.load(tmp_path / "run" / "hf").config.model_type == "qwen3_moe"
+
+
+def test_dpo_compares_the_quantized_policy_with_an_unquantized_reference(checkpoint, tmp_path):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "1+1=", "chosen": "2", "rejected": "three"}])
+    given = {"model.name": checkpoint("llama"), "data.train": rows, "output-dir": tmp_path / "run", "steps": 3}
+    on_ranks(1, runs.train, runs.spelled(given | {"optim.lr": 1e-3, "quant.format": "nvfp4-w4a4"}), "dpo")
+    first, *_, last = tiny.read_lines(tmp_path / "run" / "metrics.jsonl")
+    assert abs(first["margin"]) > 1e-4
+    assert last["loss"] < first["loss"] - 0.1
+
+
+def save_after_a_failed_rollout(folder, out):
+    with join() as mesh:
+        trainer = new_trainer(folder, mesh, quant=QuantConfig("nvfp4-w4a16"))
+        with pytest.raises(ValueError, match="built for sequences of up to"):
+            runs.sample(runs.new_generator(folder, trainer, mesh), [[1, 5], [1] * 500], Sampling())
+        trainer.save_hf(out)
+
+
+def test_an_error_while_generating_loses_no_weight(checkpoint, tmp_path):
+    on_ranks(1, save_after_a_failed_rollout, checkpoint("llama"), tmp_path)
+    saved, start = (load_file(folder / "model.safetensors") for folder in (tmp_path, checkpoint("llama")))
+    torch.testing.assert_close(saved, start, atol=0, rtol=0)

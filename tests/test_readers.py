@@ -167,7 +167,7 @@ def test_a_dataset_is_read_by_its_split(tmp_path, monkeypatch):
     tiny.write_rows(dataset / "train.jsonl", rows)
     tiny.write_rows(dataset / "test.jsonl", rows[:1])
     assert fields(dataset) == fields(f"{dataset}:default@train") == rows
-    assert fields(dataset, validation=True) == fields(f"{dataset}@test") == rows[:1]
+    assert fields(dataset, validation=True) == fields(f"{dataset}@test") == fields(f"{dataset}@train[:1]") == rows[:1]
 
 
 def test_parquet_adds_no_keys_of_other_rows(tmp_path):
@@ -207,6 +207,12 @@ def test_flags_name_the_columns_the_encoding_and_the_decimal_mark(tokenizer, tmp
         grpo.options(["--data.columns", "question"])
 
 
+@pytest.mark.parametrize("typed", [-1200, -1200.0, "-1200.00", " \u22121\xa0200", "-1.2E+03", "-\uff11200"])
+def test_a_number_is_the_same_answer_however_it_is_typed(typed):
+    assert gold_answer({"answer": typed}) == "-1200"
+    assert [gold_answer({"answer": x}) for x in (1e-7, "007", "2e + 1")] == ["0.0000001", "007", "2e + 1"]
+
+
 BROKEN = [
     ("a.jsonl", b'{"a": 1}\n\n{"a": \n', "a.jsonl, line 3: not valid JSON"),
     ("a.jsonl", b'{"a": 1}\n{"a": 2\n{"a": 3}\n', "a.jsonl, line 2: not valid JSON"),
@@ -222,6 +228,7 @@ BROKEN = [
     ("a.csv", b"question,answer\nok,1\nwell, then?,2\n", "a.csv, line 3: it has 3 cells, and the header 2"),
     ("a.csv", b"question,answer\ntwo\nlines,2\n", "a.csv, line 2: it has 1 cells, and the header 2"),
     ("a.csv", b'question,answer\n"open,1\nnext,2\n', "a.csv, line 2: unexpected end of data"),
+    ("a.csv", b"question,answer\nq,1\nTotal,1\n", "line 3: it looks like a spreadsheet's line of totals"),
     ("a.csv", b"question,answer,answer\nq,1,2\n", "line 1: the header has `answer` twice"),
     ("a.csv", b"question;answer\nq;1,250\n", "line 2: `answer` is '1,250'; say by --data.decimal-comma"),
     ("a.csv", b'prompt\n"[{""role"": ""user"", ""cont"\n', "line 2: `prompt` begins like a list or an object"),

@@ -1,1 +1,1 @@
-"""Every patch to a library: one module for each fault, with its reason. `tests/test_compat.py` tests them."""
+"""Patches to libraries, each with its reason. Their tests are in test_compat.py, test_mamba.py and test_quant.py."""

@@ -57,7 +57,7 @@ def _source(config: DataConfig, validation: bool, naming: Naming, report: Report
         return _files([path], config, naming, report)
     if source in TASKS:
         return _numbered(source, TASKS[source](validation), report)
-    if re.search(r"[*?[]", source) and not path.exists():
+    if re.search(r"[*?[]", source.partition("@")[0]) and not path.exists():  # a split may be train[:100]
         paths = [Path(name) for name in glob.glob(str(path), recursive=True) if Path(name).is_file()]  # noqa: PTH207
         if not paths:
             raise UsageError(f"no file matches {source}")

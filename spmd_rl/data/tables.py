@@ -14,7 +14,8 @@ from spmd_rl.limits import ROW_CHARACTERS, ROW_TOO_LARGE
 
 _DELIMITERS = ",\t;|"
 _LINES_TO_HEADER = 30
-_COMMA_NUMBER = re.compile(r"\s*[-+]?(\d+|\d{1,3}(\.\d{3})+),\d+\s*")
+_TOTALS = ("total", "totals", "grand total", "subtotal")
+_COMMA_NUMBER = re.compile(r"\s*[-+]?(\d+|\d{1,3}([.\xa0\u202f]\d{3})+),\d+\s*")
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ def table_records(
                 f"it has {len(cells)} cells, and the header {len(names)} ({', '.join(keys):.200}); "
                 f"a cell that holds {header.delimiter!r} or a line break must be in double quotes",
             )
+        if filled[0].lower().rstrip(":") in _TOTALS and len(names) > 1:
+            raise Broken(place, f"it looks like a spreadsheet's line of totals ({filled[0]!r}); remove it")
         row = dict(zip(keys, cells, strict=False))
         for key in (key for key in answers if _COMMA_NUMBER.fullmatch(row[key])):
             if decimal_comma:

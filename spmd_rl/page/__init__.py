@@ -24,7 +24,7 @@ def write_report(folders: list[Path], file: Path | None = None) -> Path:
     names = [name if short[name := run.path.resolve().name] == 1 else str(run.path) for run in runs]
     flags = dict.fromkeys(flag for run in runs for flag in run.options if flag != "--output-dir")
     differing = {flag: [run.options.get(flag, "") for run in runs] for flag in flags}
-    script = (_HERE / "browser.js").read_text()
+    script = (_HERE / "browser.js").read_text("utf-8")
 
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_HERE),

@@ -14,6 +14,7 @@ SECONDS_PER_COMPLETION = 5.0
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?"
 _NUMBER = re.compile(rf"(?:(?<![\w)])-)?(?:{_DIGITS}|(?<![\w.])\.\d+)")
 _LONE_NUMBER = re.compile(rf"[\s*]*(-?)\\?\$?(-?{_DIGITS})\$?[\s*.]*")
+_TYPED_NUMBER = re.compile(r"[-+\u2212]?(0|(?!0)\d+|\d{1,3}([\xa0\u202f]\d{3})+)(\.\d+)?([eE][-+]\d\d\d?)?")
 _DELIMITER = re.compile(r"(?<!\\)\$|\\[(\[]")
 _WORD = re.compile(r"(?<![\\{\w])[A-Za-z]{3,}\b(?![^{]*\})")  # not a LaTeX command, and not in braces
 _HASH_MARK = re.compile(r"####[ \t]*(?:\n\s*)?([^\n#]+)")
@@ -23,10 +24,8 @@ def gold_answer(fields: Mapping[str, Any]) -> str | None:
     """A row's answer as text, or None if it has none."""
     verl = fields.get("reward_model")
     for value in (verl.get("ground_truth") if isinstance(verl, dict) else None, *map(fields.get, ANSWERS)):
-        if isinstance(value, float):
-            return f"{Decimal(repr(value)):f}".removesuffix(".0")  # not 1e-07, whose e would be Euler's number
-        if isinstance(value, str | int | Decimal) and str(value).strip():
-            return str(value)
+        if isinstance(value, str | int | float | Decimal) and str(value).strip():
+            return _plain_if_number(str(value))
     return None
 
 
@@ -48,6 +47,14 @@ def last_number(completion: str, answer: str) -> float | None:
 
 
 BUILT_IN: dict[str, Callable[[str, str], float | None]] = {"math": math, "last_number": last_number}
+
+
+def _plain_if_number(text: str) -> str:
+    """As a spreadsheet may write it: with spaces, a typographic minus, or an exponent, whose e would be Euler's."""
+    if not _TYPED_NUMBER.fullmatch(text.strip()):
+        return text
+    number = Decimal("".join(text.split()).replace("\u2212", "-"))
+    return f"{number:f}".rstrip("0").rstrip(".") if "." in f"{number:f}" else f"{number:f}"
 
 
 def _marked(text: str) -> str | None:
