@@ -66,7 +66,12 @@ def test_runs_stand_side_by_side_groups_are_filtered_and_text_stays_text(browser
     names = "step", "row", "reward", "finish_reason", "completion"
     samples = [dict(zip(names, row, strict=True), prompt=ATTACK, extra={ATTACK: ATTACK}) for row in rows]
     first = write_run(tmp_path / "<img src=x>", [{"reward/mean": 0.25}], samples, {"model": {"name": ATTACK}})
-    second = write_run(tmp_path / "b", [{"reward/mean": 0.5}, {"reward/mean": None}], [samples[1] | {"step": 2}])
+    second = write_run(
+        tmp_path / "b",
+        [{"reward/mean": 0.5}, {"reward/mean": None}],
+        [samples[1] | {"step": 2}],
+        {"model": {"name": "b"}},
+    )
     report.main([str(first), str(second)])
     page = opened(browser, first / "report.html")
 

@@ -23,7 +23,7 @@ def write_report(folders: list[Path], file: Path | None = None) -> Path:
     short = Counter(run.path.resolve().name for run in runs)
     names = [name if short[name := run.path.resolve().name] == 1 else str(run.path) for run in runs]
     flags = dict.fromkeys(flag for run in runs for flag in run.options if flag != "--output-dir")
-    differing = {flag: [run.options.get(flag, "") for run in runs] for flag in flags}
+    differing = [flag for flag in flags if len({str(run.options[flag]) for run in runs if flag in run.options}) > 1]
     script = (_HERE / "browser.js").read_text("utf-8")
 
     templates = jinja2.Environment(
@@ -39,7 +39,7 @@ def write_report(folders: list[Path], file: Path | None = None) -> Path:
         ],
         charts=list(line_charts(runs)),
         phases=phase_bars(runs),
-        differing={flag: values for flag, values in differing.items() if len(set(map(str, values))) > 1},
+        differing={flag: [run.options.get(flag, "") for run in runs] for flag in differing},
         samples=[run.samples for run in runs],
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
