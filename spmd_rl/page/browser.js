@@ -36,7 +36,7 @@ function sampleLine(sample) {
 }
 
 function card(group) {
-  const title = element("b", "", `Step ${group[0].step}, row ${group[0].row}`);
+  const title = element("b", "", `Step ${group[0].step}, row ${group[0].row + 1}`); // from 1, as in messages
   return element("article", "", title, element("pre", "prompt", group[0].prompt), ...group.map(sampleLine));
 }
 
