@@ -2,6 +2,7 @@ import functools
 import os
 
 import pytest
+import torch
 from hypothesis import settings
 
 from support import ranks
@@ -10,6 +11,7 @@ from support import ranks
 os.environ.update(
     CUDA_VISIBLE_DEVICES="", VLLM_HOST_IP="127.0.0.1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false"
 )
+torch.set_num_threads(1)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -18,6 +20,13 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not ranks.HAS_GPU:
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def one_thread(request, monkeypatch):
+    """The quick tests run side by side, and there a program's idle threads would spin on the others' cores."""
+    if not (request.node.get_closest_marker("slow") or request.node.get_closest_marker("gpu")):
+        monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session")

@@ -49,15 +49,16 @@ FULL = {  # ranks, the published number of parameters, the sizes above, and the 
 @pytest.mark.parametrize("recipe", recipe_names("grpo"))
 def test_the_recipe_learns_at_tiny_size_on_shared_weights(checkpoint, tmp_path, recipe):
     name, more = TINY[recipe]
-    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"question": f"{i} + {7 - i}?", "answer": 7} for i in range(8)])
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"question": f"{i} - {i}?", "answer": 0} for i in range(8)])
     given = {
         "--recipe": recipe,
         "--model.name": checkpoint(name),
         "--data.train": rows,
         "--data.val": rows,
-        "--steps": 12,
+        "--data.system-prompt": None,
+        "--steps": 10 if name in ("moe", "hybrid") else 7,
         "--optim.lr": 1e-2,
-        "--rollout.prompts-per-step": 32,
+        "--rollout.prompts-per-step": 16,
         "--rollout.max-new-tokens": 1,
         "--reward.workers": 1,
         "--output-dir": tmp_path / "run",

@@ -17,8 +17,7 @@ AWKWARD = 'it\'s "$(a test)" * \n`and` more'
 
 
 @pytest.mark.skipif(not slurm.AVAILABLE, reason="needs root, and Debian's slurmctld, slurmd, slurm-client and munge")
-def test_a_job_trains_is_signalled_is_requeued_and_finishes_as_if_uninterrupted(checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # like the plain run below, so that both round alike
+def test_a_job_trains_is_signalled_is_requeued_and_finishes_as_if_uninterrupted(checkpoint, tmp_path):
     more = "--steps", 4, "--data.system-prompt", AWKWARD
     flags, held = runs.flags(checkpoint("llama"), tmp_path, *more), runs.hold_step(tmp_path, 2)
     output, folder = tmp_path / "job.log", tmp_path / "run"

@@ -3,6 +3,7 @@
 The tests' own process imports neither, so the Hugging Face oracle runs on an unpatched torch.
 """
 
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -27,7 +28,8 @@ HAS_GPU = bool(
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
-    ["spmd_rl.colocation", "spmd_rl.rollout", "spmd_rl.loop", "vllm.v1.worker.cpu_worker", "pytest"]
+    [f"spmd_rl.{name}" for name in ("colocation", "grpo", "loop", "rollout")]
+    + ["vllm.v1.worker.cpu_worker", "pytest", "hypothesis.strategies"]
 )
 
 
@@ -73,6 +75,7 @@ def _run(context, count, environment, job):
 
 
 def _rank(rank, environment, job, folder):
+    gc.freeze()  # or a collection would walk, and so copy, all that was imported
     os.environ.update({name: str(value) for name, value in (environment | {"RANK": rank, "LOCAL_RANK": rank}).items()})
     with (folder / f"{rank}.log").open("wb") as log:
         os.dup2(log.fileno(), 1)
