@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spmd_rl.batch import Sampling
-from spmd_rl.compat import versions, vllm_expert_inputs, vllm_on_cpu
+from spmd_rl.compat import versions, vllm_expert_inputs, vllm_on_cpu, vllm_sleep_beside_others
 from spmd_rl.compat.vllm_engine_groups import rank_within_group
 from spmd_rl.compat.vllm_shared_prefix_decode import split_cache
 from spmd_rl.distributed import join
@@ -172,6 +172,23 @@ def test_vllm_sees_the_rank_within_its_group_only_while_it_makes_its_configurati
     with rank_within_group(4):
         assert os.environ["RANK"] == "1"
     assert os.environ["RANK"] == "5"
+
+
+def sleep_while_another_process_allocates(patched):
+    from vllm.v1.worker.gpu_worker import Worker
+
+    free, levels = iter([(9, 10), (8, 10)]), []
+    torch.accelerator.synchronize, torch.accelerator.get_memory_info = lambda: None, lambda: next(free)
+    if patched:
+        vllm_sleep_beside_others.apply()
+    Worker.sleep(SimpleNamespace(_get_sleep_mode_backend=lambda: SimpleNamespace(suspend=levels.append)), level=1)
+    return levels
+
+
+def test_a_sleep_survives_another_process_taking_the_gpus_memory():
+    with pytest.raises(AssertionError, match="Memory usage increased"):
+        on_ranks(1, sleep_while_another_process_allocates, False)
+    assert on_ranks(1, sleep_while_another_process_allocates, True) == [[1]]
 
 
 def reach_the_triton_experts():

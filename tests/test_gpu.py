@@ -174,7 +174,7 @@ def wake_without_room(flags):
 def test_too_little_memory_to_wake_names_the_flag(checkpoint, tmp_path):
     more = "--memory.sleep", "True", "--memory.kv-cache-gib", 4, "--rollout.no-cuda-graphs"
     with pytest.raises(RunError, match=r"out of memory while waking.*--memory\.kv-cache-gib"):
-        on_gpu(wake_without_room, runs.flags(checkpoint("llama"), tmp_path, *more))
+        on_gpu(wake_without_room, runs.flags(checkpoint("llama"), tmp_path, *more), alone=True)
 
 
 def run_experts(folder, batch):

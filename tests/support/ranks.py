@@ -3,6 +3,7 @@
 The tests' own process imports neither, so the Hugging Face oracle runs on an unpatched torch.
 """
 
+import fcntl
 import gc
 import multiprocessing
 import multiprocessing.connection
@@ -38,11 +39,12 @@ def on_ranks(count, function, *args, **kwargs):
     return _run(_FORKS, count, {}, (function, args, kwargs))
 
 
-def on_gpu(function, *args, **kwargs):
-    (result,) = _run(
-        multiprocessing.get_context("spawn"), 1, {"CUDA_VISIBLE_DEVICES": _VISIBLE}, (function, args, kwargs)
-    )
-    return result
+def on_gpu(function, *args, alone=False):
+    """Tests share the GPU, but for one that must be `alone` on it."""
+    environment = {"CUDA_VISIBLE_DEVICES": _VISIBLE}
+    with Path(__file__).open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+        return _run(multiprocessing.get_context("spawn"), 1, environment, (function, args, {}))[0]
 
 
 def _run(context, count, environment, job):
