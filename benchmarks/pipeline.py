@@ -65,7 +65,7 @@ def main() -> None:
         sft = "--steps 300 --train.batch-size 64 --optim.lr 2e-3 --optim.warmup-updates 20"
         run("sft", folder, "sft", f"--model.name . --model.random-init --data.train lessons.jsonl {sft} {optim}")
         task = "--data.val val.jsonl --reward.fn last_number --rollout.max-new-tokens 2 --rollout.no-cuda-graphs"
-        grpo = "--steps 30 --val.every 5 --val.samples-per-prompt 4 --optim.lr 2e-4"
+        grpo = "--steps 80 --val.every 10 --val.samples-per-prompt 4 --optim.lr 2e-4"
         run("grpo", folder, "grpo", f"--model.name sft/hf --data.train train.jsonl {task} {grpo} {optim}")
         accuracy = {}
         for name in ("sft", "grpo"):
