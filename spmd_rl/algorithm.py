@@ -17,6 +17,7 @@ from spmd_rl import cli
 from spmd_rl.config import MismatchConfig, OnPolicyConfig, RunConfig, SupervisedConfig, TeacherConfig, checked
 from spmd_rl.errors import RunError
 from spmd_rl.folder import RunFolder
+from spmd_rl.garbage import importing
 from spmd_rl.stopping import Stop
 from spmd_rl.terminal import say
 
@@ -71,8 +72,9 @@ class Algorithm(ABC):
         stop = Stop(checked(config).checkpoint.time_limit)
         if not config.dry_run:
             RunFolder(config.output_dir).check_usable()
-        from spmd_rl.loop import run_loop
-        from spmd_rl.run import started
+        with importing():
+            from spmd_rl.loop import run_loop
+            from spmd_rl.run import started
 
         with cls.checked_inputs(config) as inputs:
             if config.dry_run:
@@ -100,7 +102,7 @@ class OnPolicy(Algorithm):
         super().__init__(config, inputs, run)
         if run.mesh.rank % inputs.engine.tp == 0:
             inputs.scorer.warm_up()
-        with run.clock.phase("import"):
+        with run.clock.phase("import"), importing():
             from spmd_rl.colocation import Colocation
             from spmd_rl.rollout import Rollouts
 
@@ -154,7 +156,8 @@ class OnPolicy(Algorithm):
     @classmethod
     @contextlib.contextmanager
     def checked_inputs(cls, config: OnPolicyConfig) -> Iterator["PromptInputs"]:
-        from spmd_rl.inputs.prompts import checked_prompts
+        with importing():
+            from spmd_rl.inputs.prompts import checked_prompts
 
         with checked_prompts(config, cls.teacher_options(config)) as inputs:
             rollout, updates = config.rollout, config.updates // config.steps
@@ -182,7 +185,7 @@ class Supervised(Algorithm):
 
     def __init__(self, config: SupervisedConfig, inputs: "ExampleInputs", run: "Run") -> None:
         super().__init__(config, inputs, run)
-        with run.clock.phase("import"):
+        with run.clock.phase("import"), importing():
             from spmd_rl.models import Models
 
         self.models = Models(inputs, run)
@@ -229,7 +232,8 @@ class Supervised(Algorithm):
     @classmethod
     @contextlib.contextmanager
     def checked_inputs(cls, config: SupervisedConfig) -> Iterator["ExampleInputs"]:
-        from spmd_rl.inputs.examples import checked_examples
+        with importing():
+            from spmd_rl.inputs.examples import checked_examples
 
         inputs, size = checked_examples(config, cls.pairs), config.train.batch_size
         inputs.describe(config, size, "--train.batch-size", f"{size} {'pairs' if cls.pairs else 'rows'}")

@@ -17,7 +17,6 @@ class Colocation(Models):
     def __init__(self, inputs: PromptInputs, cuda_graphs: bool, run: Run) -> None:
         model, workload, layout = inputs.model, inputs.workload, inputs.engine
         super().__init__(inputs, run)
-        gc.freeze()  # vLLM collects several times as it starts and sleeps, and would walk all that was imported
         say(f"weights   {layout.describe()}")
         self.teacher = self.load_teacher(workload.teacher) if workload.teacher else None
         self.reference = self.load_reference() if workload.has_reference else None
@@ -28,7 +27,7 @@ class Colocation(Models):
             self.generator = Generator(
                 model, weights, run.mesh, workload, self.plan, inputs.stop_ids, cuda_graphs, quantizers
             )
-            gc.freeze()  # and now all that it built
+            gc.freeze()  # or every later collection, and so every sleep, would walk the engine's objects
             self.generator.sleep()
 
     @contextlib.contextmanager

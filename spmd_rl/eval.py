@@ -18,6 +18,7 @@ from spmd_rl import cli
 from spmd_rl.config import DistillConfig, EvalConfig, GRPOConfig, OnPolicyConfig, checked
 from spmd_rl.errors import RunError, UsageError, explaining_memory
 from spmd_rl.folder import EVALUATION, RunFolder, strict
+from spmd_rl.garbage import importing
 from spmd_rl.terminal import noise_to, say
 
 if TYPE_CHECKING:
@@ -38,11 +39,12 @@ def evaluate(config: EvalConfig) -> None:
     validation = checked(config).as_validation()
     if config.output_dir is not None and not config.dry_run:
         RunFolder(config.output_dir).check_usable(resumable=False)
-    from spmd_rl import distributed
-    from spmd_rl.inputs.common import describe_model
-    from spmd_rl.inputs.prompts import checked_prompts
-    from spmd_rl.memory import plan_engine
-    from spmd_rl.watchdog import watched
+    with importing():
+        from spmd_rl import distributed
+        from spmd_rl.inputs.common import describe_model
+        from spmd_rl.inputs.prompts import checked_prompts
+        from spmd_rl.memory import plan_engine
+        from spmd_rl.watchdog import watched
 
     with checked_prompts(validation, only_val=True) as inputs, contextlib.ExitStack() as stack:
         say(f"model     {describe_model(inputs.model, validation)}\nrows      {inputs.train.describe()}")
@@ -62,11 +64,12 @@ def evaluate(config: EvalConfig) -> None:
 
 
 def _sampled(config: OnPolicyConfig, inputs: "PromptInputs", mesh: "Mesh", quantized: bool) -> "Groups":
-    from spmd_rl.generator import Generator, StreamedWeights
-    from spmd_rl.memory import free_bytes, plan_engine
-    from spmd_rl.metrics.clock import Clock
-    from spmd_rl.rollout import Rollouts
-    from spmd_rl.weights import cast
+    with importing():
+        from spmd_rl.generator import Generator, StreamedWeights
+        from spmd_rl.memory import free_bytes, plan_engine
+        from spmd_rl.metrics.clock import Clock
+        from spmd_rl.rollout import Rollouts
+        from spmd_rl.weights import cast
 
     model, free = inputs.model, min(mesh.gather_objects(free_bytes(mesh.device)))
     plan, stored = plan_engine(model, inputs.workload, config, mesh.size, mesh.device.type, free), model.weights()

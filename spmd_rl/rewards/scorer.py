@@ -32,7 +32,7 @@ class Score:
 
 
 class Scorer:
-    """A pool of workers. Use it as a context manager, which ends them."""
+    """A pool of workers. Use it as a context manager, which starts the first in the background and ends all."""
 
     def __init__(self, config: RewardConfig, ranks_per_scorer: int = 1) -> None:
         self._config = config
@@ -45,6 +45,7 @@ class Scorer:
             self._idle.put(worker)
 
     def __enter__(self) -> Self:
+        self._loading = self._threads.submit(self._with_worker, Worker.start) if self._config.fn else None
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -53,9 +54,9 @@ class Scorer:
             worker.stop()
 
     def load(self) -> None:
-        """Load the functions, or raise `UsageError`."""
-        if self._config.fn:
-            self._workers[0].start()
+        """Wait until the functions are loaded, or raise `UsageError`."""
+        if self._loading is not None:
+            self._loading.result()
 
     def check_row(self, row: Row) -> None:
         """Refuse a row that lacks the answer for a built-in function."""

@@ -1,0 +1,24 @@
+"""Keeps Python's garbage collector out of the way."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def collection_paused() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Around heavy imports. Walking their objects takes seconds: as they come, at vLLM's start and at the exit."""
+    with collection_paused():
+        yield
+        gc.freeze()
