@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import os
 
@@ -12,6 +13,9 @@ os.environ.update(
     CUDA_VISIBLE_DEVICES="", VLLM_HOST_IP="127.0.0.1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false"
 )
 torch.set_num_threads(1)
+# Ranks outnumber the cores here. If a waking thread may preempt another, gloo's collectives take far longer.
+with contextlib.suppress(OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
