@@ -22,3 +22,9 @@ def importing() -> Iterator[None]:
     with collection_paused():
         yield
         gc.freeze()
+
+
+def keep_survivors() -> None:
+    """Spare later collections all that is alive now. The generator runs one at every sleep."""
+    gc.collect()
+    gc.freeze()

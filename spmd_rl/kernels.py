@@ -2,9 +2,13 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+
+# The compiler chooses this fusion by the number of tokens, and would compile again each time that crosses a threshold.
+_FOR_ALL_LENGTHS: dict[str, Any] = {"triton.mix_order_reduction": False}
 
 
 def fused[**P, R](function: Callable[P, R]) -> Callable[P, R]:
@@ -13,7 +17,7 @@ def fused[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     The first dimension of every tensor but a parameter counts tokens. It alone is left symbolic,
     so that another length costs no new compilation and the other sizes stay constants in the kernels.
     """
-    compiled = functools.cache(lambda: torch.compile(function, fullgraph=True))
+    compiled = functools.cache(lambda: torch.compile(function, fullgraph=True, options=_FOR_ALL_LENGTHS))
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:

@@ -14,6 +14,7 @@ from spmd_rl.batch import Metrics
 from spmd_rl.checkpoints import is_better
 from spmd_rl.errors import RunError
 from spmd_rl.folder import strict
+from spmd_rl.garbage import keep_survivors
 from spmd_rl.run import Run
 from spmd_rl.stopping import Stop
 from spmd_rl.terminal import say
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 def run_loop(algorithm: "Algorithm", run: Run, stop: Stop) -> None:
     """Collective. Train up to the configured step and write the final model, or save and return when told to stop."""
     steps, clock = run.config.steps, run.clock
-    step = saved = run.resumed.step if run.resumed else 0
+    step = saved = start = run.resumed.step if run.resumed else 0
     total, phases = time.time() - psutil.Process().create_time(), clock.take()
     phases = {"inputs": total - sum(phases.values())} | phases
     parts = ", ".join(f"{name.removeprefix('time/')} {seconds:.0f} s" for name, seconds in phases.items())
@@ -60,6 +61,8 @@ def run_loop(algorithm: "Algorithm", run: Run, stop: Stop) -> None:
                 say(f"warning: skipped {count:.0f} update(s) whose gradient was not finite")
             run.log_metrics(step, metrics)
             _check_best_metric(run, metrics, validated=False)
+            if step == start + 1:  # it left the compiler's objects, which take a collection 0.15 s to walk
+                keep_survivors()
             if step % run.config.checkpoint.every == 0 or step == steps or _is_best_validation(run, metrics):
                 with stop.timing("save"):
                     saved = step if _save(algorithm, run, step, metrics) else saved

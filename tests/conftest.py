@@ -33,6 +33,17 @@ def one_thread(request, monkeypatch):
         monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 
+@pytest.fixture
+def exact_triton(monkeypatch):
+    """Triton's fp32 products are TF32 unless told otherwise. Mamba's kernels take one configuration, and tune none."""
+    for name, value in {
+        "TRITON_F32_DEFAULT": "ieee",
+        "MAMBA_DETERMINISTIC": "1",
+        "TRITON_CACHE_AUTOTUNING": "0",
+    }.items():
+        monkeypatch.setenv(name, value)
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """Gives the folder of a tiny model by its name in `support.tiny.MODELS`."""

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from spmd_rl.batch import Sampling
+from spmd_rl.batch import Batch, Sampling, Sequence
 from spmd_rl.config import OptimConfig
 from spmd_rl.distributed import join
 from spmd_rl.errors import RunError
@@ -21,6 +21,10 @@ pytestmark = pytest.mark.gpu
 GIB = 2**30
 
 
+def graphs():
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
 def train_without_waiting(folder, dtype, batches):
     """The first batch under several settings, and the graphs that the later batches still had to compile."""
     from spmd_rl.trainer.forward import Forward
@@ -31,9 +35,6 @@ def train_without_waiting(folder, dtype, batches):
             return forward(*args, **kwargs)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-
-    def graphs():
-        return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
     with join() as mesh:
         settings = [{}, {"share_prompts": False}, {"recompute": True, "logprob_chunk_tokens": 100}]
@@ -46,7 +47,11 @@ def train_without_waiting(folder, dtype, batches):
 
 
 # bf16 keeps 8 bits, and these models' large weights amplify its rounding; fp32 checks the same kernels exactly.
-@pytest.mark.parametrize(("name", "dtype", "tolerance"), [("qwen3-bf16", "bf16", 5e-2), ("qwen2", "fp32", 1e-4)])
+@pytest.mark.usefixtures("exact_triton")
+@pytest.mark.parametrize(
+    ("name", "dtype", "tolerance"),
+    [("qwen3-bf16", "bf16", 5e-2), ("qwen2", "fp32", 1e-4), ("hybrid-dense", "fp32", 1e-4)],
+)
 def test_training_matches_hugging_face_with_no_host_sync_and_no_recompilation(checkpoint, name, dtype, tolerance):
     batches = [mixed_batch(Sampling(0.7), seed, stretch) for seed, stretch in enumerate([9, 5, 7, 11])]
     results, recompiled = on_gpu(train_without_waiting, checkpoint(name), dtype, batches)
@@ -56,6 +61,23 @@ def test_training_matches_hugging_face_with_no_host_sync_and_no_recompilation(ch
         assert (result[0] - logprobs).abs().mean() < tolerance
         oracle.assert_same_gradients(result[2], gradients, tolerance)
     assert recompiled == 0
+
+
+def graphs_by_length(folder, lengths):
+    def train(length):
+        batch, before = Batch((Sequence.of([1], np.arange(length) % 61),)), graphs()
+        actual(trainer, batch, mesh.device)
+        return graphs() - before
+
+    with join() as mesh:
+        trainer = new_trainer(folder, mesh, dtype="bf16", micro_batch_tokens=max(lengths))
+        return [train(length) for length in lengths]
+
+
+def test_lengths_on_both_sides_of_the_compilers_thresholds_take_the_same_kernels(checkpoint):
+    counts = on_gpu(graphs_by_length, checkpoint("qwen3-wide-heads"), [8000, 7000, 16000, 4000, 2000, 100])
+    assert counts[0] > 0
+    assert counts[2:] == [0] * 4  # Megatron's own activation takes the second length to make its size symbolic
 
 
 def head_at_full_size(tokens, vocab_size, sampling):
@@ -104,14 +126,14 @@ def sleep_cycles(folder):
             batch, logprobs, _ = runs.sample(generator, prompts, Sampling(), 40, seed)
             gaps.append(np.abs(trainer.logprobs(batch).cpu().numpy() - logprobs).mean())
         moved = np.abs(trainer.logprobs(first).cpu().numpy() - first_logprobs).mean()
-        graphs = generator._core.model_executor.driver_worker.model_runner.cudagraph_manager.graphs
-        return outputs, gaps, moved, len(graphs), generator.shared_fraction()
+        captured = generator._core.model_executor.driver_worker.model_runner.cudagraph_manager.graphs
+        return outputs, gaps, moved, len(captured), generator.shared_fraction()
 
 
 def test_cuda_graphs_follow_the_weights_through_sleeps_and_updates(checkpoint):
-    outputs, gaps, moved, graphs, fraction = on_gpu(sleep_cycles, checkpoint("qwen3-bf16"))
+    outputs, gaps, moved, captured, fraction = on_gpu(sleep_cycles, checkpoint("qwen3-bf16"))
     print(gaps, moved)
-    assert graphs > 0
+    assert captured > 0
     assert fraction == 1.0
     assert all(output == outputs[0] for output in outputs)
     assert max(gaps) < 0.04

@@ -1,4 +1,4 @@
-"""Mamba layers and quantization on a GPU, in bf16 and with CUDA graphs."""
+"""Mamba layers and quantization on a GPU, with CUDA graphs."""
 
 import numpy as np
 import pytest
@@ -17,34 +17,43 @@ def test_the_triton_scan_is_the_recurrence():
     assert max(on_gpu(triton_errors, "cuda")) < 5e-3  # its products are TF32
 
 
-def mismatch_kl(folder, scratch, *more, program="grpo"):
+def mismatch(folder, scratch, *more, program="grpo", measure="kl"):
     scratch.mkdir()
     flags = runs.flags(folder, scratch, "--optim.lr", 1e-3, "--rollout.prompts-per-step", 32, "--memory.sleep", True)
     on_gpu(runs.train, [*flags, *more], program)
     lines = tiny.read_lines(scratch / "run" / "metrics.jsonl")
     assert min(line["weights/shared_fraction"] for line in lines) > 0.98
-    return np.mean([line["mismatch/kl"] for line in lines])
+    assert "Graph capturing finished" in (scratch / "run" / "logs" / "rank0.log").read_text()
+    print(found := np.mean([line[f"mismatch/{measure}"] for line in lines]))
+    return found
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_w4a16_grpo_has_at_most_twice_the_mismatch_of_the_unquantized_model(checkpoint, tmp_path, name):
-    plain = mismatch_kl(checkpoint(name), tmp_path / "plain")
-    quantized = mismatch_kl(checkpoint(name), tmp_path / "quantized", "--quant.format", "nvfp4-w4a16")
-    print(plain, quantized)
+    plain = mismatch(checkpoint(name), tmp_path / "plain")
+    quantized = mismatch(checkpoint(name), tmp_path / "quantized", "--quant.format", "nvfp4-w4a16")
     assert plain < 0.02
     assert quantized < 2 * plain
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_w4a4_distillation_stays_within_nemo_rls_gate(checkpoint, tmp_path, name):
-    assert mismatch_kl(checkpoint(name), tmp_path / "w4a4", "--quant.format", "nvfp4-w4a4", program="distill") < 0.1
+    assert mismatch(checkpoint(name), tmp_path / "w4a4", "--quant.format", "nvfp4-w4a4", program="distill") < 0.1
+
+
+@pytest.mark.usefixtures("exact_triton")
+def test_in_fp32_cuda_graphs_round_the_inputs_of_projections_and_experts_as_the_trainer_does(checkpoint, tmp_path):
+    """In bf16 the two sides' kernels differ, and that hides much of what a missing quantizer would."""
+    more = "--quant.format", "nvfp4-w4a4", "--model.dtype", "fp32"
+    assert mismatch(checkpoint("moe"), tmp_path / "w4a4", *more, program="distill", measure="mult_prob_error") < 1.01
 
 
 def serve(folder, prompts):
     """With none of our code: each prompt token's logprob, and a completion."""
     from vllm import LLM, SamplingParams
 
-    engine = LLM(str(folder), dtype="bfloat16", enforce_eager=True, gpu_memory_utilization=0.1, max_model_len=128)
+    memory = {"gpu_memory_utilization": 0.01, "kv_cache_memory_bytes": 2**26}  # a profile fails beside other tests
+    engine = LLM(str(folder), dtype="bfloat16", enforce_eager=True, max_model_len=128, **memory)
     settings = SamplingParams(max_tokens=4, ignore_eos=True, prompt_logprobs=0)
     outputs = engine.generate([{"prompt_token_ids": prompt} for prompt in prompts], settings)
     scored = [next(iter(entry.values())).logprob for output in outputs for entry in output.prompt_logprobs[1:]]
@@ -62,4 +71,5 @@ def test_stock_vllm_serves_the_packed_export_as_it_does_the_rounded_one(checkpoi
         on_ranks(1, export, ExportConfig(str(tmp_path / "run"), str(tmp_path / form), "bf16", form))
         served[form], lengths = on_gpu(serve, tmp_path / form, [list(range(start, 60, 3)) for start in range(5, 13)])
         assert lengths == [4] * 8
-    assert np.abs(served["packed"] - served["rounded"]).mean() < 0.1
+    print(gap := np.abs(served["packed"] - served["rounded"]).mean())
+    assert gap < 0.1
