@@ -8,7 +8,7 @@ from hypothesis import settings
 
 from support import ranks
 
-# Tests run on CPU ranks wherever they are; only `on_gpu` sees a GPU.
+# Tests run on CPU ranks wherever they are; only `on_gpu` and `on_gpus` see a GPU.
 os.environ.update(
     CUDA_VISIBLE_DEVICES="", VLLM_HOST_IP="127.0.0.1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false"
 )
@@ -22,7 +22,7 @@ settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not ranks.HAS_GPU:
+    if item.get_closest_marker("gpu") and not ranks.GPUS:
         pytest.skip("needs a GPU")
 
 
@@ -34,14 +34,16 @@ def one_thread(request, monkeypatch):
 
 
 @pytest.fixture
-def exact_triton(monkeypatch):
-    """Triton's fp32 products are TF32 unless told otherwise. Mamba's kernels take one configuration, and tune none."""
-    for name, value in {
-        "TRITON_F32_DEFAULT": "ieee",
-        "MAMBA_DETERMINISTIC": "1",
-        "TRITON_CACHE_AUTOTUNING": "0",
-    }.items():
-        monkeypatch.setenv(name, value)
+def untuned_mamba(monkeypatch):
+    """mamba-ssm's kernels take one configuration, where tuning them would take minutes."""
+    monkeypatch.setenv("MAMBA_DETERMINISTIC", "1")
+    monkeypatch.setenv("TRITON_CACHE_AUTOTUNING", "0")
+
+
+@pytest.fixture
+def exact_triton(monkeypatch, untuned_mamba):
+    """Triton's fp32 products are TF32 unless told otherwise."""
+    monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
 
 
 @pytest.fixture(scope="session")

@@ -1,23 +1,25 @@
 """The patches by themselves. Every test of the trainer and the generator also runs through them."""
 
+import gc
 import importlib.util
 import inspect
 import itertools
 import os
+import subprocess
 import sys
 import tomllib
+import weakref
 from importlib.metadata import PackageNotFoundError
 from pathlib import Path
 from types import SimpleNamespace
 
-import psutil
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from spmd_rl.batch import Sampling
-from spmd_rl.compat import versions, vllm_expert_inputs, vllm_on_cpu, vllm_sleep_beside_others
+from spmd_rl.compat import versions, vllm_cpu_runner, vllm_expert_inputs, vllm_on_cpu, vllm_sleep_beside_others
 from spmd_rl.compat.vllm_engine_groups import rank_within_group
 from spmd_rl.compat.vllm_shared_prefix_decode import split_cache
 from spmd_rl.distributed import join
@@ -41,9 +43,9 @@ def test_a_missing_bridge_or_another_vllm_is_answered_with_the_command(monkeypat
         raise PackageNotFoundError
 
     monkeypatch.setattr(versions, "version", version)
-    with pytest.raises(UsageError, match=r"is not installed; run `pip install --no-deps megatron-bridge==0\.6\.2`"):
+    with pytest.raises(UsageError, match=r"is not installed; run `pip install --no-deps megatron-bridge==0\.8\.0`"):
         versions.require("megatron-bridge")
-    with pytest.raises(UsageError, match=r"is at version 0\.27\.0; run `pip install vllm==0\.26\.0`"):
+    with pytest.raises(UsageError, match=r"is at version 0\.27\.0; run `pip install vllm==0\.35\.0`"):
         versions.require("vllm")
 
 
@@ -72,8 +74,7 @@ def test_paged_attention_equals_dense_attention():
     torch.manual_seed(0)
     lengths, counts, table = [7, 3, 9], [1, 3, 1], torch.tensor([[5, 1, 0], [2, 0, 0], [3, 6, 4]])
     caches, sequences = torch.randn(2, 7, 2, 4, 8), [torch.randn(3, length, 2, 8) for length in lengths]
-    slots, positions = torch.empty(19, dtype=torch.long), torch.cat([torch.arange(length) for length in lengths])
-    vllm_on_cpu.slots_of(torch.tensor([0, 7, 10, 19]), positions, table, slots, 4)
+    slots = torch.tensor([table[row, i // 4] * 4 + i % 4 for row, length in enumerate(lengths) for i in range(length)])
     vllm_on_cpu.write_cache(*torch.cat(sequences, 1)[1:], *caches, slots)
 
     query, wanted = torch.cat([each[0, -count:] for each, count in zip(sequences, counts, strict=True)]), []
@@ -147,6 +148,49 @@ def test_the_lean_scheduler_and_seeds_under_chunked_prefill_give_what_stock_vllm
     assert lean[2] == pytest.approx(stock[2], abs=1e-4)
 
 
+def sample_with_kernels(folder, interpreted):
+    from vllm.triton_utils import dispatcher
+    from vllm.v1.worker.gpu import block_table, model_runner
+
+    from spmd_rl import memory
+
+    if interpreted:
+        dispatcher.register_kernels({name: dispatcher._registry[name][0] for name in vllm_cpu_runner.KERNELS})
+        model_runner.BlockTables = block_table.BlockTables
+    memory.PREFILL_TOKENS["cpu"] = 20  # so that some requests decode while others are still prefilled
+    with join() as mesh:
+        generator = new_generator(folder, new_trainer(folder, mesh), mesh, stop_ids=[2, 9])
+        prompts, samplings = [range(5, 5 + n) for n in (1, 14, 40)], [Sampling(), Sampling(0.6), Sampling(0)]
+        results = [sample(generator, prompts, sampling, 6, seed=2**62) for sampling in samplings]
+        return [([s.tokens.tolist() for s in batch.sequences], logprobs) for batch, logprobs, _ in results]
+
+
+def test_the_runners_kernels_in_torch_give_the_samples_of_vllms_own_in_tritons_interpreter(checkpoint):
+    ours, theirs = (on_ranks(1, sample_with_kernels, checkpoint("llama"), each)[0] for each in (False, True))
+    for (tokens, logprobs), (wanted, wanted_logprobs) in zip(ours, theirs, strict=True):
+        assert tokens == wanted
+        assert logprobs == pytest.approx(wanted_logprobs, abs=1e-5)
+
+
+def collect_an_engine(folder):
+    with join() as mesh:
+        engine = weakref.ref(new_generator(folder, new_trainer(folder, mesh), mesh)._engine)
+        gc.unfreeze()
+        gc.collect()
+        return engine(), mesh.gather_objects("still joined")
+
+
+def test_the_process_groups_outlive_an_engine(checkpoint):
+    assert on_ranks(1, collect_an_engine, checkpoint("llama")) == [(None, ["still joined"])]
+
+
+def test_importing_the_libraries_prints_no_traceback_and_starts_no_process():
+    program = "import psutil, spmd_rl.trainer, spmd_rl.generator, humming; print(psutil.Process().children())"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert "Traceback" not in result.stdout + result.stderr
+    assert result.stdout.splitlines()[-1] == "[]"
+
+
 def test_tokens_without_a_slot_are_not_written_and_what_is_not_written_is_not_read():
     keys, values = (torch.full((2, 1, 4, 2), torch.nan) for _ in range(2))
     given = torch.tensor([[[1.0, 2.0]], [[7.0, 7.0]]])
@@ -155,16 +199,6 @@ def test_tokens_without_a_slot_are_not_written_and_what_is_not_written_is_not_re
     output, bounds = torch.empty(1, 1, 2), torch.tensor([0, 1])
     vllm_on_cpu.paged_attention(given[:1], keys, values, output, bounds, torch.tensor([1]), 1.0, torch.tensor([[1]]))
     assert output.tolist() == [[[1.0, 2.0]]]
-
-
-def children_after_a_save(folder, out):
-    with join() as mesh:
-        new_trainer(folder, mesh).save(out)
-        return psutil.Process().children()
-
-
-def test_a_save_starts_no_process(checkpoint, tmp_path):
-    assert on_ranks(1, children_after_a_save, checkpoint("llama"), tmp_path) == [[]]
 
 
 def test_vllm_sees_the_rank_within_its_group_only_while_it_makes_its_configuration(monkeypatch):
@@ -177,18 +211,20 @@ def test_vllm_sees_the_rank_within_its_group_only_while_it_makes_its_configurati
 def sleep_while_another_process_allocates(patched):
     from vllm.v1.worker.gpu_worker import Worker
 
-    free, levels = iter([(9, 10), (8, 10)]), []
+    free, sleeps = iter([(9, 10), (8, 10)]), []
     torch.accelerator.synchronize, torch.accelerator.get_memory_info = lambda: None, lambda: next(free)
     if patched:
         vllm_sleep_beside_others.apply()
-    Worker.sleep(SimpleNamespace(_get_sleep_mode_backend=lambda: SimpleNamespace(suspend=levels.append)), level=1)
-    return levels
+    worker = SimpleNamespace(sleep_mode_backend=SimpleNamespace(suspend=sleeps.append), model_runner=None)
+    worker.vllm_config = SimpleNamespace(model_config=SimpleNamespace(enable_nccl_comm_suspend=False))
+    Worker.sleep(worker, level=1)
+    return len(sleeps)
 
 
 def test_a_sleep_survives_another_process_taking_the_gpus_memory():
     with pytest.raises(AssertionError, match="Memory usage increased"):
         on_ranks(1, sleep_while_another_process_allocates, False)
-    assert on_ranks(1, sleep_while_another_process_allocates, True) == [[1]]
+    assert on_ranks(1, sleep_while_another_process_allocates, True) == [1]
 
 
 def reach_the_triton_experts():

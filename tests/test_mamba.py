@@ -1,6 +1,5 @@
 """What is particular to Mamba layers. test_parallel.py and test_checkpoints.py have whole Nemotron-H models."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -36,9 +35,10 @@ def test_the_chunked_scan_is_the_recurrence_also_when_it_goes_on_from_a_state(le
     torch.testing.assert_close(torch.cat(outputs), token_by_token(*arguments), atol=1e-4, rtol=1e-4)
 
 
-def test_the_triton_scan_is_the_recurrence_for_each_packed_sequence_in_tritons_interpreter():
-    environment = os.environ | {"TRITON_INTERPRET": "1", "MAMBA_DETERMINISTIC": "1"}
-    subprocess.run([sys.executable, "-m", "support.mamba"], cwd=Path(__file__).parent, env=environment, check=True)
+@pytest.mark.usefixtures("untuned_mamba")
+def test_the_triton_scan_is_the_recurrence_for_each_packed_sequence_in_tritons_interpreter(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    subprocess.run([sys.executable, "-m", "support.mamba"], cwd=Path(__file__).parent, check=True)
 
 
 def test_sequences_of_several_chunks_match_hugging_face(checkpoint):

@@ -36,6 +36,8 @@ LAYOUTS = {  # model, ranks, layout
 }
 MORE_FOR_THE_TRAINER = {
     "hybrid-dense-tp2": ("hybrid-dense", 2, {"tp": 2}),
+    "pad-token": ("llama-padded", 1, {}),  # whose row gets a gradient from the head, and none from its lookups
+    "pad-token-tp2-sp": ("llama-padded", 2, {"tp": 2, "sp": True}),
     "tp2-cp2": ("qwen3", 4, {"tp": 2, "cp": 2, "sp": True}),  # fewer key/value heads than ranks
     "pp2-vpp2-dp2": ("deep", 4, {"pp": 2, "vpp": 2}),
     "pp2-cp2-ep2": ("moe-unnormalized", 4, {"pp": 2, "cp": 2, "ep": 2}),

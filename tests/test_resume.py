@@ -51,7 +51,7 @@ def test_a_run_killed_again_and_again_ends_bit_for_bit_as_an_uninterrupted_one(f
     kills = [  # before which call of what, and the checkpoints that must then be whole
         ("spmd_rl.trainer:Trainer.optim_step", 4, []),  # between the two updates of step 2
         ("spmd_rl.folder:RunFolder.add_metrics", 5, [2]),  # after the samples of step 4
-        ("megatron.core.dist_checkpointing.strategies.filesystem_async:_write_item", 20, [2]),  # half of step 4
+        ("torch.distributed.checkpoint.filesystem:_write_item", 20, [2]),  # half of step 4
         ("spmd_rl.checkpoints:Checkpoints.commit", 1, [2]),
         ("spmd_rl.checkpoints:Checkpoints.prune", 2, [2, 4]),
         ("spmd_rl.folder:RunFolder.commit_model", 1, [6]),

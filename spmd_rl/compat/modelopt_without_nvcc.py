@@ -9,7 +9,7 @@ from spmd_rl.compat.versions import require
 
 def apply() -> None:
     require("nvidia-modelopt")
-    in_order.apply()
+    in_order.before_megatron()
     from modelopt.torch.quantization import tensor_quant
 
     tensor_quant.get_cuda_ext = tensor_quant.get_cuda_ext_fp8 = lambda *_, **__: None

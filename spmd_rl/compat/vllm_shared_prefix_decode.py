@@ -1,9 +1,8 @@
 """vLLM stores a group's prompt once, but reads it again for each of the group's samples at every decode step.
 
-With long prompts that is most of the step. vLLM's own remedy, cascade attention, needs one prefix common to the whole
-batch and does not work in CUDA graphs. Here each run of neighbouring sequences attends to its shared blocks together,
-each sequence attends to the rest alone, and the two results are merged. The runs are found on the device, from the
-block table, so a captured graph follows them as sequences come and go.
+With long prompts that is most of the step. Here each run of neighbouring sequences attends to its shared blocks
+together, each sequence attends to the rest alone, and the two results are merged. The runs are found on the device,
+from the block table, so a captured graph follows them as sequences come and go.
 """
 
 import functools
@@ -79,7 +78,7 @@ def _attend(
     output: Tensor,
     **more: Any,
 ) -> Tensor:
-    count = 0 if step is None or step.max_query_len > 1 or step.use_cascade else len(step.block_table)
+    count = 0 if step is None or step.max_query_len > 1 else len(step.block_table)
     if count < 2 or count * prompt_tokens < WORTHWHILE_TOKENS:
         return stock(layer, query, key, value, cache, step, output, **more)
     from vllm.v1.attention.backends import flash_attn

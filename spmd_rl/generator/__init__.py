@@ -1,8 +1,8 @@
 """The in-process vLLM engine. Nothing outside this package imports vLLM."""
 
-from spmd_rl.compat import vllm_settings
+from spmd_rl.compat import in_order
 
-vllm_settings.apply()
+in_order.before_vllm()
 
 from spmd_rl.generator.engine import Generator  # noqa: E402
 from spmd_rl.generator.sharing import SharedWeights  # noqa: E402

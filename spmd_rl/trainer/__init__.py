@@ -2,7 +2,7 @@
 
 from spmd_rl.compat import in_order
 
-in_order.apply()
+in_order.before_megatron()
 
 from spmd_rl.trainer.trainer import FrozenModel, Trainer  # noqa: E402
 

@@ -96,6 +96,7 @@ def _flash_attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout) 
         max_q=layout.max_seqlen_q,
         max_k=layout.max_seqlen_kv,
         window_size=(-1, 0),
+        enable_gqa=True,
     )
     if (rows := layout.key_rows) is None:
         return attend(query, key, value)  # type: ignore[return-value]

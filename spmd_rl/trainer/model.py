@@ -1,14 +1,17 @@
 """Builds a Megatron model from a Hugging Face checkpoint: the policy and frozen models alike."""
 
-import dataclasses
+import copy
 import functools
 from typing import Any
 
 import torch
 from megatron.bridge import AutoBridge
-from megatron.bridge.models.gpt_provider import GPTModelProvider
+from megatron.bridge.models.gpt.model_config import BridgeGPTModelConfig
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallelConfig
+from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
+from megatron.core.process_groups_config import ProcessGroupCollection
+from torch import Tensor
 
 from spmd_rl.architecture import Architecture
 from spmd_rl.config import ParallelConfig, TrainConfig
@@ -55,6 +58,7 @@ def _settings(model: Pretrained, config: TrainConfig, mesh: Mesh, trainable: boo
         "fp32_residual_connection": False,  # neither vLLM nor Hugging Face heeds a configuration that asks for it
         "vocab_size": model.padded_vocab_size,
         "perform_initialization": model.options.random_init,
+        "use_cpu_initialization": mesh.device.type == "cpu",
         "bf16": model.dtype == torch.bfloat16,
         "fp16": False,
         "params_dtype": model.dtype,
@@ -78,18 +82,41 @@ def _settings(model: Pretrained, config: TrainConfig, mesh: Mesh, trainable: boo
     }
 
 
-def _provider(model: Pretrained) -> Any:
+def _model_config(model: Pretrained) -> Any:
     """A hybrid is built as a GPT model too, with layers that lack one half, so that there is one forward path."""
-    provider = AutoBridge.from_hf_config(model.config).to_megatron_provider(load_weights=False)
+    source = copy.deepcopy(model.config)
+    if model.rope:  # Bridge refuses the scalings that Megatron's RoPE lacks, and we do not use that
+        source.rope_parameters = {"rope_type": "default", "rope_theta": model.rope["rope_theta"]}
+    converted = AutoBridge.from_hf_config(source).get_model_config()
     if not model.is_hybrid:
-        return provider
-    names = {field.name for field in dataclasses.fields(GPTModelProvider) if field.init}
-    settings = {name: value for name, value in vars(provider).items() if name in names}
-    settings |= {"num_layers": len(model.layers), "mtp_num_layers": None, "first_last_layers_bf16": False}
+        return converted
+    settings: dict[str, Any] = {
+        "num_layers": len(model.layers),
+        "mtp_num_layers": None,
+        "first_last_layers_bf16": False,
+    }
     settings |= {"num_moe_experts": model.experts or None, "moe_ffn_hidden_size": model.expert_width or None}
     settings |= {"moe_shared_expert_intermediate_size": model.shared_width or None}
     settings |= {"moe_router_enable_expert_bias": model.experts > 0}
-    return GPTModelProvider(**settings | {"moe_router_num_groups": None, "moe_router_group_topk": None})
+    settings |= {"moe_router_num_groups": None, "moe_router_group_topk": None}
+    return _with(BridgeGPTModelConfig(transformer=converted.transformer), settings)
+
+
+def _with(model_config: Any, settings: dict[str, Any]) -> Any:
+    for name, value in settings.items():
+        setattr(model_config, name, value)  # it refuses a name that it does not know
+    return model_config
+
+
+def _detach_padding(padding_id: int, embedding: Any, _: Any, given: dict[str, Any], output: Tensor) -> Tensor:
+    """As in Hugging Face's models, looking up the pad token gives its row no gradient.
+
+    That row is often all zeros, and the first norm would multiply its gradient by 1 / sqrt(eps).
+    """
+    ids = given["input_ids"][0]
+    if len(output) < len(ids):  # sequence parallelism
+        ids = ids.split(len(output))[embedding.tp_group.rank()]
+    return torch.where((ids == padding_id)[:, None, None], output.detach(), output)
 
 
 def build_model(
@@ -115,15 +142,9 @@ def build_model(
     torch.manual_seed(seed)
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
-    provider = _provider(model)
-    for name, value in _settings(model, config, mesh, trainable).items():
-        getattr(provider, name)  # a misspelt setting would otherwise be ignored
-        setattr(provider, name, value)
-    provider.finalize()
-
-    def before_wrapping(chunks: list[Any]) -> None:
-        for chunk in chunks:
-            chunk.to(mesh.device).requires_grad_(trainable)
+    model_config = _with(_model_config(model), _settings(model, config, mesh, trainable))
+    model_config.pre_wrap_hooks.append(lambda chunks: [chunk.requires_grad_(trainable) for chunk in chunks])
+    model_config.finalize()
 
     holders = min(parallel.tp, parallel.ep * expert_tp(parallel)) if model.experts else parallel.tp
     overlap = mesh.size // parallel.pp > holders  # whether any parameter is on several ranks
@@ -133,15 +154,18 @@ def build_model(
         overlap_grad_reduce=overlap,
         overlap_param_gather=overlap,
     )
-    chunks = provider.provide_distributed_model(
-        ddp_config=ddp,
+    chunks = model_config.get_builder_cls()(model_config).build_distributed_models(
+        ProcessGroupCollection.use_mpu_process_groups(),
+        ddp,
         wrap_with_ddp=trainable,
-        use_cpu_initialization=mesh.device.type == "cpu",
-        pre_wrap_hook=before_wrapping,
+        data_parallel_random_init=False,
+        device=mesh.device,
     )
-    for router in (module for chunk in chunks for module in chunk.modules() if hasattr(module, "expert_bias")):
-        router.frozen_expert_bias = True
-        router._maintain_float32_expert_bias()  # before it is loaded, and not at the first forward pass
+    for module in (module for chunk in chunks for module in chunk.modules()):
+        if hasattr(module, "expert_bias"):
+            module.frozen_expert_bias = True
+        if isinstance(module, LanguageModelEmbedding) and model.padding_id is not None:
+            module.register_forward_hook(functools.partial(_detach_padding, model.padding_id), with_kwargs=True)
     converter = Converter(model, chunks, mesh)
     if blank:
         for shard in converter.shards:

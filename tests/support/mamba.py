@@ -1,7 +1,6 @@
 """Mamba-2's recurrence, token by token. As a program, it checks the Triton scan in Triton's interpreter."""
 
 import contextlib
-import os
 from types import SimpleNamespace
 
 import torch
@@ -39,7 +38,6 @@ def triton_errors(device, lengths=(5, 40, 1, 24)):
 if __name__ == "__main__":
     import spmd_rl.trainer  # noqa: F401
 
-    os.environ["TRITON_CACHE_AUTOTUNING"] = "0"  # then mamba-ssm takes one configuration, and times none
     torch.cuda.device = lambda _: contextlib.nullcontext()
     torch.cuda.get_device_properties = lambda _: SimpleNamespace(multi_processor_count=4)
     errors = triton_errors("cpu")

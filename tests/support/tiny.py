@@ -52,6 +52,7 @@ MODELS = {
     "qwen3-yarn": {"model_type": "qwen3"} | _rope("yarn", factor=4.0, original_max_position_embeddings=256),
     "llama-narrow": {"model_type": "llama", "hidden_size": 32, "head_dim": 8, "num_key_value_heads": 4},
     "qwen3-wide-heads": {"model_type": "qwen3", "head_dim": 128, "num_attention_heads": 16, "num_key_value_heads": 8},
+    "llama-padded": {"model_type": "llama", "pad_token_id": 7},
     "qwen3-bf16": {"model_type": "qwen3", "dtype": "bfloat16"},
 }
 _COMMON = {
