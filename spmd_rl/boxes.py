@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import prod
 
+from torch import Tensor
+
 
 @dataclass(frozen=True)
 class Box:
@@ -21,6 +23,12 @@ class Box:
     @property
     def end(self) -> int:
         return self.start + prod(self.shape)
+
+    def places(self, own: Tensor) -> Tensor:
+        """From flat indices within the box to those within the whole tensor."""
+        width, stride = prod(self.shape[1:]), prod(self.whole[1:])
+        first = self.corner[0] * stride + sum(self.corner[1:])
+        return first + own // width * stride + own % width
 
     def within(self, start: int, end: int) -> Iterator["Box"]:
         """The part that lies in this range of the buffer: the rest of a row, whole rows, and the start of a row."""

@@ -15,18 +15,14 @@ from transformers import AutoTokenizer
 
 from spmd_rl.boxes import Box
 from spmd_rl.checkpoints import Checkpoint, Checkpoints
-from spmd_rl.config import CheckpointConfig, OptimConfig, ParallelConfig
-from spmd_rl.distributed import join
+from spmd_rl.config import CheckpointConfig
 from spmd_rl.errors import RunError, UsageError
 from spmd_rl.export import ExportConfig, export
 from spmd_rl.weights import StoredWeights
 
 from support import oracle, runs, tiny
 from support.ranks import on_ranks
-from support.training import EverythingLoss, adam_updates, mixed_batch, new_trainer
-
-ADAM = {"lr": 1e-2, "eps": 1e-3}
-KINDS = ("weight", "exp_avg", "exp_avg_sq")
+from support.training import ADAM, KINDS, adam_updates, mixed_batch, stored, update_and_save
 
 
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=2), st.integers(0, 30), st.integers(0, 30))
@@ -40,28 +36,10 @@ def test_the_boxes_of_a_range_hold_exactly_its_values(shape, start, end):
     parts = list(Box("x", whole.shape, corner, tuple(shape), 3).within(start, end))
     assert len(parts) <= 3
     assert all(values(part.corner, part.shape) == buffer[part.start : part.end] for part in parts)
+    assert all(
+        part.places(torch.arange(part.end - part.start)).tolist() == buffer[part.start : part.end] for part in parts
+    )
     assert [x for part in parts for x in values(part.corner, part.shape)] == buffer[max(start, 3) : end]
-
-
-def update_and_save(folder, layout, saved, saves, **options):
-    """`saves` has the number of updates to make before each of its folders is written."""
-    with join(ParallelConfig(**layout)) as mesh:
-        state = saved and saved / "state"
-        trainer, batch = (
-            new_trainer(folder, mesh, OptimConfig(**ADAM, clip_grad=0), saved=state, **options),
-            mixed_batch(),
-        )
-        for out, updates in saves.items():
-            for _ in range(updates):
-                trainer.forward_backward(batch, EverythingLoss(batch), last=True)
-                trainer.optim_step()
-            (out / "state").mkdir(parents=True, exist_ok=True)
-            trainer.save(out / "state")
-        return trainer.logprobs(batch)
-
-
-def stored(path):
-    return {kind: dict(StoredWeights.of_checkpoint(path / "state", kind)) for kind in KINDS}
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,8 @@ class OptimConfig:
     """Largest gradient norm. 0 turns clipping off."""
     max_skips: int = bounded(3, at_least=0)
     """An update whose gradient is not finite is skipped. More than this many in a row stop the run."""
+    dither: bool = True
+    """In bf16, start each fp32 master at a random point that rounds to its weight, so that small updates count."""
 
 
 @dataclass(frozen=True)
@@ -178,7 +180,7 @@ class RunConfig:
     steps: int = bounded(100, at_least=1)
     """Batches to train on. A GRPO step is one rollout batch, however many updates it gets."""
     seed: int = bounded(0, at_least=0, below=2**31)
-    """Decides the order of the rows, the samples, and random weights."""
+    """Decides the order of the rows, the samples, the dither, and random weights."""
     output_dir: str = "runs/run"
     """The run's folder. A run that it already holds is resumed."""
     dry_run: bool = False

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
@@ -15,6 +15,14 @@ from spmd_rl.config import OptimConfig
 from spmd_rl.errors import RunError
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+KINDS = ("weight", *_MOMENTS)
+
+
+class Slice(NamedTuple):
+    """The fp32 values of the range of a flattened parameter that a rank updates."""
+
+    start: int
+    values: Tensor
 
 
 @dataclass
@@ -105,17 +113,14 @@ class Optimizer:
         entries = [entry for part in self._parts for entry in part.optimizer.state.values()]
         return self._masters + [entry[name] for entry in entries for name in _MOMENTS]
 
-    def slices(self) -> dict[Any, tuple[int, int, dict[str, Tensor]]]:
-        """By parameter: the flat range of it that this rank updates, and the fp32 weights and moments of that range."""
+    def slices(self, kind: str) -> dict[Any, Slice]:
+        """By parameter, this rank's part of one of the `KINDS`."""
         slices = {}
         for part in self._parts:
             for parameter, (group, place) in part.model_param_group_index_map.items():
                 master = part.optimizer.param_groups[group]["params"][place]
-                if not (entry := part.optimizer.state[master]):  # Adam makes them only at its first step
-                    entry.update({name: torch.zeros_like(master) for name in _MOMENTS})
-                    entry["step"] = master.new_zeros(())
-                span = part._get_model_param_range_map(parameter)["param"]
-                slices[parameter] = span.start, span.end, {"weight": master, **{name: entry[name] for name in _MOMENTS}}
+                values = master if kind == "weight" else _adam_state(part.optimizer, master)[kind]
+                slices[parameter] = Slice(part._get_model_param_range_map(parameter)["param"].start, values)
         return slices
 
     @torch.no_grad()
@@ -134,3 +139,10 @@ class Optimizer:
         """From the masters into this rank's slices of the model's tensors."""
         for part in self._parts:
             part._copy_main_params_to_model_params()
+
+
+def _adam_state(adam: Any, master: Tensor) -> dict[str, Tensor]:
+    """Adam itself makes it only at its first step."""
+    if not (entry := adam.state[master]):
+        entry.update({name: torch.zeros_like(master) for name in _MOMENTS}, step=master.new_zeros(()))
+    return entry

@@ -18,6 +18,7 @@ from spmd_rl.batch import Batch, Metrics
 from spmd_rl.checkpoints import QUANTIZERS
 from spmd_rl.config import OptimConfig, TrainConfig
 from spmd_rl.distributed import Mesh
+from spmd_rl.dither import dither
 from spmd_rl.losses import Loss, LossInput
 from spmd_rl.microbatch import MicroBatch, filler, micro_batches
 from spmd_rl.pretrained import Pretrained
@@ -29,6 +30,7 @@ from spmd_rl.trainer.forward import Forward, Terms
 from spmd_rl.trainer.model import build_model
 from spmd_rl.trainer.offload import Offload
 from spmd_rl.trainer.optimizer import Optimizer
+from spmd_rl.trainer.placement import placed
 from spmd_rl.trainer.quantized import QuantizedLayers
 from spmd_rl.trainer.replicas import Replicas
 
@@ -166,6 +168,9 @@ class Trainer(_Model):
         self._replicas = Replicas(self._chunks)
         if saved is not None:
             self._optimizer.resume(checkpoint.load(model, self._converter.shards, self._optimizer, saved))
+        elif optim.dither and model.dtype == torch.bfloat16:
+            for box, master in placed(model, self._converter.shards, self._optimizer.slices("weight")):
+                dither(master, box, seed)
         self._offload = Offload(self._optimizer.state, offload, change=True)
         self.quantized = self._quantize(quantization, saved) if quantization else None
 

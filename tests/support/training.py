@@ -5,14 +5,18 @@ import pytest
 import torch
 
 from spmd_rl.batch import Batch, Sampling, Sequence
-from spmd_rl.config import ModelConfig, OptimConfig, TrainConfig
+from spmd_rl.config import ModelConfig, OptimConfig, ParallelConfig, TrainConfig
 from spmd_rl.distributed import join
 from spmd_rl.losses import Loss
 from spmd_rl.pretrained import Pretrained
 from spmd_rl.quant.scheme import Quantization, resolve
+from spmd_rl.weights import StoredWeights
 
 from support import oracle
 from support.ranks import on_ranks
+
+ADAM = {"lr": 1e-2, "eps": 1e-3}
+KINDS = ("weight", "exp_avg", "exp_avg_sq")
 
 
 def mixed_batch(sampling=Sampling(), seed=0, stretch=1):
@@ -88,6 +92,7 @@ def new_trainer(
     saved=None,
     quant=None,
     calibration=None,
+    seed=0,
     **train,
 ):
     from spmd_rl.trainer import Trainer
@@ -95,7 +100,7 @@ def new_trainer(
     model = Pretrained.find(ModelConfig(str(folder), dtype=dtype))
     quantization = quant and Quantization(resolve(quant, model), quant.refresh_every, calibration)
     return Trainer(
-        model, TrainConfig(**{"micro_batch_tokens": 64} | train), optim, mesh, 0, offload, saved, quantization
+        model, TrainConfig(**{"micro_batch_tokens": 64} | train), optim, mesh, seed, offload, saved, quantization
     )
 
 
@@ -110,12 +115,12 @@ def actual(trainer, batch, device="cpu"):
 def score_all(folder, parallel, batches, settings):
     with join(parallel) as mesh:
         trainers = (new_trainer(folder, mesh, **each) for each in settings)
-        return [[actual(trainer, batch) for batch in batches] for trainer in trainers]
+        return [[actual(trainer, batch, mesh.device) for batch in batches] for trainer in trainers]
 
 
-def assert_matches_oracle(folder, ranks, parallel, batches, settings):
+def assert_matches_oracle(folder, ranks, parallel, batches, settings, run=on_ranks):
     wanted = [expected(folder, batch) for batch in batches]
-    for results in (each for rank in on_ranks(ranks, score_all, folder, parallel, batches, settings) for each in rank):
+    for results in (each for rank in run(ranks, score_all, folder, parallel, batches, settings) for each in rank):
         for (logprobs, metrics, gradients), (hf_logprobs, hf_metrics, hf_gradients) in zip(
             results, wanted, strict=True
         ):
@@ -125,3 +130,20 @@ def assert_matches_oracle(folder, ranks, parallel, batches, settings):
             oracle.assert_same_gradients(gradients, hf_gradients)
             norm = torch.stack([gradient.norm() for gradient in hf_gradients.values()]).norm()
             assert metrics["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
+
+
+def update_and_save(folder, layout, saved, saves, optim=OptimConfig(**ADAM, clip_grad=0), **options):
+    """`saves` has the number of updates to make before each of its folders is written."""
+    with join(ParallelConfig(**layout)) as mesh:
+        trainer, batch = new_trainer(folder, mesh, optim, saved=saved and saved / "state", **options), mixed_batch()
+        for out, updates in saves.items():
+            for _ in range(updates):
+                trainer.forward_backward(batch, EverythingLoss(batch, mesh.device), last=True)
+                trainer.optim_step()
+            (out / "state").mkdir(parents=True, exist_ok=True)
+            trainer.save(out / "state")
+        return trainer.logprobs(batch).cpu()
+
+
+def stored(path):
+    return {kind: dict(StoredWeights.of_checkpoint(path / "state", kind)) for kind in KINDS}
