@@ -1,21 +1,31 @@
-"""spmd_rl.grpo with completion lengths drawn evenly from 32 to the longest. Random weights hardly ever stop."""
+"""spmd_rl.grpo with workload C's completion lengths, which are like reasoning's. Random weights hardly ever stop."""
 
+import math
 import random
-import sys
 from dataclasses import replace
-from typing import Any
 
-from spmd_rl import cli, grpo
 from spmd_rl.batch import Request
+from spmd_rl.data.prompts import Prompt
+from spmd_rl.grpo import GRPO
 from spmd_rl.rollout import Rollouts
+
+MEDIAN, SHORTEST = 700, 16
+BETWEEN_GROUPS, WITHIN_A_GROUP = 0.7, 0.5  # standard deviations of the length's logarithm
 
 equally_long = Rollouts.requests
 
 
-def spread(*args: Any) -> list[Request]:
-    return [replace(r, max_new_tokens=random.Random(r.seed).randint(32, r.max_new_tokens)) for r in equally_long(*args)]
+def long_tailed(rollouts: Rollouts, prompts: list[Prompt], size: int, stream: tuple[int, int]) -> list[Request]:
+    """Log-normal lengths, cut at the limit, from a generator seeded with the step's number."""
+    draw = random.Random(stream[0]).gauss
+    difficulty = [draw(0, BETWEEN_GROUPS) for _ in prompts]
+    requests = []
+    for index, request in enumerate(equally_long(rollouts, prompts, size, stream)):
+        length = round(MEDIAN * math.exp(difficulty[index // size] + draw(0, WITHIN_A_GROUP)))
+        requests.append(replace(request, max_new_tokens=min(max(length, SHORTEST), request.max_new_tokens)))
+    return requests
 
 
 if __name__ == "__main__":
-    Rollouts.requests = spread
-    cli.run(lambda: grpo.train(grpo.options(sys.argv[1:])))
+    Rollouts.requests = long_tailed
+    GRPO.main()

@@ -35,7 +35,7 @@ class Workload:
 WORKLOADS = {
     "A": Workload(32, 8, 256, 512),
     "B": Workload(16, 16, 1536, 256),
-    "spread": Workload(16, 8, 256, 2048, (str(HERE / "spread.py"),)),
+    "C": Workload(32, 8, 256, 8192, (str(HERE / "long_tail.py"),)),
     "smoke": Workload(2, 4, 24, 8),
 }
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
@@ -43,6 +43,7 @@ SHAPES = {  # the sizes above, then the vocabulary
     "qwen3-0.6b": (28, 1024, 3072, 16, 8, 151936),
     "qwen3-1.7b": (28, 2048, 6144, 16, 8, 151936),
     "qwen3-4b": (36, 2560, 9728, 32, 8, 151936),
+    "qwen2.5-1.5b": (28, 1536, 8960, 12, 2, 151936),
     "moe-2b": (8, 2048, 768, 32, 4, 151936),
     "tiny": (2, 64, 128, 2, 2, 512),
 }
@@ -51,10 +52,10 @@ PHASES = ("step", "generate", "train", "handover", "reward", "gather")
 
 
 def write_model(folder: Path, shape: str) -> int:
-    """A Qwen3 configuration, and a tokenizer whose word `w7` is token 7. Returns the vocabulary's size."""
+    """A configuration, and a tokenizer whose word `w7` is token 7. Returns the vocabulary's size."""
     *sizes, vocab_size = SHAPES[shape]
     config = dict(zip(_SIZES, sizes, strict=True)) | {
-        "model_type": "qwen3",
+        "model_type": "qwen2" if shape.startswith("qwen2") else "qwen3",
         "vocab_size": vocab_size,
         "head_dim": 128,
         "max_position_embeddings": 40960,
@@ -104,6 +105,7 @@ def measure(name: str, shape: str, steps: int, flags: list[str], folder: Path) -
     speed = samples * statistics.median(x["completion/length"] / x["time/train"] for x in warm)
     return {
         **{f"{phase}, s": f"{statistics.median(x[f'time/{phase}'] for x in warm):.2f}" for phase in PHASES},
+        "each step, s": ",".join(f"{x['time/step']:.1f}" for x in lines),
         "trained tokens/s": f"{speed:.0f}",
         "peak memory, GiB": f"{max(x.get(memory, 0) for x in lines):.1f}",
         "worst mismatch": f"{max(x['mismatch/mult_prob_error'] for x in lines):.4f}",
@@ -134,9 +136,9 @@ def main() -> None:
             folder = (args.keep or Path(scratch)) / f"{args.shape}-{name}"
             folder.mkdir(parents=True)
             results[name] = measure(name, args.shape, args.steps, flags, folder)
-    print(f"\n{args.shape:22}" + "".join(f"{name:>14}" for name in results))
+    print(f"\n{args.shape:22}" + "".join(f"{name:>22}" for name in results))
     for figure in next(iter(results.values())):
-        print(f"{figure:22}" + "".join(f"{column[figure]:>14}" for column in results.values()))
+        print(f"{figure:22}" + "".join(f"{column[figure]:>22}" for column in results.values()))
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ _MOST_TOKENS = {"cuda": 16384, "cpu": 2048}  # a larger micro-batch is no faster
 _COMFORTABLE_TOKENS = 8192  # on a GPU, a smaller one begins to wait for the host
 _FEWEST_TOKENS = 2048  # below this, recomputing is faster than cutting finer
 _MICRO_BATCHES_PER_STAGE = 4
+_ENOUGH_SEQUENCES = 32  # few samples reach a long limit, so a cache for this many that do is worth no offloading
 
 
 @dataclass(frozen=True)
@@ -80,16 +81,18 @@ def plan_memory(
 
     def is_cramped(room: float) -> bool:
         to_train = working(fewest, config.train.recompute is not False)
-        return on_gpu and (room < to_train or room + size.grads - size.streamed < max(least_kv, wanted_kv / 4))
+        to_generate = max(least_kv, min(wanted_kv / 4, _ENOUGH_SEQUENCES * least_kv))
+        return on_gpu and (room < to_train or room + size.grads - size.streamed < to_generate)
 
     room = free - size.update - size.reference - size.engine - staying
     offload_reference = workload.has_reference and _or(given.offload_reference, is_cramped(room))
     offload_optimizer = _or(given.offload_optimizer, is_cramped(room + size.reference * offload_reference))
     sleep = on_gpu and wanted_kv > 0 and _or(given.sleep, size.streamed > 0 or room < wanted_kv + comfortable)
     room += size.reference * offload_reference + size.optimizer * offload_optimizer - size.streamed * (not sleep)
-    release_grads = _or(given.release_grads, sleep and room - size.streamed < max(wanted_kv, size.streaming))
+    awake = room - size.streamed  # for the cache of a generator that sleeps
+    release_grads = _or(given.release_grads, sleep and (_with_margin(awake) < wanted_kv or awake < size.streaming))
 
-    kv_room = room - size.streamed + size.grads * release_grads if sleep else max(room - comfortable, room / 2)
+    kv_room = _with_margin(awake + size.grads * release_grads) if sleep else max(room - comfortable, room / 2)
     kv_cache = max(least_kv, min(wanted_kv, int(kv_room)))
     room -= 0 if sleep else kv_cache
     recompute = _or(config.train.recompute, room < size.training(fewest, False))
@@ -148,6 +151,11 @@ def _cache_bounds(model: Pretrained, size: Footprint, workload: Workload, given:
             f"which takes {least / GIB:.3g} GiB"
         )
     return chosen, chosen
+
+
+def _with_margin(room: float) -> float:
+    """A cache must not fill its room: training leaves behind kernels, workspaces and partly used blocks."""
+    return room - max(room / 10, 2 * GIB)
 
 
 def _most_tokens(workload: Workload, config: RunConfig, ranks: int, device: str) -> int:

@@ -56,6 +56,13 @@ def test_measures_are_taken_cheapest_first(qwen3):
     assert "offload_optimizer" in measures(plan(qwen3("4b"), replace(A, new_tokens=30000)))
 
 
+def test_a_long_limit_neither_fills_the_card_with_cache_nor_offloads_the_optimizer(qwen3):
+    long = plan(qwen3("1.7b"), replace(A, new_tokens=8192))
+    assert measures(long) == {"sleep", "release_grads"}
+    staying = 1_720_574_976 * (2 + 12)  # weights, masters and moments
+    assert 30 * GIB < long.kv_cache_bytes < 78 * GIB - staying - 6 * GIB
+
+
 def test_options_that_are_set_stand(qwen3):
     chosen = plan(
         qwen3("1.7b"), memory=MemoryConfig(kv_cache_gib=24, sleep=True), train=TrainConfig(100, recompute=True)
