@@ -1,11 +1,8 @@
 """The manual's commands, one after another in one folder as a reader would run them, but at tiny size."""
 
 import json
-import os
 import re
-import runpy
 import shlex
-import sys
 import tomllib
 from pathlib import Path
 
@@ -73,15 +70,6 @@ def shrunk(program, flags, model):
     return [*flags, *runs.spelled(more)]
 
 
-def run_as_main(folder, target, flags):
-    os.chdir(folder)
-    sys.argv[1:] = flags
-    try:
-        runpy.run_path(target, run_name="__main__") if "/" in target else runpy.run_module(target, None, "__main__")
-    except SystemExit as stop:
-        assert not stop.code
-
-
 def test_every_command_runs(checkpoint, tmp_path):
     """The ranks are forked here, to save their imports. test_launch.py has the launchers themselves."""
     write_files(tmp_path)
@@ -96,7 +84,7 @@ def test_every_command_runs(checkpoint, tmp_path):
         target, *flags = words[2:] if words[1] == "-m" else [str(ROOT / words[1]), *words[2:]]
         flags = shrunk(target.removeprefix("spmd_rl."), flags, checkpoint("llama"))
         flags += ["--output-dir", f"table/{number}"] * is_in_table  # those are alternatives, and no sequence
-        on_ranks(ranks, run_as_main, tmp_path, target, flags)
+        on_ranks(ranks, runs.python, tmp_path, *(words[1:3] if words[1] == "-m" else [target]), *flags)
 
     assert oracle.load(tmp_path / "my-model").config.vocab_size == 61
     for name, algorithm in {"my-nvfp4-model": "W4A16_NVFP4", "my-mixed-model": "MIXED_PRECISION"}.items():

@@ -4,6 +4,8 @@ import functools
 import importlib
 import os
 import pkgutil
+import runpy
+import sys
 import time
 
 import numpy as np
@@ -63,6 +65,17 @@ def layout_flags(layout):
 def train(flags, program="grpo"):
     module = importlib.import_module(f"spmd_rl.{program}")
     (module.evaluate if program == "eval" else module.train)(module.options([str(flag) for flag in flags]))
+
+
+def python(folder, *words):
+    """What `python WORDS` does in that folder."""
+    os.chdir(folder)
+    is_module = words[0] == "-m"
+    target, *sys.argv[1:] = words[is_module:]
+    try:
+        runpy.run_module(target, None, "__main__") if is_module else runpy.run_path(target, run_name="__main__")
+    except SystemExit as stop:
+        assert not stop.code
 
 
 def train_until(flags, target, call, signal, rank=0):
