@@ -248,8 +248,8 @@ def test_a_bf16_run_that_is_killed_within_a_save_resumes_from_the_one_before(che
     assert json.loads((folder / "checkpoints/step-000004/state/counts.json").read_text())["adam_steps"] == 4
 
 
-def train_counting_dropped_weights(flags):
-    """For each sleep: whether all of the engine's weights lay in memory that it gave up with no copy."""
+def train_spoiling_the_engines_weights(flags):
+    """For each sleep: whether it gave up all of the engine's weights. vLLM may keep a copy, which is spoilt first."""
     from vllm.device_allocator.cumem import CuMemAllocator
 
     from spmd_rl.generator import Generator
@@ -257,9 +257,11 @@ def train_counting_dropped_weights(flags):
     sleep, dropped = Generator.sleep, []
 
     def sleep_and_look(generator):
+        for parameter in generator.module.parameters():
+            parameter.data.fill_(torch.nan)
         sleep(generator)
         pool = CuMemAllocator.get_instance().pointer_to_data
-        gone = [range(start, start + x.handle[1]) for start, x in pool.items() if x.cpu_backup_tensor is None]
+        gone = [range(start, start + x.handle[1]) for start, x in pool.items() if x.is_asleep]
         dropped.append(all(any(p.data_ptr() in each for each in gone) for p in generator.module.parameters()))
 
     Generator.sleep = sleep_and_look
@@ -270,9 +272,20 @@ def train_counting_dropped_weights(flags):
 def test_streamed_weights_keep_the_two_sides_together_through_sleeps_that_drop_them(checkpoint, tmp_path):
     more = "--rollout.weights", "streamed", "--steps", 4, "--loss.kl-coef", 1e-3, "--optim.lr", 3e-3
     more += "--rollout.prompts-per-step", 8, "--memory.kv-cache-gib", 1
-    dropped = on_gpu(train_counting_dropped_weights, runs.flags(checkpoint("llama"), tmp_path, *more))
+    dropped = on_gpu(train_spoiling_the_engines_weights, runs.flags(checkpoint("llama"), tmp_path, *more))
     lines = tiny.read_lines(tmp_path / "run" / "metrics.jsonl")
     print([line["mismatch/mult_prob_error"] for line in lines], lines[-1]["kl"])
     assert dropped == [True] * 5
     assert all(line["mismatch/mult_prob_error"] < 1.05 and line["weights/shared_fraction"] == 0 for line in lines)
     assert lines[-1]["kl"] > 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_the_quick_start_learns_in_bf16_within_ten_steps(tmp_path, seed):
+    on_gpu(runs.train, ["--recipe", "quickstart", "--seed", seed, "--output-dir", tmp_path])
+    start, *_, end = tiny.read_lines(tmp_path / "metrics.jsonl")
+    print(start["val/reward"], end["val/reward"])
+    assert json.loads((tmp_path / "hf" / "config.json").read_text())["dtype"] == "bfloat16"
+    assert end["step"] == 10
+    assert end["val/reward"] >= 0.8

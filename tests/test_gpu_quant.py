@@ -28,6 +28,7 @@ def mismatch(folder, scratch, *more, program="grpo", measure="kl"):
     return found
 
 
+@pytest.mark.usefixtures("untuned_mamba")
 @pytest.mark.parametrize("name", FAMILIES)
 def test_w4a16_grpo_has_at_most_twice_the_mismatch_of_the_unquantized_model(checkpoint, tmp_path, name):
     plain = mismatch(checkpoint(name), tmp_path / "plain")
@@ -36,6 +37,7 @@ def test_w4a16_grpo_has_at_most_twice_the_mismatch_of_the_unquantized_model(chec
     assert quantized < 2 * plain
 
 
+@pytest.mark.usefixtures("untuned_mamba")
 @pytest.mark.parametrize("name", FAMILIES)
 def test_w4a4_distillation_stays_within_nemo_rls_gate(checkpoint, tmp_path, name):
     assert mismatch(checkpoint(name), tmp_path / "w4a4", "--quant.format", "nvfp4-w4a4", program="distill") < 0.1
