@@ -89,6 +89,7 @@ def join(parallel: ParallelConfig = ParallelConfig()) -> Iterator[Mesh]:
         torch.cuda.set_device(device)
     store, timeout = dist.HashStore() if size == 1 else None, timedelta(seconds=parallel.timeout)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-    yield Mesh(rank, size, parallel, device, dist.new_group(backend="gloo", timeout=timeout))
+    host_group: Any = dist.new_group(backend="gloo", timeout=timeout)
+    yield Mesh(rank, size, parallel, device, host_group)
     # Not after a failure: the other ranks would see a lost connection before this one has said why.
     dist.destroy_process_group()

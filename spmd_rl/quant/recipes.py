@@ -17,7 +17,7 @@ _NO_EFFECT = {"enable", "effective_bits", "trt_high_precision_dtype"}  # on the 
 
 def read_rules(path: Path) -> list[Rule]:
     """From a PTQ recipe, or from a bare `quant_cfg` with its `algorithm`. `path` must be absolute."""
-    in_order.apply()
+    in_order.before_megatron()
     from modelopt.recipe import load_config, load_recipe
     from modelopt.torch.quantization.config import QuantizeConfig
 

@@ -55,7 +55,7 @@ class Replicas:
             group = buffer.data_parallel_group
             for bucket in buffer.buckets:
                 own = bucket.grad_data.view(group.size(), -1)[group.rank()].clone()
-                dist.all_gather_into_tensor(bucket.grad_data, own, group)
+                dist.all_gather_single(bucket.grad_data, own, group)
 
     def weights_changed(self) -> None:
         """Each rank has written its own slice of the weights. The gradients are spent."""

@@ -6,6 +6,7 @@ The tests' own process imports neither, so the Hugging Face oracle runs on an un
 import contextlib
 import fcntl
 import gc
+import importlib
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -72,7 +73,8 @@ def _on_gpus(environments, job, alone=False):
 
 def _without_peers(job):
     """Before it uses its own all-reduce, vLLM asks whether device 0 can reach device 1, of which there is none."""
-    torch.cuda.can_device_access_peer = lambda *_: False
+    importlib.import_module("spmd_rl.generator")
+    importlib.import_module("vllm.distributed.device_communicators.custom_all_reduce")._can_p2p = lambda *_: False
     function, args, kwargs = pickle.loads(job)
     return function(*args, **kwargs)
 
