@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-_ALIASES = {"backbone.embedding.weight": "backbone.embeddings.weight"}  # transformers writes the first
+_ALIASES = {"backbone.embedding.weight": "backbone.embeddings.weight"}  # transformers 5.12 wrote the first
 
 
 def cast(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:

@@ -80,7 +80,6 @@ def test_the_masters_round_to_the_checkpoint_bit_for_bit_in_two_layouts_alike(ch
     one, other = (first_masters(folder, tmp_path / str(i), *each) for i, each in enumerate(layouts))
     torch.testing.assert_close(one, other, atol=0, rtol=0)
 
-    weights = {key.replace("embedding.", "embeddings."): weight for key, weight in weights.items()}
     assert one.keys() == weights.keys()
     for key, weight in weights.items():
         assert torch.equal(bits(one[key].to(weight.dtype)), bits(weight)), key

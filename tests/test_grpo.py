@@ -117,7 +117,7 @@ def train_recording(flags):
 
 @pytest.mark.parametrize("updates", [1, 2])
 def test_a_run_equals_grpo_written_out_in_plain_torch(checkpoint, tmp_path, updates):
-    folder, rate = checkpoint("qwen2"), 3e-3
+    folder, rate = checkpoint("qwen2"), 5e-3
     more = "--updates-per-step", updates, "--steps", 2, "--optim.lr", rate, "--optim.eps", 1e-3, "--optim.clip-grad", 0
     more += "--loss.kl-coef", 0.1, "--loss.clip-low", 0.1, "--loss.clip-high", 0.3, "--rollout.temperature", 0.8
     more += "--advantage.baseline", "leave-one-out", "--advantage.scale", "none", "--rollout.samples-per-prompt", 6

@@ -1,5 +1,6 @@
 """What is particular to Mamba layers. test_parallel.py and test_checkpoints.py have whole Nemotron-H models."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,12 +10,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from spmd_rl.batch import Batch, Sampling, Sequence
-from spmd_rl.config import ParallelConfig
+from spmd_rl.config import ModelConfig, ParallelConfig
 from spmd_rl.distributed import join
 from spmd_rl.export import ExportConfig, export
+from spmd_rl.pretrained import Pretrained
 from spmd_rl.scan import scan
 
 from support import oracle, runs, tiny
@@ -44,6 +46,15 @@ def test_the_triton_scan_is_the_recurrence_for_each_packed_sequence_in_tritons_i
 def test_sequences_of_several_chunks_match_hugging_face(checkpoint):
     batches = [mixed_batch(stretch=3)]
     assert_matches_oracle(checkpoint("hybrid-dense"), 1, ParallelConfig(), batches, [{"micro_batch_tokens": 400}])
+
+
+def test_the_embeddings_are_found_under_the_name_that_transformers_5_12_gave_them(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("hybrid-dense"), tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    older = {name.replace("embeddings.", "embedding."): weight for name, weight in weights.items()}
+    assert older.keys() != weights.keys()
+    save_file(older, folder / "model.safetensors")
+    torch.testing.assert_close(dict(Pretrained.find(ModelConfig(str(folder))).weights()), weights, atol=0, rtol=0)
 
 
 def long_and_crowded(folder):

@@ -123,7 +123,6 @@ def test_a_step_at_rate_0_leaves_the_weights_bit_identical(checkpoint, tmp_path,
     folder = checkpoint("hybrid" if dtype == "fp32" else "hybrid-bf16")
     seen = on_ranks(ranks, update_and_save, folder, tmp_path, OptimConfig(lr=0.0), 2, dtype=dtype, offload=offload)
     start = load_file(folder / "model.safetensors")
-    start["backbone.embeddings.weight"] = start.pop("backbone.embedding.weight")
     exactly = {"atol": 0, "rtol": 0, "check_dtype": False}
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), start, **exactly)
     torch.testing.assert_close(seen, [[rounding.rounded(start, rounding.nvfp4)] * 4] * ranks, **exactly)
