@@ -28,8 +28,8 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def one_thread(request, monkeypatch):
-    """The quick tests run side by side, and there a program's idle threads would spin on the others' cores."""
-    if not (request.node.get_closest_marker("slow") or request.node.get_closest_marker("gpu")):
+    """The tests run side by side, and there a program's idle threads would spin on the others' cores."""
+    if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 

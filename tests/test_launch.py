@@ -90,6 +90,7 @@ def test_a_reward_that_raises_on_one_rank_ends_all_and_is_the_traceback_shown(ch
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 def test_the_quick_start_learns_held_out_sums_with_a_tidy_terminal(tmp_path):
     result = launch("grpo", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
@@ -124,6 +125,7 @@ def test_the_quick_start_learns_held_out_sums_with_a_tidy_terminal(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize("recipe", ["sft", "dpo", "distill", "distill-w4a4"])
 def test_the_other_quick_starts_learn_on_held_out_sums(tmp_path, recipe):
     program = recipe.partition("-")[0]
