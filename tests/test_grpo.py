@@ -121,7 +121,7 @@ def test_a_run_equals_grpo_written_out_in_plain_torch(checkpoint, tmp_path, upda
     more = "--updates-per-step", updates, "--steps", 2, "--optim.lr", rate, "--optim.eps", 1e-3, "--optim.clip-grad", 0
     more += "--loss.kl-coef", 0.1, "--loss.clip-low", 0.1, "--loss.clip-high", 0.3, "--rollout.temperature", 0.8
     more += "--advantage.baseline", "leave-one-out", "--advantage.scale", "none", "--rollout.samples-per-prompt", 6
-    record, _ = on_ranks(2, train_recording, runs.flags(folder, tmp_path, *more, "--seed", 1))
+    record, _ = on_ranks(2, train_recording, runs.flags(folder, tmp_path, *more, "--seed", 2))
     assert record["passes"] == (0 if updates == 1 else 2)
 
     model, reference = oracle.load(folder), oracle.load(folder)
