@@ -123,10 +123,12 @@ class OnPolicy(Algorithm):
     def log_samples(self, step: int, groups: "Groups", advantages: Any = None) -> None:
         self.run.log_samples(step, groups.records(self.inputs.tokenizer, advantages))
 
-    def check_mismatch(self, step: int, terms: "Metrics") -> None:
-        """Before an update, with terms that hold those of `mismatch_terms`."""
+    def check_mismatch(self, step: int, terms: "Metrics", tokens: int | None = None) -> None:
+        """Before an update, with terms that hold those of `mismatch_terms`, as means over this many `tokens`."""
+        from spmd_rl.losses.base import lasting_mismatch
+
         limits: MismatchConfig = self.config.mismatch
-        if limits.stop is not None and not terms["mismatch/capped_prob_error"] <= limits.stop:  # true for NaN too
+        if limits.stop is not None and not lasting_mismatch(terms, tokens) <= limits.stop:  # true for NaN too
             raise RunError(
                 f"the mismatch at step {step} is {terms['mismatch/mult_prob_error']:.6g}, above --mismatch.stop "
                 f"{limits.stop}: the trainer and the generator give the sampled tokens different probabilities, so "

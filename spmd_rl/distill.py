@@ -25,7 +25,7 @@ class Distill(OnPolicy):
         loss = self._loss(groups.batch, groups)
         with self.models.training():
             terms = self.trainer.forward_backward(groups.batch, loss, last=True)
-            self.check_mismatch(number, terms)
+            self.check_mismatch(number, terms, groups.batch.token_count)
             return self.finish_step(groups.metrics() | terms | self.trainer.optim_step())
 
     def further_validation(self, groups: "Groups") -> "Metrics":

@@ -47,7 +47,7 @@ class GRPO(OnPolicy):
             for part in experience.split(config.updates_per_step):
                 loss = PolicyLoss(part, config.loss, config.rollout.max_new_tokens)
                 terms = trainer.forward_backward(part.batch, loss, last=True)
-                self.check_mismatch(number, terms)
+                self.check_mismatch(number, terms, part.batch.token_count)
                 update = trainer.optim_step()
                 for name, value in terms.items():  # means over the tokens of the whole step
                     metrics[name] += value * part.batch.token_count / max(groups.batch.token_count, 1)

@@ -12,6 +12,7 @@ from spmd_rl.advantages import group_advantages, overlong_penalties
 from spmd_rl.batch import Batch, Sequence
 from spmd_rl.config import AdvantageConfig, DivergenceConfig, LossConfig, OverlongConfig
 from spmd_rl.losses import DistillationLoss, Experience, LossInput, PolicyLoss, kl_estimate
+from spmd_rl.losses.base import lasting_mismatch
 from spmd_rl.losses.policy import importance_weights
 
 NAN = math.nan
@@ -92,6 +93,16 @@ def test_one_freak_token_shows_in_the_mismatch_but_would_not_stop_the_run():
     terms, _ = evaluate(LossConfig(), [1.0], [-31.0] + [-1.0] * 999, sampled=[-1.0] * 1000, lengths=[1000])
     assert terms["mismatch/mult_prob_error"] > 1e9
     assert terms["mismatch/capped_prob_error"] < 1.2
+
+
+@pytest.mark.parametrize(
+    ("gaps", "expected"),
+    [([-6.5], 1), ([-6.5, -7], 1 + math.expm1(5) / 100), ([-4.9], 1 + math.expm1(4.9) / 100), ([-1.0] * 100, math.e)],
+)
+def test_in_a_small_step_the_stop_overlooks_one_freak_token_and_nothing_else(gaps, expected):
+    logprobs = [gap - 1 for gap in gaps] + [-1.0] * (100 - len(gaps))
+    terms, _ = evaluate(LossConfig(), [1.0], logprobs, sampled=[-1.0] * 100, lengths=[100])
+    assert lasting_mismatch(terms, 100) == pytest.approx(expected, rel=1e-5)
 
 
 def test_the_loss_is_a_mean_over_tokens_not_over_sequences():

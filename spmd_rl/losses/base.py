@@ -1,5 +1,6 @@
 """What a loss is given and returns."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
@@ -44,6 +45,13 @@ class Loss(ABC):
     @abstractmethod
     def __call__(self, scores: LossInput) -> dict[str, Tensor]:
         """Scalars to log, always under the same names. The one named `loss` is differentiated."""
+
+
+def lasting_mismatch(terms: dict[str, float], tokens: int | None) -> float:
+    """The capped mean, less the share of one token that reached the cap, which alone decides a mean over few."""
+    capped = terms["mismatch/capped_prob_error"]
+    has_outlier = terms["mismatch/mult_prob_error"] > capped * (1 + 1e-6)
+    return capped - math.expm1(_OUTLIER_GAP) / tokens if tokens and has_outlier else capped
 
 
 def mismatch_terms(gap: Tensor) -> dict[str, Tensor]:
