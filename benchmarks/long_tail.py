@@ -7,7 +7,7 @@ from dataclasses import replace
 from spmd_rl.batch import Request
 from spmd_rl.data.prompts import Prompt
 from spmd_rl.grpo import GRPO
-from spmd_rl.rollout import Rollouts
+from spmd_rl.rollout.collect import Rollouts
 
 MEDIAN, SHORTEST = 700, 16
 BETWEEN_GROUPS, WITHIN_A_GROUP = 0.7, 0.5  # standard deviations of the length's logarithm

@@ -9,7 +9,7 @@ from typing import Any
 __version__ = "0.1.0"
 
 _PUBLIC = {
-    "algorithm": ("OnPolicy", "Supervised"),
+    "run.algorithm": ("OnPolicy", "Supervised"),
     "batch": ("Batch", "Request", "Sampling", "Sequence"),
     "config": ("OnPolicyConfig", "SupervisedConfig"),
     "envs": ("Environment",),

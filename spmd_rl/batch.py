@@ -1,14 +1,15 @@
 """What the generator and the trainer are given: token sequences, and the distribution they are drawn from."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 type Ints = NDArray[np.int64]
+type Columns = Mapping[str, NDArray[Any]]
 type Metrics = dict[str, float]
 
 
@@ -44,11 +45,16 @@ class Sequence:
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """The same on every rank. A per-token value is one flat array over its trained tokens, in order."""
+    """The same on every rank. A per-token value is one flat array over its trained tokens, in order.
+
+    What else is known of the tokens or sequences lies in named columns, which are selected, cut and joined with them.
+    """
 
     sequences: tuple[Sequence, ...]
     sampling: Sampling = Sampling()
     together: int = 1  # each run of this many sequences stays in one micro-batch, in order
+    per_token: Columns = field(default_factory=dict)
+    per_sequence: Columns = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.sequences)
@@ -72,8 +78,43 @@ class Batch:
         """The flat indices of the trained tokens of these sequences."""
         return joined(np.arange(self.offsets[i], self.offsets[i + 1]) for i in sequences)
 
+    def with_per_token(self, **columns: ArrayLike) -> "Batch":
+        return replace(self, per_token={**self.per_token, **_of_length(self.token_count, columns)})
+
+    def with_per_sequence(self, **columns: ArrayLike) -> "Batch":
+        return replace(self, per_sequence={**self.per_sequence, **_of_length(len(self), columns)})
+
     def select(self, sequences: Iterable[int]) -> "Batch":
-        return Batch(tuple(self.sequences[i] for i in sequences), self.sampling, self.together)
+        chosen = list(sequences)
+        tokens = self.token_indices(chosen)
+        return replace(
+            self,
+            sequences=tuple(self.sequences[i] for i in chosen),
+            per_token={name: column[tokens] for name, column in self.per_token.items()},
+            per_sequence={name: column[chosen] for name, column in self.per_sequence.items()},
+        )
+
+    def split(self, parts: int) -> list["Batch"]:
+        """Runs of consecutive sequences, as equal in number as can be."""
+        return [self.select(run) for run in np.array_split(np.arange(len(self)), parts)]
+
+    def __add__(self, other: "Batch") -> "Batch":
+        return replace(
+            self,
+            sequences=self.sequences + other.sequences,
+            per_token=_one_after_the_other(self.per_token, other.per_token),
+            per_sequence=_one_after_the_other(self.per_sequence, other.per_sequence),
+        )
+
+
+def _of_length(length: int, columns: Mapping[str, ArrayLike]) -> Columns:
+    if wrong := [name for name, column in columns.items() if np.shape(column)[:1] != (length,)]:
+        raise ValueError(f"the column {wrong[0]} must have {length} values")
+    return {name: np.asarray(column) for name, column in columns.items()}
+
+
+def _one_after_the_other(first: Columns, second: Columns) -> Columns:
+    return {name: np.concatenate([first[name], second[name]]) for name in {**first, **second}}
 
 
 def joined(parts: Iterable[Ints]) -> Ints:

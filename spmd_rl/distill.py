@@ -6,13 +6,13 @@ launch/run distill --model.name Qwen/Qwen3-0.6B --teacher.name Qwen/Qwen3-8B --d
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from spmd_rl.algorithm import OnPolicy
 from spmd_rl.config import DistillConfig, TeacherConfig
+from spmd_rl.run.algorithm import OnPolicy
 
 if TYPE_CHECKING:
     from spmd_rl.batch import Batch, Metrics
-    from spmd_rl.groups import Groups
     from spmd_rl.losses import DistillationLoss
+    from spmd_rl.rollout.groups import Groups
 
 
 class Distill(OnPolicy):
@@ -42,8 +42,8 @@ class Distill(OnPolicy):
 
         from spmd_rl.losses import DistillationLoss
 
-        teacher, known = self.models.teacher, self.inputs.workload.teacher.config.vocab_size
-        assert teacher is not None
+        (frozen,) = self.inputs.workload.frozen
+        teacher, known = self.models.frozen[frozen.role], frozen.model.config.vocab_size
         # The student may sample a spare row of its vocabulary, beyond all tokens, that the teacher's lacks.
         shown = replace(
             batch, sequences=tuple(replace(x, tokens=x.tokens.clip(max=known - 1)) for x in batch.sequences)

@@ -10,9 +10,9 @@ import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from spmd_rl.algorithm import Supervised
 from spmd_rl.config import DPOConfig
-from spmd_rl.terminal import counted
+from spmd_rl.run.algorithm import Supervised
+from spmd_rl.system.terminal import counted
 
 if TYPE_CHECKING:
     from spmd_rl.batch import Batch
@@ -26,9 +26,11 @@ class DPO(Supervised):
     pairs = uses_reference = True
 
     def before_loading(self) -> None:
-        from spmd_rl.reference import ReferenceSums
+        from spmd_rl.losses.reference_sums import ReferenceSums
+        from spmd_rl.plan.footprint import Frozen
 
         resumed, reference = self.run.resumed, None
+        frozen = Frozen("reference", self.inputs.model, self.config.parallel, offload=False)
         self._sums = ReferenceSums(resumed.state / _REFERENCE if resumed else None)
         # In the very batches that the policy will get, so that the two round alike. Two epochs have every pair.
         first, epoch = resumed.step + 1 if resumed else 1, len(self.inputs.train) // self.config.train.batch_size + 1
@@ -37,7 +39,7 @@ class DPO(Supervised):
             self.validation_batches(), map(self.batch_of_step, counted(steps, "the reference scores"))
         ):
             if not self._sums.knows(batch):
-                reference = reference or self.models.load_reference()
+                reference = reference or self.models.load_frozen(frozen)
                 with self.models.scoring("reference"):
                     self._sums.add(batch, reference.logprobs(batch))
         del reference

@@ -14,22 +14,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import spmd_rl
-from spmd_rl import cli
 from spmd_rl.config import DistillConfig, EvalConfig, GRPOConfig, OnPolicyConfig, checked
 from spmd_rl.errors import RunError, UsageError, explaining_memory
-from spmd_rl.folder import EVALUATION, RunFolder, strict
-from spmd_rl.garbage import importing
-from spmd_rl.terminal import noise_to, say
+from spmd_rl.run import cli
+from spmd_rl.storage.run_folder import EVALUATION, RunFolder, strict
+from spmd_rl.system.gc import importing
+from spmd_rl.system.terminal import noise_to, say
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from spmd_rl.distributed import Mesh
     from spmd_rl.generator import Generator
-    from spmd_rl.groups import Groups
     from spmd_rl.inputs.prompts import PromptInputs
-    from spmd_rl.pretrained import Pretrained
+    from spmd_rl.model.pretrained import Pretrained
     from spmd_rl.quant.quantizers import Quantizers
+    from spmd_rl.rollout.groups import Groups
+    from spmd_rl.system.distributed import Mesh
 
 FORMAT_VERSION = 1
 
@@ -40,11 +40,11 @@ def evaluate(config: EvalConfig) -> None:
     if config.output_dir is not None and not config.dry_run:
         RunFolder(config.output_dir).check_usable(resumable=False)
     with importing():
-        from spmd_rl import distributed
         from spmd_rl.inputs.common import describe_model
         from spmd_rl.inputs.prompts import checked_prompts
-        from spmd_rl.memory import plan_engine
-        from spmd_rl.watchdog import watched
+        from spmd_rl.plan.memory import plan_engine
+        from spmd_rl.system import distributed
+        from spmd_rl.system.watchdog import watched
 
     with checked_prompts(validation, only_val=True) as inputs, contextlib.ExitStack() as stack:
         say(f"model     {describe_model(inputs.model, validation)}\nrows      {inputs.train.describe()}")
@@ -66,10 +66,10 @@ def evaluate(config: EvalConfig) -> None:
 def _sampled(config: OnPolicyConfig, inputs: "PromptInputs", mesh: "Mesh", quantized: bool) -> "Groups":
     with importing():
         from spmd_rl.generator import Generator, StreamedWeights
-        from spmd_rl.memory import free_bytes, plan_engine
-        from spmd_rl.metrics.clock import Clock
-        from spmd_rl.rollout import Rollouts
-        from spmd_rl.weights import cast
+        from spmd_rl.model.read import cast
+        from spmd_rl.monitor.clock import Clock
+        from spmd_rl.plan.memory import free_bytes, plan_engine
+        from spmd_rl.rollout.collect import Rollouts
 
     model, free = inputs.model, min(mesh.gather_objects(free_bytes(mesh.device)))
     plan, stored = plan_engine(model, inputs.workload, config, mesh.size, mesh.device.type, free), model.weights()
@@ -111,7 +111,7 @@ def _quantizers(model: "Pretrained", mesh: "Mesh") -> "Quantizers | None":
 
 
 def _report(config: EvalConfig, inputs: "PromptInputs", groups: "Groups", folder: RunFolder) -> None:
-    from spmd_rl.accuracy import pass_at
+    from spmd_rl.losses.pass_at_k import pass_at
 
     correct, metrics, size = groups.rewards >= config.threshold, groups.metrics(), groups.size
     ks = sorted(set(config.k or (*(2**i for i in range(size.bit_length())), size)) - {1})

@@ -12,16 +12,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from spmd_rl import cli
-from spmd_rl.checkpoints import QUANTIZERS, Checkpoint
 from spmd_rl.config import ModelConfig
 from spmd_rl.errors import RunError, UsageError
-from spmd_rl.terminal import counted, say
+from spmd_rl.run import cli
+from spmd_rl.storage.checkpoints import QUANTIZERS, Checkpoint
+from spmd_rl.system.terminal import counted, say
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from spmd_rl.pretrained import Pretrained
+    from spmd_rl.model.pretrained import Pretrained
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,10 @@ def export(config: ExportConfig) -> None:
         raise UsageError(f"--checkpoint {config.checkpoint} is neither a checkpoint nor a run's folder that has one")
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise UsageError(f"--output-dir {config.output_dir} exists and is not an empty folder")
-    from spmd_rl.hf_folder import write_weights
-    from spmd_rl.pretrained import Pretrained
+    from spmd_rl.model.families import find_model
+    from spmd_rl.model.write import write_weights
 
-    model = Pretrained.find(ModelConfig(str(source)))
+    model = find_model(ModelConfig(str(source)))
     weights, documents = _contents(model, config)
     partial = target.with_name(f"{target.name}.partial-{os.getpid()}")
     try:
@@ -71,7 +71,7 @@ def _contents(model: "Pretrained", config: ExportConfig) -> tuple[Iterator[tuple
     """The tensors, each read as it is asked for, and the JSON files by name."""
     import torch
 
-    from spmd_rl.weights import cast
+    from spmd_rl.model.read import cast
 
     settings, stored = (
         json.loads((model.folder / "config.json").read_bytes()),
@@ -85,7 +85,7 @@ def _contents(model: "Pretrained", config: ExportConfig) -> tuple[Iterator[tuple
     if model.quantizers_file is None or config.weights == "original":
         return ((name, cast(name, weight, dtype)) for name, weight in stored), documents
 
-    from spmd_rl.quant.packing import packed, quantization_settings
+    from spmd_rl.quant.packed import packed, quantization_settings
     from spmd_rl.quant.quantizers import Quantizers
 
     quantizers = Quantizers.load(model.quantizers_file, model, torch.device("cpu"))

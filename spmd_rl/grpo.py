@@ -10,13 +10,13 @@ import math
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
-from spmd_rl.algorithm import OnPolicy
 from spmd_rl.config import GRPOConfig
-from spmd_rl.terminal import say
+from spmd_rl.run.algorithm import OnPolicy
+from spmd_rl.system.terminal import say
 
 if TYPE_CHECKING:
     from spmd_rl.batch import Metrics
-    from spmd_rl.groups import Groups
+    from spmd_rl.rollout.groups import Groups
 
 
 class GRPO(OnPolicy):
@@ -24,10 +24,10 @@ class GRPO(OnPolicy):
     config: GRPOConfig
 
     def step(self, number: int) -> "Metrics":
-        from spmd_rl.advantages import group_advantages, overlong_penalties
-        from spmd_rl.losses import Experience, PolicyLoss
+        from spmd_rl.losses import PolicyLoss
+        from spmd_rl.losses.advantages import group_advantages, overlong_penalties
 
-        config, trainer, reference = self.config, self.trainer, self.models.reference
+        config, trainer, reference = self.config, self.trainer, self.models.frozen.get("reference")
         groups, metrics = self._groups(number)
         penalties = overlong_penalties(groups.spans, config.rollout.max_new_tokens, config.overlong)
         advantages = group_advantages(groups.rewards + penalties.reshape(-1, groups.size), config.advantage)
@@ -36,21 +36,21 @@ class GRPO(OnPolicy):
         metrics = defaultdict(float, metrics | {"zero_advantage_fraction": float((advantages == 0).mean())})
         if config.overlong.buffer:
             metrics["reward/overlong"] = float(penalties.mean())
+        batch = groups.batch.with_per_sequence(advantages=advantages.ravel())
+        if config.overlong.filter:
+            batch = batch.with_per_sequence(left_out=groups.truncated)
         with self.models.training():
-            experience = Experience.of(groups.batch, advantages, groups.logprobs, self.run.mesh.device)
-            if config.overlong.filter:
-                experience = experience.without(groups.truncated)
             if config.updates_per_step > 1:  # a single update's own forward pass gives the old logprobs
-                experience = experience.with_old_logprobs(trainer.logprobs(groups.batch))
+                batch = batch.with_per_token(old_logprobs=trainer.logprobs(batch).cpu().numpy())
             if reference is not None:
-                experience = experience.with_reference_logprobs(reference.logprobs(groups.batch))
-            for part in experience.split(config.updates_per_step):
-                loss = PolicyLoss(part, config.loss, config.rollout.max_new_tokens)
-                terms = trainer.forward_backward(part.batch, loss, last=True)
-                self.check_mismatch(number, terms, part.batch.token_count)
+                batch = batch.with_per_token(reference_logprobs=reference.logprobs(batch).cpu().numpy())
+            for part in batch.split(config.updates_per_step):
+                loss = PolicyLoss(part, config.loss, self.run.mesh.device, config.rollout.max_new_tokens)
+                terms = trainer.forward_backward(part, loss, last=True)
+                self.check_mismatch(number, terms, part.token_count)
                 update = trainer.optim_step()
                 for name, value in terms.items():  # means over the tokens of the whole step
-                    metrics[name] += value * part.batch.token_count / max(groups.batch.token_count, 1)
+                    metrics[name] += value * part.token_count / max(batch.token_count, 1)
                 metrics["grad_norm"] += update["grad_norm"] / config.updates_per_step
                 metrics["skipped_updates"] += update["skipped_updates"]
                 metrics["lr"] = update["lr"]
@@ -58,7 +58,7 @@ class GRPO(OnPolicy):
 
     def _groups(self, number: int) -> tuple["Groups", "Metrics"]:
         """The groups to train on, and metrics of all that were sampled."""
-        from spmd_rl.advantages import has_signal
+        from spmd_rl.losses.advantages import has_signal
 
         wanted, most = self.config.rollout.prompts_per_step, self.config.advantage.sampling_rounds
         groups, rounds = self.rollouts.collect(number), 1

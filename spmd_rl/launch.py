@@ -13,10 +13,11 @@ import sys
 
 import psutil
 
-from spmd_rl import cli, export, report
+from spmd_rl import export, report
 from spmd_rl.config import EvalConfig, RunConfig
 from spmd_rl.errors import UsageError
-from spmd_rl.folder import RunFolder
+from spmd_rl.run import cli
+from spmd_rl.storage.run_folder import RunFolder
 
 _PROGRAMS = ("grpo", "sft", "dpo", "distill", "eval", "export", "report")
 _USAGE = f"usage: launch/run [--TORCHRUN-OPTION=VALUE ...] {{{','.join(_PROGRAMS)}}} [--help] [flags]"

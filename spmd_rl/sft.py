@@ -5,8 +5,8 @@ launch/run sft --model.name Qwen/Qwen3-1.7B --data.train chats.jsonl
 
 from typing import TYPE_CHECKING
 
-from spmd_rl.algorithm import Supervised
 from spmd_rl.config import SFTConfig
+from spmd_rl.run.algorithm import Supervised
 
 if TYPE_CHECKING:
     from spmd_rl.batch import Batch

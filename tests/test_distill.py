@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM
 from spmd_rl import distill
 from spmd_rl.batch import Sampling
 from spmd_rl.config import DivergenceConfig, ModelConfig, ParallelConfig, TrainConfig
-from spmd_rl.distributed import join
 from spmd_rl.errors import UsageError
 from spmd_rl.losses import DistillationLoss
-from spmd_rl.pretrained import Pretrained
+from spmd_rl.model.families import find_model
+from spmd_rl.system.distributed import join
 
 from support import oracle, runs, tiny
 from support.ranks import on_ranks
@@ -24,11 +24,11 @@ CONFIGS = [DivergenceConfig("mixed", 0.3, top_k=40), DivergenceConfig(top_k=3), 
 
 
 def losses_and_gradients(student, folder, parallel):
-    from spmd_rl.trainer import FrozenModel
+    from spmd_rl.trainer.megatron import FrozenModel
 
     with join(parallel) as mesh:
         settings = TrainConfig(micro_batch_tokens=48, logprob_chunk_tokens=7)
-        teacher = FrozenModel(Pretrained.find(ModelConfig(str(folder))), settings, mesh, offload=True)
+        teacher = FrozenModel(find_model(ModelConfig(str(folder))), settings, mesh, offload=True)
         trainer, results = new_trainer(student, mesh), []
         for config in CONFIGS:
             scores = teacher.likeliest(BATCH, config.top_k) if config.top_k else (teacher.logprobs(BATCH), None)

@@ -4,7 +4,6 @@ import json
 import re
 import shlex
 import tomllib
-from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
@@ -12,10 +11,9 @@ import pyarrow.parquet
 from spmd_rl import launch
 from spmd_rl.compat import versions
 
-from support import oracle, runs, tiny
+from support import ROOT, oracle, runs, tiny
 from support.ranks import on_ranks
 
-ROOT = Path(__file__).parents[1]
 NAMES = "data runs algorithms environments scaling quantization performance architecture options migrating"
 PAGES = {path: path.read_text() for path in (ROOT / "README.md", *(ROOT / f"docs/{x}.md" for x in NAMES.split()))}
 ELSEWHERE = {  # by their beginnings, the commands that other tests run
@@ -108,8 +106,8 @@ def test_the_pages_name_only_flags_that_exist_and_link_only_to_what_does():
             assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings], (path, anchor)
 
 
-def test_the_table_of_modules_is_the_import_contract_and_the_install_commands_are_those_that_we_ask_for():
+def test_the_picture_of_packages_is_the_import_contract_and_the_install_commands_are_those_that_we_ask_for():
     contract = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"][0]
-    rows = re.findall(r"^\| (`.*?`) \|", PAGES[ROOT / "docs/architecture.md"], re.M)
-    assert [row.replace("`", "").replace(",", " |") for row in rows] == contract["layers"]
+    (picture,) = re.findall(r"```text\n(.*?)```", PAGES[ROOT / "docs/architecture.md"], re.S)
+    assert [" | ".join(row.partition("  ")[0].split()) for row in picture.splitlines()] == contract["layers"]
     assert all(versions.install_command(name) in "".join(PAGES.values()) for name in ("megatron-bridge", "mamba-ssm"))

@@ -3,7 +3,6 @@
 import json
 import runpy
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,13 +11,13 @@ from hypothesis import given
 from hypothesis.extra.numpy import array_shapes, arrays
 from transformers import AutoTokenizer
 
-from spmd_rl.accuracy import pass_at
 from spmd_rl.errors import UsageError
+from spmd_rl.losses.pass_at_k import pass_at
 
-from support import oracle, runs, tiny
+from support import ROOT, oracle, runs, tiny
 from support.ranks import on_ranks
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "best_of_n.py"
+EXAMPLE = ROOT / "examples" / "best_of_n.py"
 
 
 def test_pass_at_k_by_hand():

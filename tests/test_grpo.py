@@ -1,7 +1,6 @@
 """Whole runs of the real loop, at tiny size."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,10 +10,10 @@ import yaml
 from spmd_rl import grpo
 from spmd_rl.errors import RunError
 
-from support import oracle, runs, tiny
+from support import ROOT, oracle, runs, tiny
 from support.ranks import on_ranks
 
-SHARED_GSM8K = Path(__file__).parents[2] / "shared" / "data" / "gsm8k"
+SHARED_GSM8K = ROOT.parent / "shared" / "data" / "gsm8k"
 KEYS = {
     *("step", "loss", "grad_norm", "lr", "reward/mean", "weights/shared_fraction"),
     *("mismatch/mult_prob_error", "mismatch/kl", "time/step", "time/generate", "time/train"),
@@ -92,8 +91,8 @@ def test_a_tiny_model_learns_and_its_folder_is_whole(checkpoint, tmp_path):
 
 def train_recording(flags):
     """Records each step's rollouts, the number of passes for logprobs alone, and the final weights' logprobs."""
-    from spmd_rl.rollout import Rollouts
-    from spmd_rl.trainer import Trainer
+    from spmd_rl.rollout.collect import Rollouts
+    from spmd_rl.trainer.megatron import Trainer
 
     collect, logprobs, save, record = Rollouts.collect, Trainer.logprobs, Trainer.save_hf, {"groups": [], "passes": 0}
 
@@ -206,7 +205,7 @@ def test_stale_weights_cause_a_warning_and_then_a_stop(checkpoint, tmp_path):
 
 
 def train_out_of_memory(flags):
-    from spmd_rl.trainer import Trainer
+    from spmd_rl.trainer.megatron import Trainer
 
     Trainer.optim_step = lambda _: torch.empty(2**50, dtype=torch.uint8)
     runs.train(flags)

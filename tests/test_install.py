@@ -10,9 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from support import tiny
+from support import ROOT, tiny
 
-ROOT = Path(__file__).parents[1]
 UV = shutil.which("uv", path=f"{ROOT / '.tools/bin'}:{os.environ['PATH']}:{Path.home() / '.local/bin'}")
 
 

@@ -3,17 +3,14 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
 import torch
 from transformers import AutoTokenizer
 
-from support import oracle, runs, tiny
+from support import ROOT, oracle, runs, tiny
 from support.slurm import wait_for
-
-ROOT = Path(__file__).parents[1]
 
 
 def launch(*args, cwd=None):

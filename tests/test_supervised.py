@@ -2,7 +2,6 @@
 
 import math
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,15 +10,15 @@ from torch.nn import functional
 
 from spmd_rl.batch import Batch, Sequence
 from spmd_rl.config import ParallelConfig, PreferenceLossConfig
-from spmd_rl.distributed import join
 from spmd_rl.errors import UsageError
 from spmd_rl.losses import LikelihoodLoss, PreferenceLoss
+from spmd_rl.system.distributed import join
 
-from support import oracle, runs, tiny
+from support import ROOT, oracle, runs, tiny
 from support.ranks import on_ranks
 from support.training import mixed_batch, new_trainer
 
-SHAREGPT = Path(__file__).parents[2] / "shared" / "data" / "sharegpt_fastchat.json"
+SHAREGPT = ROOT.parent / "shared" / "data" / "sharegpt_fastchat.json"
 PREFERENCES = [
     PreferenceLossConfig(),
     PreferenceLossConfig("ipo", beta=0.5, length_average=True),
@@ -109,7 +108,7 @@ def train_counting(flags, program):
     """How many sequences a frozen model scored. None may be left at the first step, and no engine started."""
     import gc
 
-    from spmd_rl.trainer import FrozenModel, Trainer
+    from spmd_rl.trainer.megatron import FrozenModel, Trainer
 
     logprobs, step, scored = FrozenModel.logprobs, Trainer.optim_step, []
 

@@ -1,1 +1,2 @@
-"""Patches to libraries, each with its reason. Their tests are in test_compat.py, test_mamba.py and test_quant.py."""
+"""Patches to libraries, one in each file, with its reason at the top.
+They hold for the releases in `versions` alone, and `in_order` applies those that must precede an import."""

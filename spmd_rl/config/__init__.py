@@ -1,4 +1,5 @@
-"""Every option, as frozen dataclasses. A field's docstring is its `--help` text."""
+"""Every option, as frozen dataclasses. A field's docstring is its `--help` text.
+Also the YAML recipes that set them, and the limits on what is read."""
 
 from spmd_rl.config.distill import DistillConfig, DivergenceConfig, TeacherConfig
 from spmd_rl.config.eval import EvalConfig

@@ -139,6 +139,11 @@ class MismatchConfig:
     """Stop the run above this. None: never."""
 
 
+def usual_mismatch(has_rounded_inputs: bool) -> float:
+    """The most that rounding explains. The terminal and the report warn above it."""
+    return 1.15 if has_rounded_inputs else 1.05
+
+
 @dataclass(frozen=True)
 class OnPolicyConfig(RunConfig):
     """Train a language model on its own samples."""

@@ -96,7 +96,7 @@ class TrainConfig:
     micro_batch_tokens: int | None = bounded(None, at_least=1)
     """Token budget of a micro-batch; a longer sequence goes alone. Unset: planned from free memory."""
     packing: Literal["mffd", "ffd"] = "mffd"
-    """Bin packing: modified first-fit decreasing, or plain."""
+    """Has no effect: sequences are packed first-fit decreasing."""
     share_prompts: bool = True
     """Compute a prompt once for all its completions in a micro-batch."""
     recompute: bool | None = None

@@ -1,1 +1,2 @@
-"""From the user's rows to tokenized prompts, in an order that depends on the seed alone."""
+"""From the user's files to token ids: readers, the layouts of rows, chats, tool calls and the tokenizer.
+The order of the rows depends on the seed alone."""

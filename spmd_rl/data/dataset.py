@@ -17,13 +17,13 @@ from typing import Any
 
 import jinja2
 
-from spmd_rl.chat import Chat, Malformed, Tools
 from spmd_rl.config import DataConfig
-from spmd_rl.data import layouts
-from spmd_rl.data.layouts import Content
+from spmd_rl.data import row_layouts
+from spmd_rl.data.chat import Chat, Malformed, Tools
 from spmd_rl.data.readers import Row, read_rows
+from spmd_rl.data.row_layouts import Content
+from spmd_rl.data.tokenizer import Tokenizer
 from spmd_rl.errors import UsageError
-from spmd_rl.tokenizer import Tokenizer
 
 _ROWS_AT_ONCE = 256
 _BYTES_IN_MEMORY = 64 * 2**20
@@ -61,9 +61,9 @@ class Dataset[T](Sequence[T]):
         if not self.lengths:
             raise UsageError(f"{self.source} has no rows{' left' + self._losses() if self.dropped else ''}")
 
-    def content(self, row: Row, layout: Callable[[layouts.Fields], Content], tokenizer: Tokenizer) -> Content:
+    def content(self, row: Row, layout: Callable[[row_layouts.Fields], Content], tokenizer: Tokenizer) -> Content:
         """What `layout` finds in the row, as a chat wherever it should be one, and with its system message."""
-        content, system = layout(row.fields), layouts.system_of(row.fields) or self._config.system_prompt
+        content, system = layout(row.fields), row_layouts.system_of(row.fields) or self._config.system_prompt
         self.layouts[content.source] += 1
         prompt, replies = content.prompt, content.replies
         if isinstance(prompt, str):
@@ -109,7 +109,7 @@ class Dataset[T](Sequence[T]):
 
 def chat_of(row: Row, messages: list[Any], tools: Tools | None = None) -> Chat:
     """These messages, with the row's own switches. An environment's `tools` take the place of the row's."""
-    return Chat(messages, tools or layouts.tools_of(row.fields), layouts.thinking_of(row.fields))
+    return Chat(messages, tools or row_layouts.tools_of(row.fields), row_layouts.thinking_of(row.fields))
 
 
 @contextmanager

@@ -13,12 +13,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from spmd_rl.batch import Sequence
-from spmd_rl.chat import Chat, Malformed, Messages
 from spmd_rl.config import DataConfig
-from spmd_rl.data import layouts
+from spmd_rl.data import row_layouts
+from spmd_rl.data.chat import Chat, Malformed, Messages
 from spmd_rl.data.dataset import Dataset, blaming, chat_of, check_ids
 from spmd_rl.data.readers import Row
-from spmd_rl.tokenizer import Tokenizer
+from spmd_rl.data.tokenizer import Tokenizer
 
 _MARK = "zq0MARK0qz"  # letters and digits pass through every filter of a template
 
@@ -41,12 +41,12 @@ def load_examples(
     config: DataConfig, tokenizer: Tokenizer, limit: int, pairs: bool = False, validation: bool = False
 ) -> Dataset[Example]:
     """Read, render and tokenize every row. Those that cannot be trained whole are dropped and counted."""
-    examples, layout = Dataset[Example](config, validation), layouts.pair_of if pairs else layouts.example_of
+    examples, layout = Dataset[Example](config, validation), row_layouts.pair_of if pairs else row_layouts.example_of
     for rows in examples.read():
         found: list[tuple[Row, list[_Text]]] = []
         for row in rows:
             with blaming(row):
-                if not pairs and layouts.is_bad_example(row.fields):
+                if not pairs and row_layouts.is_bad_example(row.fields):
                     examples.dropped["whose `label` is false"] += 1
                     continue
                 content = examples.content(row, layout, tokenizer)

@@ -8,8 +8,8 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from spmd_rl.chat import Malformed
-from spmd_rl.limits import NESTING, ROW_CHARACTERS, ROW_TOO_LARGE, TOO_DEEP
+from spmd_rl.config.limits import NESTING, ROW_CHARACTERS, ROW_TOO_LARGE, TOO_DEEP
+from spmd_rl.data.chat import Malformed
 
 type Spellings = tuple[tuple[str, str], ...]  # of each renamed field: its name in the file, and ours
 

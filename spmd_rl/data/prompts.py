@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from spmd_rl.batch import Ints
-from spmd_rl.chat import Malformed, Messages, Tools
 from spmd_rl.config import DataConfig
-from spmd_rl.data import layouts
+from spmd_rl.data import row_layouts
+from spmd_rl.data.chat import Malformed, Messages, Tools
 from spmd_rl.data.dataset import Dataset, blaming, chat_of, check_ids
 from spmd_rl.data.readers import Row
+from spmd_rl.data.tokenizer import Tokenizer
 from spmd_rl.errors import UsageError
-from spmd_rl.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -44,8 +44,8 @@ def load_prompts(
     """Read, `check`, render and tokenize every row. Prompts of more than `limit` tokens are dropped and counted."""
     prompts, tools = Dataset[Prompt](config, validation), opening.tools if opening else None
 
-    def layout(fields: layouts.Fields) -> layouts.Content:
-        content = layouts.prompt_of(fields)
+    def layout(fields: row_layouts.Fields) -> row_layouts.Content:
+        content = row_layouts.prompt_of(fields)
         is_text = opening is not None and isinstance(content.prompt, str)  # further turns need a chat
         return replace(content, prompt=[{"role": "user", "content": content.prompt}]) if is_text else content
 

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from spmd_rl.chat import Malformed
 from spmd_rl.config import DataConfig
+from spmd_rl.data.chat import Malformed
 from spmd_rl.data.fields import Naming, Spellings
 from spmd_rl.data.tables import table_records
 from spmd_rl.data.tasks import TASKS
 from spmd_rl.data.text import Broken, Record, decoded, json_records
 from spmd_rl.errors import UsageError
-from spmd_rl.terminal import note, progress
+from spmd_rl.system.terminal import note, progress
 
 _JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t", ".txt": "\t"}  # a spreadsheet saves "Unicode text" as .txt

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TextIO
 
+from spmd_rl.config.limits import ROW_CHARACTERS, ROW_TOO_LARGE
 from spmd_rl.data.fields import ANSWERS, Naming
 from spmd_rl.data.text import Broken, Record, check_decoded
-from spmd_rl.limits import ROW_CHARACTERS, ROW_TOO_LARGE
 
 _DELIMITERS = ",\t;|"
 _LINES_TO_HEADER = 30

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from spmd_rl.chat import Malformed
-from spmd_rl.limits import ROW_CHARACTERS, ROW_TOO_LARGE, TOO_DEEP
+from spmd_rl.config.limits import ROW_CHARACTERS, ROW_TOO_LARGE, TOO_DEEP
+from spmd_rl.data.chat import Malformed
 
 type Record = tuple[str, Any]  # where in its file, and the value
 

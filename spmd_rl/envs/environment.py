@@ -6,8 +6,8 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from spmd_rl.chat import Message, Messages, Tools, as_tools
-from spmd_rl.loading import finished
+from spmd_rl.data.chat import Message, Messages, Tools, as_tools
+from spmd_rl.system.user_code import finished
 
 type Step = tuple[Messages, float | None, bool | str]
 

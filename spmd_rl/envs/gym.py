@@ -7,8 +7,8 @@ from urllib.parse import quote
 import requests
 from urllib3 import Retry
 
-from spmd_rl.chat import Messages
 from spmd_rl.config import EnvConfig
+from spmd_rl.data.chat import Messages
 from spmd_rl.envs.environment import Environment, unknown_tool
 from spmd_rl.errors import UsageError
 

@@ -15,13 +15,13 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import Any
 
-from spmd_rl.chat import Malformed, Message, Messages, Tools, as_messages
-from spmd_rl.child import attempt, leave_signals_to_the_rank
 from spmd_rl.config import EnvConfig
+from spmd_rl.data.chat import Malformed, Message, Messages, Tools, as_messages
 from spmd_rl.envs.environment import Environment, Step, schemas
 from spmd_rl.errors import UsageError
-from spmd_rl.loading import finished, load
-from spmd_rl.stopping import die_with_parent
+from spmd_rl.system.child import attempt, leave_signals_to_the_rank
+from spmd_rl.system.stopping import die_with_parent
+from spmd_rl.system.user_code import finished, load
 
 type Factory = Callable[[dict[str, Any]], Any]
 

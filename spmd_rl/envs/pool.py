@@ -11,10 +11,10 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import send_handle
 from typing import Any, Self
 
-from spmd_rl.chat import Messages, Tools
-from spmd_rl.child import SECONDS_TO_LOAD, spawn
 from spmd_rl.config import EnvConfig
+from spmd_rl.data.chat import Messages, Tools
 from spmd_rl.errors import RunError, UsageError
+from spmd_rl.system.child import SECONDS_TO_LOAD, spawn
 
 NO_REPLY = [{"role": "assistant", "content": ""}]  # `close` is never shown an episode without the model's turn
 

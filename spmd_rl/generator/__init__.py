@@ -1,4 +1,5 @@
-"""The in-process vLLM engine. Nothing outside this package imports vLLM."""
+"""The vLLM engine, in this process and on the trainer's weights, with what makes its decoding fast.
+Nothing outside this package imports vLLM."""
 
 from spmd_rl.compat import in_order
 

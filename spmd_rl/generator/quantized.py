@@ -3,8 +3,7 @@
 import functools
 from typing import TYPE_CHECKING, Any
 
-from spmd_rl.compat import vllm_expert_inputs
-from spmd_rl.generator.names import vllm_name
+from spmd_rl.compat.vllm import expert_inputs
 
 if TYPE_CHECKING:
     from spmd_rl.quant.quantizers import Quantizers
@@ -13,9 +12,9 @@ if TYPE_CHECKING:
 def quantize_inputs(model: Any, quantizers: "Quantizers") -> None:
     """Before any CUDA graph is captured."""
     for site, quantizer in quantizers.inputs.items():
-        path, _, weight = vllm_name(f"{site.name}.weight", model).rpartition(".")
+        path, _, weight = site.served.rpartition(".")
         if site.experts:
-            vllm_expert_inputs.add_hook(model.get_submodule(path), weight, quantizer)
+            expert_inputs.add_hook(model.get_submodule(path), weight, quantizer)
         else:
             model.get_submodule(path).register_forward_pre_hook(functools.partial(_quantized, quantizer))
 

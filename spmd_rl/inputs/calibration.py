@@ -5,16 +5,16 @@ from dataclasses import replace
 import numpy as np
 
 from spmd_rl.batch import Batch, Sequence
-from spmd_rl.chat import Malformed
 from spmd_rl.config import RunConfig
-from spmd_rl.data import layouts
+from spmd_rl.data import row_layouts
+from spmd_rl.data.chat import Malformed
 from spmd_rl.data.dataset import Dataset
 from spmd_rl.data.examples import Example, load_examples
 from spmd_rl.data.order import rows_of_step
 from spmd_rl.data.prompts import Prompt, load_prompts
 from spmd_rl.data.readers import read_rows
+from spmd_rl.data.tokenizer import Tokenizer
 from spmd_rl.errors import UsageError
-from spmd_rl.tokenizer import Tokenizer
 
 
 def calibration_batch(
@@ -36,7 +36,7 @@ def _named_rows(config: RunConfig, tokenizer: Tokenizer, limit: int) -> Dataset[
     data = replace(config.data, train=config.quant.calibration_data, columns=(), encoding=None)
     try:
         try:
-            layouts.example_of(next((row.fields for row in read_rows(data)), {}))
+            row_layouts.example_of(next((row.fields for row in read_rows(data)), {}))
         except Malformed:
             return load_prompts(data, tokenizer, limit)
         return load_examples(data, tokenizer, limit)

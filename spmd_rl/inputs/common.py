@@ -12,17 +12,18 @@ import torch
 from spmd_rl.compat import versions
 from spmd_rl.config import RunConfig
 from spmd_rl.data.dataset import Dataset
-from spmd_rl.distributed import launched_ranks
+from spmd_rl.data.tokenizer import Tokenizer
 from spmd_rl.errors import UsageError
-from spmd_rl.footprint import GIB, Footprint, Workload
-from spmd_rl.hf_folder import write_config
 from spmd_rl.inputs.calibration import calibration_batch
-from spmd_rl.memory import MemoryPlan, plan_memory
-from spmd_rl.parallelism import EngineLayout, check_layout, describe_layout, expert_tp
-from spmd_rl.pretrained import Pretrained
+from spmd_rl.model.families import find_model
+from spmd_rl.model.pretrained import Pretrained
+from spmd_rl.model.write import write_config
+from spmd_rl.plan.footprint import GIB, Footprint, Workload
+from spmd_rl.plan.layout import EngineLayout, check_layout, describe_layout, expert_tp
+from spmd_rl.plan.memory import MemoryPlan, plan_memory
 from spmd_rl.quant.scheme import Quantization, check_blocks, describe_counts, resolve
-from spmd_rl.terminal import say
-from spmd_rl.tokenizer import Tokenizer
+from spmd_rl.system.distributed import launched_ranks
+from spmd_rl.system.terminal import say
 
 ROWS_SHOWN = 3
 _CALIBRATION_TOKENS = 2048  # every memory plan has room for a sequence of this length
@@ -55,8 +56,8 @@ class Inputs[T]:
     def describe(self, config: RunConfig, rows_per_step: int, flag: str, step: str) -> None:
         """`flag` sets the `rows_per_step`, and `step` says in words what one is."""
         say(f"model     {describe_model(self.model, config)}")
-        if self.workload.teacher is not None:
-            say(f"teacher   {self.workload.teacher.options.name}")
+        for frozen in (each for each in self.workload.frozen if each.model is not self.model):
+            say(f"{frozen.role:9} {frozen.model.options.name}")
         say(f"train     {self.train.describe()}")
         if self.val:
             say(f"val       {self.val.describe()}")
@@ -91,9 +92,9 @@ class Inputs[T]:
 def checked_model(config: RunConfig, teacher: Pretrained | None = None) -> tuple[Pretrained, Tokenizer]:
     for package in versions.PATCHED:
         versions.require(package)
-    model = Pretrained.find(config.model)
-    if torch.cuda.is_available() and (model.mamba or (teacher and teacher.mamba)):
-        versions.require("mamba-ssm")
+    model = find_model(config.model)
+    for package in (*model.gpu_packages, *(teacher or model).gpu_packages) if torch.cuda.is_available() else ():
+        versions.require(package)
     check_layout(model, config.parallel, rank_count(config), teacher)
     return model, Tokenizer(model, config.data.thinking)
 

@@ -8,9 +8,9 @@ import numpy as np
 from spmd_rl.batch import Sequence
 from spmd_rl.config import SupervisedConfig
 from spmd_rl.data.examples import Example, load_examples
-from spmd_rl.footprint import Workload
 from spmd_rl.inputs.common import ROWS_SHOWN, Inputs, checked_model, checked_quantization, fetch_weights
-from spmd_rl.terminal import say
+from spmd_rl.plan.footprint import Workload
+from spmd_rl.system.terminal import say
 
 
 @dataclass(frozen=True)
@@ -38,5 +38,5 @@ def checked_examples(config: SupervisedConfig, pairs: bool) -> ExampleInputs:
     quantization = checked_quantization(config, model, tokenizer, train)
     fetch_weights(config, model)
     rows, longest = config.train.batch_size, max(train.longest, (val or train).longest)
-    workload = Workload(rows, rows * (1 + pairs), longest, 0, False, None)
+    workload = Workload(rows, rows * (1 + pairs), longest, 0, None)
     return ExampleInputs(model, tokenizer, train, val, workload, quantization)

@@ -11,16 +11,17 @@ from spmd_rl.config import ModelConfig, OnPolicyConfig, TeacherConfig
 from spmd_rl.data.dataset import Dataset
 from spmd_rl.data.prompts import Opening, Prompt, load_prompts
 from spmd_rl.data.readers import read_rows
+from spmd_rl.data.tokenizer import Tokenizer
 from spmd_rl.envs.pool import Pool
 from spmd_rl.errors import UsageError
-from spmd_rl.footprint import Workload
 from spmd_rl.inputs.common import ROWS_SHOWN, Inputs, checked_model, checked_quantization, fetch_weights, rank_count
-from spmd_rl.parallelism import EngineLayout, engine_layout
-from spmd_rl.pretrained import Pretrained
+from spmd_rl.model.families import find_model
+from spmd_rl.model.pretrained import Pretrained
+from spmd_rl.plan.footprint import Frozen, Workload
+from spmd_rl.plan.layout import EngineLayout, engine_layout, evenly_staged
 from spmd_rl.rewards.graders import gold_answer
 from spmd_rl.rewards.scorer import Scorer
-from spmd_rl.terminal import say
-from spmd_rl.tokenizer import Tokenizer
+from spmd_rl.system.terminal import say
 
 _ANSWER_SHOWN = 1000  # characters, from its end
 _OWN_PROMPT_TOKENS = 2048  # the default limit on first messages that an environment writes, which cannot be measured
@@ -79,9 +80,13 @@ def checked_prompts(
             max(train.longest, (val or train).longest),
             *((len(train), config.val.samples_per_prompt) if only_val else counts),
         )
-        if teaching is not None:
+        frozen = []
+        if teaching and teacher:
             offload = torch.cuda.is_available() if teaching.offload is None else teaching.offload
-            workload = replace(workload, teacher=teacher, offload_teacher=offload)
+            frozen.append(Frozen("teacher", teacher, evenly_staged(config.parallel), offload))
+        if config.has_reference:
+            frozen.append(Frozen("reference", model, config.parallel, config.memory.offload_reference))
+        workload = replace(workload, frozen=tuple(frozen))
         stop_ids = [] if config.rollout.ignore_eos else tokenizer.stop_ids
         yield PromptInputs(model, tokenizer, train, val, workload, quantization, layout, stop_ids, scorer, pool)
 
@@ -96,7 +101,7 @@ def _workload(config: OnPolicyConfig, layout: EngineLayout, longest: int, prompt
     engines = rank_count(config) // layout.tp
     samples = -(-prompts * size // engines)
     own_prompts = -(-samples // size) + (prompts % engines > 0)
-    return Workload(own_prompts, samples, longest, config.rollout.max_new_tokens, config.has_reference, layout)
+    return Workload(own_prompts, samples, longest, config.rollout.max_new_tokens, layout)
 
 
 def _opening(config: OnPolicyConfig, pool: Pool, validation: bool) -> Opening:
@@ -119,11 +124,11 @@ def _prompt_limit(config: OnPolicyConfig, model: Pretrained, opening: Opening | 
 
 def _teacher(student: ModelConfig, teaching: TeacherConfig) -> Pretrained:
     if not teaching.name:
-        return Pretrained.find(student)
+        return find_model(student)
     options = ModelConfig(
         teaching.name, teaching.tokenizer, teaching.random_init, student.dtype, student.trust_remote_code
     )
-    return Pretrained.find(options, "teacher")
+    return find_model(options, "teacher")
 
 
 def _check_same_tokens(student: Tokenizer, teacher: Pretrained) -> None:

@@ -1,7 +1,5 @@
 """The policy loss of GRPO and its variants."""
 
-from dataclasses import dataclass, replace
-
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
@@ -15,87 +13,61 @@ _MAX_LOG_RATIO = 20.0
 _KL_TURNS_LINEAR = 10.0
 
 
-@dataclass(frozen=True, eq=False)
-class Experience:
-    """Sampled sequences with all that the policy loss needs to know of them, on the trainer's device."""
-
-    batch: Batch
-    advantages: Tensor  # [sequences]
-    sampled_logprobs: Tensor  # [tokens] the generator's
-    old_logprobs: Tensor | None = None  # [tokens] the trainer's before the step; not needed for a first update
-    reference_logprobs: Tensor | None = None  # [tokens]
-    left_out: NDArray[np.bool_] | None = None  # [sequences] in the metrics, but neither in the loss nor its count
-
-    @classmethod
-    def of(cls, batch: Batch, advantages: ArrayLike, sampled_logprobs: ArrayLike, device: torch.device) -> "Experience":
-        def flat(values: ArrayLike) -> Tensor:
-            return torch.tensor(np.ravel(values), dtype=torch.float32, device=device)
-
-        return cls(batch, flat(advantages), flat(sampled_logprobs))
-
-    def split(self, parts: int) -> list["Experience"]:
-        """Runs of consecutive sequences, as equal in number as can be."""
-        pieces = []
-        for indices in np.array_split(np.arange(len(self.batch)), parts):
-            tokens = slice(self.batch.offsets[indices[0]], self.batch.offsets[indices[-1] + 1])
-            old, reference = (x if x is None else x[tokens] for x in (self.old_logprobs, self.reference_logprobs))
-            batch, advantages = self.batch.select(indices), self.advantages[indices[0] : indices[-1] + 1]
-            left_out = None if self.left_out is None else self.left_out[indices]
-            pieces.append(Experience(batch, advantages, self.sampled_logprobs[tokens], old, reference, left_out))
-        return pieces
-
-    def with_old_logprobs(self, logprobs: Tensor) -> "Experience":
-        return replace(self, old_logprobs=logprobs)
-
-    def with_reference_logprobs(self, logprobs: Tensor) -> "Experience":
-        return replace(self, reference_logprobs=logprobs)
-
-    def without(self, sequences: NDArray[np.bool_]) -> "Experience":
-        return replace(self, left_out=sequences)
-
-
 class PolicyLoss(Loss):
-    """A surrogate with importance weights, a KL penalty and an entropy bonus. Its other terms are token means."""
+    """A surrogate with importance weights, a KL penalty and an entropy bonus. Its other terms are token means.
 
-    def __init__(self, experience: Experience, config: LossConfig, max_new_tokens: int = 1) -> None:
-        if config.kl_coef and experience.reference_logprobs is None:
+    Of the batch's columns it reads `advantages` and the generator's `sampled_logprobs`, and if they are there:
+    `old_logprobs`, the trainer's before the step, which a first update does not need; `reference_logprobs`; and
+    `left_out`, the sequences that are in the metrics, but neither in the loss nor in its count.
+    """
+
+    def __init__(self, batch: Batch, config: LossConfig, device: torch.device, max_new_tokens: int = 1) -> None:
+        def on_device(values: ArrayLike) -> Tensor:
+            return torch.tensor(values, dtype=torch.float32, device=device)
+
+        if config.kl_coef and "reference_logprobs" not in batch.per_token:
             raise ValueError("a KL penalty needs the reference model's logprobs")
-        self._experience, self._config = experience, config
-        lengths = experience.batch.lengths
-        self._counted = counted = (lengths > 0) & (True if experience.left_out is None else ~experience.left_out)
+        self._batch, self._config, lengths = batch, config, batch.lengths
+        self._advantages = on_device(batch.per_sequence["advantages"])
+        self._sampled = on_device(batch.per_token["sampled_logprobs"])
+        self._old, self._reference = (
+            on_device(batch.per_token[name]) if name in batch.per_token else None
+            for name in ("old_logprobs", "reference_logprobs")
+        )
+        self._counted = counted = (lengths > 0) & ~batch.per_sequence.get("left_out", np.False_)
         divisor = {
             "token": lengths[counted].sum(),
             "sequence": counted.sum() * lengths,
             "constant": counted.sum() * max_new_tokens,
         }[config.average]
-        self._shares = experience.advantages.new_tensor(counted / np.maximum(divisor, 1))  # of each token, by sequence
-        self._lengths = experience.advantages.new_tensor(lengths)
+        self._shares = on_device(counted / np.maximum(divisor, 1))  # of each token, by sequence
+        self._lengths = on_device(lengths)
 
     def inert(self) -> NDArray[np.bool_]:
         if self._config.kl_coef or self._config.entropy_coef:
             return ~self._counted
-        return ~self._counted | (self._experience.advantages == 0).cpu().numpy()
+        return ~self._counted | (self._batch.per_sequence["advantages"] == 0)
 
     def __call__(self, scores: LossInput) -> dict[str, Tensor]:
-        experience, config, at = self._experience, self._config, scores.token_index
+        config, at = self._config, scores.token_index
         sequence = scores.sequences[scores.owner]
-        old = scores.logprobs.detach() if experience.old_logprobs is None else experience.old_logprobs[at]
-        log_ratio, gap = scores.logprobs - old, old - experience.sampled_logprobs[at]
+        old = scores.logprobs.detach() if self._old is None else self._old[at]
+        log_ratio, gap = scores.logprobs - old, old - self._sampled[at]
         if config.ratio == "sequence":
             log_ratio = scores.sum_per_sequence(log_ratio)[scores.owner] / self._lengths[sequence]
 
-        loss, clipped = _surrogate(scores.logprobs, log_ratio, experience.advantages[sequence], config)
+        loss, clipped = _surrogate(scores.logprobs, log_ratio, self._advantages[sequence], config)
         terms = {"entropy": scores.entropy, "clip_fraction": clipped, **mismatch_terms(gap)}
         if config.importance_cap is not None:
             exponent = scores.sum_per_sequence(gap)[scores.owner] if config.importance_level == "sequence" else gap
             weights, terms["importance_clip_fraction"] = importance_weights(exponent, config)
             loss = loss * weights
-        if experience.reference_logprobs is not None:
-            terms["kl"] = kl_estimate(scores.logprobs, experience.reference_logprobs[at], config.kl_estimator)
+        if self._reference is not None:
+            terms["kl"] = kl_estimate(scores.logprobs, self._reference[at], config.kl_estimator)
             loss = loss + config.kl_coef * terms["kl"]
         if config.entropy_coef:
             loss = loss - config.entropy_coef * scores.entropy
-        count = max(experience.batch.token_count, 1)
+        count = max(self._batch.token_count, 1)
         return {"loss": (loss * self._shares[sequence]).sum()} | {name: x.sum() / count for name, x in terms.items()}
 
 

@@ -1,1 +1,2 @@
-"""Quantization. Nothing outside this package imports ModelOpt, and here `sites` and `scheme` do not."""
+"""Quantization: which projections are rounded and how, ModelOpt's quantizers, and the packed export.
+Nothing outside this package imports ModelOpt, and here `sites` and `scheme` do not."""

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 import spmd_rl
-from spmd_rl.architecture import Architecture
-from spmd_rl.checkpoints import check_version
 from spmd_rl.compat import modelopt_without_nvcc
 from spmd_rl.errors import UsageError
-from spmd_rl.quant.scheme import NVFP4, Format, Role, Scheme, size_of
+from spmd_rl.model.architecture import Architecture
+from spmd_rl.quant.formats import NVFP4, Format
+from spmd_rl.quant.scheme import Role, Scheme, size_of
 from spmd_rl.quant.sites import Site, sites_of
+from spmd_rl.storage.checkpoints import check_version
 
 modelopt_without_nvcc.apply()
 

@@ -8,11 +8,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
 
-from spmd_rl.architecture import Architecture
 from spmd_rl.batch import Batch
 from spmd_rl.config import QuantConfig
 from spmd_rl.config.quant import FORMATS
 from spmd_rl.errors import UsageError
+from spmd_rl.model.architecture import Architecture
+from spmd_rl.quant.formats import FP8, INT4, NVFP4, Format, Rule
 from spmd_rl.quant.sites import Site, sites_of
 
 type Role = Literal["weight", "input"]
@@ -28,33 +29,7 @@ _OTHER_QUANTIZERS = {  # that ModelOpt would make, and we do not
     "routers": ["decoder.layers.0.mlp.router.weight_quantizer", "model.layers.0.mlp.gate.weight_quantizer"],
     "convolutions": ["decoder.layers.0.mixer.conv1d.weight_quantizer"],
 }
-
-
-@dataclass(frozen=True)
-class Format:
-    kind: str  # nvfp4, fp8 or int4; or, from a recipe, what it asks for that we lack
-    block: int = 0  # the inputs that have a scale of their own
-
-    @property
-    def has_range(self) -> bool:
-        """Whether it needs the largest magnitude of the whole tensor."""
-        return self.kind != "int4"
-
-
-NVFP4, FP8, INT4 = Format("nvfp4", 16), Format("fp8"), Format("int4", 128)
 _NAMED = dict(zip(FORMATS, [(NVFP4, None), (NVFP4, NVFP4), (FP8, FP8), (INT4, None)], strict=True))
-
-
-@dataclass(frozen=True)
-class Rule:
-    """An entry of a ModelOpt recipe. Later ones override earlier ones."""
-
-    pattern: str  # for a quantizer's name
-    enable: bool
-    format: Format | None = None  # None leaves it as it was
-
-    def matches(self, quantizers: Iterable[str]) -> bool:
-        return any(fnmatchcase(name, self.pattern) for name in quantizers)
 
 
 @dataclass(frozen=True)
@@ -103,7 +78,7 @@ def resolve(config: QuantConfig, model: Architecture) -> Scheme:
     if config.format in _NAMED:
         rules = [Rule(f"*{role}_quantizer", True, x) for role, x in zip(ROLES, _NAMED[config.format], strict=True) if x]
     else:
-        from spmd_rl.quant.recipes import read_rules
+        from spmd_rl.quant.modelopt_recipe import read_rules
 
         rules = read_rules(Path(config.format or "").expanduser().resolve())
         _check_other_quantizers(rules, sites, config)
@@ -116,8 +91,8 @@ def resolve(config: QuantConfig, model: Architecture) -> Scheme:
     attending = {at for at, blocks in enumerate(model.layers) if "attention" in blocks}
     formats: dict[tuple[Site, Role], Format] = {}
     for site in sites:
-        is_attention = ".self_attention." in site.name
-        is_spared = config.spare_attention and (is_attention or (model.is_hybrid and site.layer + 1 in attending))
+        feeds_attention = site.layer not in attending and site.layer + 1 in attending
+        is_spared = config.spare_attention and (".self_attention." in site.name or feeds_attention)
         for role in () if is_spared or _is_excluded(site.aliases, config.exclude) else ROLES:
             if (chosen := _chosen(rules, _quantizers(site, role))) is not None:
                 _check_format(source, site, role, chosen)

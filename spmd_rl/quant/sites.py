@@ -1,9 +1,9 @@
-"""The projections of a model that can be quantized, under the names that Megatron and Hugging Face give them."""
+"""The projections of a model that can be quantized, under the names that the libraries give them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from spmd_rl.architecture import Architecture, Block
+from spmd_rl.model.architecture import Architecture, Block
 
 
 @dataclass(frozen=True)
@@ -12,6 +12,7 @@ class Site:
 
     name: str  # Megatron's
     stored: tuple[str, ...]  # Hugging Face's modules; an expert's have {} for its number
+    served: str  # vLLM's weight
     layer: int
     width: int  # of its input
     is_output: bool  # the last of its block, whose input tensor parallelism splits
@@ -37,29 +38,24 @@ def sites_of(model: Architecture) -> list[Site]:
 
 
 def _block(model: Architecture, layer: int, block: Block) -> Iterator[Site]:
-    owner = "mixer" if model.is_hybrid else "self_attn" if block == "attention" else "mlp"
+    def pair(first: str, last: str, width: int, experts: int = 0) -> Iterator[Site]:
+        for part, size in ((first, model.config.hidden_size), (last, width)):
+            names = model.names(f"{(name := f'decoder.layers.{layer}.{part}')}.weight")
+            stored = tuple(each.removesuffix(".weight") for each in names.stored)
+            yield Site(name, stored, names.served, layer, size, part == last, experts)
 
-    def pair(ours: tuple[str, str], first: tuple[str, ...], last: str, width: int, experts: int = 0) -> Iterator[Site]:
-        for name, stored, is_output in ((ours[0], first, False), (ours[1], (last,), True)):
-            names = tuple(f"{model.trunk}.layers.{layer}.{owner}.{each}" for each in stored)
-            size = width if is_output else model.config.hidden_size
-            yield Site(f"decoder.layers.{layer}.{name}", names, layer, size, is_output, experts)
-
-    def mlp(ours: str, theirs: str, width: int, experts: int = 0) -> Iterator[Site]:
-        first = (f"{theirs}up_proj",) if model.is_hybrid else (f"{theirs}gate_proj", f"{theirs}up_proj")
-        return pair((f"mlp.{ours}linear_fc1", f"mlp.{ours}linear_fc2"), first, f"{theirs}down_proj", width, experts)
+    def mlp(path: str, width: int, experts: int = 0) -> Iterator[Site]:
+        return pair(f"{path}.linear_fc1", f"{path}.linear_fc2", width, experts)
 
     if block == "attention":
-        ours = "self_attention.linear_qkv", "self_attention.linear_proj"
-        yield from pair(
-            ours, ("q_proj", "k_proj", "v_proj"), "o_proj", model.config.num_attention_heads * model.head_dim
-        )
+        width = model.config.num_attention_heads * model.head_dim
+        yield from pair("self_attention.linear_qkv", "self_attention.linear_proj", width)
     elif block == "mamba":
         assert model.mamba is not None
-        yield from pair(("mixer.in_proj", "mixer.out_proj"), ("in_proj",), "out_proj", model.mamba.width)
+        yield from pair("mixer.in_proj", "mixer.out_proj", model.mamba.width)
     elif block == "mlp":
-        yield from mlp("", "", model.mlp_width)
+        yield from mlp("mlp", model.mlp_width)
     else:
-        yield from mlp("experts.", "experts.{}.", model.expert_width, model.experts)
+        yield from mlp("mlp.experts", model.expert_width, model.experts)
         if model.shared_width:
-            yield from mlp("shared_experts.", "shared_experts.", model.shared_width)
+            yield from mlp("mlp.shared_experts", model.shared_width)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
-from spmd_rl.chat import Messages
+from spmd_rl.data.chat import Messages
 from spmd_rl.errors import UsageError
-from spmd_rl.loading import called_with, finished, load
 from spmd_rl.rewards import graders, verl
+from spmd_rl.system.user_code import called_with, finished, load
 
 ANY_ANSWER = "reward_model.ground_truth"  # as a required column, it stands for any that holds an answer
 SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")

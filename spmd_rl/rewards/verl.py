@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from spmd_rl.data.fields import ANSWERS
-from spmd_rl.loading import called_with, finished
+from spmd_rl.system.user_code import called_with, finished
 
 _PER_SAMPLE = ("data_source", "solution_str", "ground_truth", "extra_info")
 SUPPLIED = (*_PER_SAMPLE, *(f"{name}s" for name in _PER_SAMPLE))

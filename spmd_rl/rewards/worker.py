@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from spmd_rl.child import SECONDS_TO_LOAD, attempt, leave_signals_to_the_rank, spawn
 from spmd_rl.errors import UsageError
 from spmd_rl.rewards import functions
+from spmd_rl.system.child import SECONDS_TO_LOAD, attempt, leave_signals_to_the_rank, spawn
 
 _SECONDS_TO_OUTLIVE = 10.0  # past its limit, a worker whose parent is gone ends itself
 

@@ -1,9 +1,2 @@
-"""The Megatron-Core trainer. Nothing outside this package imports Megatron or Bridge."""
-
-from spmd_rl.compat import in_order
-
-in_order.before_megatron()
-
-from spmd_rl.trainer.trainer import FrozenModel, Trainer  # noqa: E402
-
-__all__ = ["FrozenModel", "Trainer"]
+"""From a batch and a loss to updated weights. It knows no algorithm.
+The files here are its arithmetic, in plain torch and NumPy; `megatron` holds the model and the optimizer."""

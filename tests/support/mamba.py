@@ -24,7 +24,7 @@ def token_by_token(x, dt, a, b, c, d, dt_bias):
 
 def triton_errors(device, lengths=(5, 40, 1, 24)):
     """Relative errors of the output and of each gradient, for sequences that end within chunks."""
-    from spmd_rl.trainer.mamba import scan_on_gpu
+    from spmd_rl.trainer.megatron.mamba import scan_on_gpu
 
     x, dt, a, b, c, d, dt_bias = arguments = [each.requires_grad_() for each in scan_arguments(sum(lengths))]
     segments = zip(*(each.split(lengths) for each in (x, dt, b, c)), strict=True)

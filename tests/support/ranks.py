@@ -39,7 +39,7 @@ GPUS = [gpu for gpu in os.environ["GPUS_FOR_TESTS"].split(",") if gpu]
 _OUR_SIGNAL = signal.SIGVTALRM  # ends a rank at once, and is told apart from the SIGKILL of a test
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
-    [f"spmd_rl.{name}" for name in ("colocation", "grpo", "loop", "rollout")]
+    [f"spmd_rl.{name}" for name in ("run.colocation", "grpo", "run.loop", "rollout.collect")]
     + ["vllm.v1.worker.cpu_worker", "pytest", "hypothesis.strategies"]
 )
 

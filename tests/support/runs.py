@@ -14,10 +14,11 @@ from safetensors.torch import load_file
 
 from spmd_rl.batch import Batch, Request, Sequence
 from spmd_rl.config import ModelConfig, RolloutConfig
-from spmd_rl.footprint import Workload
-from spmd_rl.memory import MemoryPlan
-from spmd_rl.parallelism import engine_layout
-from spmd_rl.pretrained import Pretrained
+from spmd_rl.model.families import find_model
+from spmd_rl.plan.footprint import Workload
+from spmd_rl.plan.layout import engine_layout
+from spmd_rl.plan.memory import MemoryPlan
+from spmd_rl.plan.residents import SLEEP
 
 from support import tiny
 
@@ -133,14 +134,12 @@ def assert_same_run(folder, other):
 def new_generator(folder, trainer, mesh, stop_ids=(), sleep=False, kv_cache_bytes=2**22, samples=16, **rollout):
     from spmd_rl.generator import Generator, SharedWeights, StreamedWeights
 
-    plan = MemoryPlan(kv_cache_bytes, 64, False, sleep, False, False, False)
-    model = Pretrained.find(ModelConfig(str(folder)))
+    plan = MemoryPlan(kv_cache_bytes, 64, frozenset({SLEEP} if sleep else ()))
+    model = find_model(ModelConfig(str(folder)))
     layout = engine_layout(model, mesh.parallel, RolloutConfig(**rollout), mesh.size)
-    weights = SharedWeights(trainer.weights()) if layout.shared else StreamedWeights(trainer.hf_tensors)
+    weights = SharedWeights(model, trainer.weights()) if layout.shared else StreamedWeights(trainer.hf_tensors)
     quantizers = trainer.quantized and trainer.quantized.quantizers
-    generator = Generator(
-        model, weights, mesh, Workload(4, samples, 100, 40, False, layout), plan, stop_ids, True, quantizers
-    )
+    generator = Generator(model, weights, mesh, Workload(4, samples, 100, 40, layout), plan, stop_ids, True, quantizers)
     generator.wake()
     return generator
 

@@ -43,6 +43,7 @@ MODELS = {
     "moe-unnormalized": _MOE | {"hidden_size": 64},
     "moe-bf16": _MOE | {"norm_topk_prob": True, "dtype": "bfloat16"},
     "mistral": {"model_type": "mistral", "sliding_window": None, "tie_word_embeddings": False},
+    "seed-oss": {"model_type": "seed_oss", "attention_dropout": 0.0, "residual_dropout": 0.0},  # none of our families
     "llama": {"model_type": "llama", "tie_word_embeddings": False},
     "llama3": {"model_type": "llama"}
     | _rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32),

@@ -6,11 +6,11 @@ import torch
 
 from spmd_rl.batch import Batch, Sampling, Sequence
 from spmd_rl.config import ModelConfig, OptimConfig, ParallelConfig, TrainConfig
-from spmd_rl.distributed import join
 from spmd_rl.losses import Loss
-from spmd_rl.pretrained import Pretrained
+from spmd_rl.model.families import find_model
+from spmd_rl.model.read import StoredWeights
 from spmd_rl.quant.scheme import Quantization, resolve
-from spmd_rl.weights import StoredWeights
+from spmd_rl.system.distributed import join
 
 from support import oracle
 from support.ranks import on_ranks
@@ -95,9 +95,9 @@ def new_trainer(
     seed=0,
     **train,
 ):
-    from spmd_rl.trainer import Trainer
+    from spmd_rl.trainer.megatron import Trainer
 
-    model = Pretrained.find(ModelConfig(str(folder), dtype=dtype))
+    model = find_model(ModelConfig(str(folder), dtype=dtype))
     quantization = quant and Quantization(resolve(quant, model), quant.refresh_every, calibration)
     return Trainer(
         model, TrainConfig(**{"micro_batch_tokens": 64} | train), optim, mesh, seed, offload, saved, quantization

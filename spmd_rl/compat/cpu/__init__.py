@@ -1,0 +1,1 @@
+"""What Megatron and vLLM need in order to run on a host with no GPU."""

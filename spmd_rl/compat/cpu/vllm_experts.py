@@ -1,0 +1,80 @@
+"""On a CPU, vLLM cannot split experts over ranks, and refuses those that have no gate.
+
+Its expert kernel ignores which experts a rank holds, and packs private copies of the weights. Its
+communicator lacks the two exchanges of unequal sizes by which data-parallel engines send tokens to the experts.
+"""
+
+import contextlib
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import functional
+
+from spmd_rl.compat.versions import require
+from spmd_rl.compat.vllm import expert_inputs
+
+
+def apply_experts(
+    _: Any,
+    output: Tensor,
+    hidden_states: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    expert_map: Tensor | None,
+    **__: Any,
+) -> None:
+    """This rank's experts' part of the output. `topk_weights` and `topk_ids` are [tokens, chosen experts]."""
+    local = topk_ids if expert_map is None else expert_map[topk_ids]  # -1 for another rank's
+    total, width = torch.zeros_like(hidden_states), w2.shape[2]  # `output` may be the input's memory
+    for expert in local[local >= 0].unique().tolist():
+        tokens, choices = (local == expert).nonzero(as_tuple=True)
+        mixed = _product(hidden_states[tokens], w1, expert)
+        is_gated = mixed.shape[1] > width
+        mixed = functional.silu(mixed[:, :width]) * mixed[:, width:] if is_gated else mixed.relu().square()
+        part = _product(mixed, w2, expert) * topk_weights[tokens, choices, None]
+        total.index_add_(0, tokens, part.to(total.dtype))
+    output.copy_(total)
+
+
+def _product(rows: Tensor, weight: Tensor, expert: int) -> Tensor:
+    return functional.linear(expert_inputs.prepared(rows, weight), weight[expert])
+
+
+def _all_gatherv(communicator: Any, tensors: list[Tensor], dim: int, sizes: list[int]) -> list[Tensor]:
+    gathered = [tensor.new_zeros(sum(sizes), *tensor.shape[1:]) for tensor in tensors]
+    for whole, own in zip(gathered, tensors, strict=True):
+        whole.split(sizes)[communicator.rank_in_group].copy_(own)
+        dist.all_reduce(whole, group=communicator.device_group)
+    return gathered
+
+
+def _reduce_scatterv(communicator: Any, tensor: Tensor, dim: int, sizes: list[int]) -> Tensor:
+    dist.all_reduce(tensor, group=communicator.device_group)
+    return tensor.split(sizes)[communicator.rank_in_group]
+
+
+@functools.cache
+def apply() -> None:
+    if torch.cuda.is_available():
+        return
+    require("vllm")
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+    from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+
+    check = cpu_moe.FusedMoEConfig.__post_init__
+
+    def check_without_refusal(config: Any) -> None:
+        with contextlib.suppress(NotImplementedError):  # its last statement
+            check(config)
+
+    cpu_moe.FusedMoEConfig.__post_init__ = check_without_refusal
+    for experts in (cpu_moe.CPUUnquantizedExperts, cpu_moe.X86CPUUnquantizedExperts):
+        experts.is_supported_config = staticmethod(lambda *_: (True, None))
+    cpu_moe.CPUUnquantizedExperts.process_weights_after_loading = lambda *_: None
+    cpu_moe.CPUUnquantizedExperts.apply = apply_experts
+    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _all_gatherv, _reduce_scatterv

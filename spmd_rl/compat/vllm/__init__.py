@@ -1,0 +1,1 @@
+"""What vLLM needs in order to live in the process of a trainer."""

@@ -1,0 +1,146 @@
+"""YAML recipes: find one, follow its `extends`, and lay it over the default options."""
+
+import contextlib
+import difflib
+import json
+import types
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+import yaml
+
+from spmd_rl.config.limits import RECIPE_CHAIN, bounded_yaml
+from spmd_rl.errors import UsageError
+
+# A wheel carries the named recipes inside the package; a checkout keeps them beside it.
+_PACKAGE = Path(__file__).parents[1]
+NAMED_RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
+
+
+_PAIRS = ("data.columns", "reward.kwargs")  # lists of NAME=VALUE, which a recipe may write as a mapping
+_PREFIXES = ("sft", "dpo", "distill")  # a named recipe is GRPO's unless it begins with one of these
+
+
+def recipe_names(program: str | None = None) -> list[str]:
+    return sorted(path.stem for path in NAMED_RECIPES.glob("*.yaml") if program in (None, program_of(path.stem)))
+
+
+def program_of(recipe: str) -> str:
+    return prefix if (prefix := recipe.partition("-")[0]) in _PREFIXES else "grpo"
+
+
+def apply_recipe[C](config: C, name_or_file: str, borrowed: tuple[type, ...] = ()) -> C:
+    """`config` with the values of a recipe, which override those of the recipes that it extends.
+
+    Keys that only the `borrowed` kinds have are passed over, and so is the folder of such a run.
+    """
+    foreign = {key for kind in borrowed for key in _keys(kind())} - (set(_keys(config)) - {"output_dir"})
+    for path, values in reversed(list(_lineage(name_or_file))):
+        try:
+            config = _overridden(config, values, "", foreign)
+        except UsageError as error:
+            is_named = path.parent == NAMED_RECIPES.resolve()
+            raise UsageError(f"{path}{f' (a recipe for {program_of(path.stem)})' * is_named}: {error}") from None
+    return config
+
+
+def _lineage(name: str | None) -> Iterator[tuple[Path, dict[Any, Any]]]:
+    seen: list[Path] = []
+    while name is not None:
+        path = _find(name, seen[-1].parent if seen else Path())
+        if path in seen:
+            raise UsageError("recipes extend each other in a circle: " + " -> ".join(map(str, [*seen, path])))
+        if len(seen) == RECIPE_CHAIN:
+            raise UsageError(f"{seen[0]} extends a chain of more than the limit of {RECIPE_CHAIN} recipes")
+        seen.append(path)
+        values = _read(path)
+        name = values.pop("extends", None)
+        if not isinstance(name, str | None):
+            raise UsageError(f"{path}: `extends` takes one recipe name or file, not {name!r}")
+        yield path, values
+
+
+def _find(name: str, folder: Path) -> Path:
+    for path in (folder / Path(name).expanduser(), NAMED_RECIPES / f"{name}.yaml"):
+        if path.is_file():
+            return path.resolve()
+    raise UsageError(f"--recipe: {name!r} is neither a file nor a named recipe ({', '.join(recipe_names())})")
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which PyYAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        for at, (key, _) in enumerate(node.value):
+            if key.value in keys[:at]:
+                raise yaml.YAMLError(f"`{key.value}` is given a second time on line {key.start_mark.line + 1}")
+        return super().construct_mapping(node, deep)
+
+
+def _read(path: Path) -> dict[Any, Any]:
+    try:
+        values = yaml.load(bounded_yaml(path), _Loader)
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise UsageError(f"{path}: {error}") from None
+    if not isinstance(values, dict | None):
+        raise UsageError(f"{path}: a recipe maps option names to values, but this is a {type(values).__name__}")
+    return values or {}
+
+
+def _overridden(section: Any, values: dict[Any, Any], prefix: str, foreign: set[str]) -> Any:
+    kinds = {option.name: option.type for option in fields(section)}
+    for key, value in values.items():
+        name, dot, rest = str(key).replace("-", "_").partition(".")
+        if prefix + name in foreign:
+            continue
+        if name not in kinds:
+            raise UsageError(f"unknown key `{prefix}{key}`; the nearest is `{prefix}{_nearest(name, section)}`")
+        current, value = getattr(section, name), {rest: value} if dot else value
+        if is_dataclass(current):
+            if not isinstance(value, dict | None):
+                raise UsageError(f"`{prefix}{name}` is a section, with the keys {', '.join(_keys(current))}")
+            value = _overridden(current, value or {}, f"{prefix}{name}.", foreign)
+        else:
+            value = _converted(value, kinds[name], prefix + name)
+        section = replace(section, **{name: value})
+    return section
+
+
+def _keys(section: Any) -> Iterator[str]:
+    for option in fields(section):
+        yield option.name
+        if is_dataclass(inner := getattr(section, option.name)):
+            yield from (f"{option.name}.{key}" for key in _keys(inner))
+
+
+def _nearest(name: str, section: Any) -> str:
+    def likeness(key: str) -> float:
+        last = key.rpartition(".")[2]
+        spellings = [last, "learning_rate"] if last == "lr" else [last]
+        return max(difflib.SequenceMatcher(None, name, spelling).ratio() for spelling in spellings)
+
+    return max(_keys(section), key=likeness)
+
+
+def _converted(value: Any, kind: Any, key: str) -> Any:
+    if isinstance(kind, types.UnionType):  # always `X | None`
+        return None if value in (None, "None") else _converted(value, get_args(kind)[0], key)
+    if get_origin(kind) is tuple and isinstance(value, dict) and key in _PAIRS:
+        return tuple(f"{name}={x if isinstance(x, str) else json.dumps(x, default=str)}" for name, x in value.items())
+    if get_origin(kind) is tuple:
+        return tuple(_converted(x, get_args(kind)[0], key) for x in (value if isinstance(value, list) else [value]))
+    if get_origin(kind) is Literal:
+        if value in get_args(kind):
+            return value
+        raise UsageError(f"`{key}` must be one of {', '.join(get_args(kind))}, not {value!r}")
+    if type(value) is kind:
+        return value
+    if kind in (int, float) and type(value) in (int, float, str):  # YAML 1.1 reads 1e-6 as text
+        with contextlib.suppress(ValueError, OverflowError):
+            if kind is float or float(value).is_integer():
+                return kind(float(value))
+    expected = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}[kind]
+    raise UsageError(f"`{key}` must be {expected}, not {value!r}")

@@ -1,1 +1,0 @@
-"""Measuring a run, and writing down what was measured."""

@@ -1,0 +1,6 @@
+from spmd_rl.model.pretrained import Pretrained
+
+
+class Llama(Pretrained):
+    model_type, architecture = "llama", "LlamaForCausalLM"
+    vllm_class = "llama:LlamaForCausalLM"  # by itself, vLLM would take transformers' modules, which decode more slowly

@@ -1,0 +1,5 @@
+from spmd_rl.model.pretrained import Pretrained
+
+
+class Mistral(Pretrained):
+    model_type, architecture, vllm_class = "mistral", "MistralForCausalLM", "mistral:MistralForCausalLM"

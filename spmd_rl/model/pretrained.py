@@ -1,0 +1,107 @@
+"""A Hugging Face checkpoint: its files, on the disk or on the Hub."""
+
+import contextlib
+import hashlib
+import json
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+from huggingface_hub.utils import disable_progress_bars
+
+from spmd_rl.config import ModelConfig
+from spmd_rl.errors import UsageError
+from spmd_rl.model.architecture import Architecture
+from spmd_rl.model.read import StoredWeights
+from spmd_rl.storage.checkpoints import QUANTIZERS, Checkpoint
+
+FAMILIES: dict[str, type["Pretrained"]] = {}  # by their model type
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_WEIGHT_FILES = {"model.safetensors": "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}
+
+
+def local_folder(name: str, flag: str, weights: str | None = None) -> Path:
+    """`name` if it is a folder, or else the Hub's cache of that repository, with its small files or its `weights`."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists() or name.startswith((".", "/", "~")):
+        raise UsageError(f"{flag}: {name} is not a folder")
+    try:
+        with contextlib.nullcontext() if weights and sys.stderr.isatty() else disable_progress_bars():
+            return Path(snapshot_download(name, allow_patterns=weights or _SMALL_FILES))
+    except Exception as error:  # the Hub client raises its own, its HTTP library's and the system's
+        raise UsageError(f"{flag}: {name} is not a folder, and the Hub did not supply it: {error}") from None
+
+
+@dataclass(frozen=True)
+class Pretrained(Architecture):
+    """Each family derives from this, and `find_model` makes one."""
+
+    options: ModelConfig
+    folder: Path
+    role: str = "model"  # the section of the options that names it
+    checkpoint: Checkpoint | None = None  # if it is one of ours
+
+    def __init_subclass__(cls) -> None:
+        FAMILIES[cls.model_type] = cls
+
+    @property
+    def flag(self) -> str:
+        return f"--{self.role}.name"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        choice = self.options.dtype
+        return torch.bfloat16 if choice == "bf16" or (choice == "auto" and torch.cuda.is_available()) else torch.float32
+
+    @property
+    def quantizers_file(self) -> Path | None:
+        """If a quantized run wrote this model."""
+        file = (self.checkpoint.state if self.checkpoint else self.folder) / QUANTIZERS
+        return file if file.exists() else None
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        """The files that hold the weights, downloaded if need be; none for random weights."""
+        if self.options.random_init:
+            return []
+        if self.checkpoint is not None:
+            return sorted(self.checkpoint.state.glob("*.distcp"))
+        for whole, pattern in _WEIGHT_FILES.items():
+            index, names, folder = self.folder / f"{whole}.index.json", [whole], self.folder
+            if not (folder / whole).exists() and index.exists():
+                names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            if not all((folder / name).exists() for name in names):
+                folder = local_folder(self.options.name, self.flag, pattern)
+            missing = [name for name in names if not (folder / name).exists()]
+            if not missing:
+                return [folder / name for name in names]
+            if missing != names:
+                raise UsageError(f"{self.flag}: {self.options.name} lacks {', '.join(missing)}")
+        raise UsageError(
+            f"{self.flag}: {self.options.name} has no weights; --{self.role}.random-init makes random ones"
+        )
+
+    def weights(self) -> StoredWeights:
+        """Fetches them, and refuses a file that is cut short."""
+        try:
+            if self.checkpoint is not None:
+                return StoredWeights.of_checkpoint(self.checkpoint.state)
+            return StoredWeights.of_files(self.weight_files, self.former_names)
+        except OSError as error:
+            raise UsageError(f"{self.flag}: {error}") from None
+
+    def fingerprint(self) -> str:
+        """Tells checkpoints apart wherever they lie, by the configuration and a sample of each weight file."""
+        settings = json.loads((self.folder / "config.json").read_bytes())
+        digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
+        for path in self.weight_files:
+            with path.open("rb") as file:
+                for eighth in range(8):
+                    file.seek(path.stat().st_size * eighth // 8)
+                    digest.update(file.read(2**16))
+        return digest.hexdigest()

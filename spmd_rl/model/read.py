@@ -1,0 +1,78 @@
+"""Stored weights by name, each read from the disk when it is asked for."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+
+def cast(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """A router's bias stays fp32: it decides between experts whose scores nearly tie."""
+    return weight.to(torch.float32 if name.endswith(".e_score_correction_bias") else dtype)
+
+
+class StoredWeights(Mapping[str, Tensor]):
+    """Opening and reading raise OSError for a file that is damaged."""
+
+    def __init__(self, readers: dict[str, Callable[[], Tensor]]) -> None:
+        self._readers = readers
+
+    @classmethod
+    def of_files(cls, files: list[Path], former_names: Mapping[str, str]) -> "StoredWeights":
+        """Hugging Face's safetensors or .bin files."""
+        readers: dict[str, Callable[[], Tensor]] = {}
+        for file in files:
+            try:
+                if file.suffix == ".bin":
+                    tensors = torch.load(file, map_location="cpu", mmap=True, weights_only=True)
+                    readers |= {name: functools.partial(tensors.get, name) for name in tensors}
+                else:
+                    opened = safe_open(file, "pt")
+                    readers |= {name: functools.partial(opened.get_tensor, name) for name in opened.keys()}  # noqa: SIM118
+            except (OSError, RuntimeError, SafetensorError, UnpicklingError) as error:
+                raise OSError(f"cannot read {file}: {error}") from None
+        return cls({former_names.get(name, name): reader for name, reader in readers.items()})
+
+    @classmethod
+    def of_checkpoint(cls, state: Path, kind: str = "weight") -> "StoredWeights":
+        """The whole fp32 tensors of one of our checkpoints: the weights, or one of Adam's moments."""
+        from torch.distributed import checkpoint as dcp
+
+        reader: Any = dcp.FileSystemReader(state)
+        try:
+            metadata = reader.read_metadata()
+        except (OSError, EOFError, UnpicklingError) as error:
+            raise OSError(f"{state} is damaged ({error})") from None
+        reader.read_metadata = lambda *_, **__: metadata  # or each tensor would cost a read of all the others' entries
+
+        def read(key: str) -> Tensor:
+            entry = metadata.state_dict_metadata[key]
+            tensors = {key: torch.empty(entry.size, dtype=entry.properties.dtype)}
+            try:
+                with warnings.catch_warnings(action="ignore"):  # that there is no process group
+                    planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
+                    dcp.load(tensors, storage_reader=reader, planner=planner, no_dist=True)
+            except dcp.CheckpointException as error:
+                raise OSError(f"{state} is damaged ({error.failures[0][0]})") from None
+            return tensors[key]
+
+        keys = sorted(key for key in metadata.state_dict_metadata if key.startswith(f"{kind}/"))
+        return cls({key.removeprefix(f"{kind}/"): functools.partial(read, key) for key in keys})
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._readers[name]()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
+
+    def __len__(self) -> int:
+        return len(self._readers)

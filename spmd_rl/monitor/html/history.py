@@ -1,0 +1,81 @@
+"""What a run's folder tells of the run."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from spmd_rl.errors import UsageError
+from spmd_rl.storage.run_folder import METRICS, SAMPLES, RunFolder
+from spmd_rl.system.terminal import printable
+
+_SAMPLE_BYTES = 8 * 2**20  # of one run, in the page
+_NAMES = ("step", "row", "group", "prompt", "completion", "reward", "advantage", "finish_reason", "tokens")
+
+
+@dataclass(frozen=True)
+class History:
+    path: Path
+    algorithm: str
+    options: dict[str, Any]  # by flag
+    metrics: list[dict[str, Any]]
+    samples: list[dict[str, Any]]  # of evenly spaced steps, if there are too many
+    sample_count: int
+    unreadable: int  # lines of either file
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        if not ((path / METRICS).is_file() or (path / SAMPLES).is_file()):
+            raise UsageError(f"{path} is not a run's folder: it has no {METRICS}")
+        algorithm, options = RunFolder(str(path)).description()
+        bad = Counter[str]()
+        metrics = [record for record, _ in _records(path / METRICS, bad)]
+        sizes, count = Counter[int](), 0
+        for record, size in _records(path / SAMPLES, bad):
+            sizes[record["step"]], count = sizes[record["step"]] + size, count + 1
+        stride = max(math.ceil(sizes.total() / _SAMPLE_BYTES), 1)
+        steps, samples, room = set(sorted(sizes)[::-stride]), [], 2 * _SAMPLE_BYTES
+        for record, size in _records(path / SAMPLES, Counter()):
+            if record["step"] in steps and (room := room - size) >= 0:
+                samples.append(_shown(record))
+        return cls(path, algorithm, options, metrics, samples, count, bad.total())
+
+    @property
+    def steps(self) -> int:
+        return max((line["step"] for line in self.metrics), default=0)
+
+    def series(self, name: str) -> list[tuple[int, float]]:
+        return [(line["step"], line[name]) for line in self.metrics if _is_number(line.get(name))]
+
+    def values(self, name: str) -> list[float]:
+        return [value for _, value in self.series(name)]
+
+
+def _records(file: Path, bad: Counter[str]) -> Iterator[tuple[dict[str, Any], int]]:
+    """With their sizes. A run that is going, or was killed, may have left half a line."""
+    if not file.is_file():
+        return
+    with file.open("rb") as lines:
+        for line in filter(bytes.strip, lines):
+            try:
+                record = json.loads(line)
+            except (ValueError, RecursionError):
+                record = None
+            if isinstance(record, dict) and type(record.get("step")) is int:
+                yield record, len(line)
+            else:
+                bad[file.name] += 1
+
+
+def _shown(sample: dict[str, Any]) -> dict[str, Any]:
+    parts = (sample.get(name) for name in ("rewards", "extra"))
+    details = (f"{name} {value}" for part in parts if isinstance(part, dict) for name, value in part.items())
+    values = {name: sample.get(name) for name in _NAMES} | {"details": ", ".join(details)}
+    return {name: printable(x) if isinstance(x, str) else x if _is_number(x) else None for name, x in values.items()}
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and abs(value) < 1e300  # false for NaN

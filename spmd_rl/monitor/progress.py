@@ -1,0 +1,25 @@
+"""The one line that a step shows on the terminal."""
+
+from spmd_rl.batch import Metrics
+from spmd_rl.system.terminal import duration
+
+_COLUMNS = {
+    "reward/mean": "reward {:.3f}",
+    "loss": "loss {:+.4f}",
+    "accuracy": "accuracy {:.3f}",
+    "kl": "kl {:.4f}",
+    "grad_norm": "grad {:6.3f}",
+    "completion/length": "length {:5.1f}",
+    "mismatch/mult_prob_error": "mismatch {:.4f}",
+    "time/step": "{:5.1f}s",
+    "val/loss": "val loss {:.4f}",
+    "val/accuracy": "val accuracy {:.3f}",
+    "val/reward": "val reward {:.3f}",
+}
+
+
+def progress_line(step: int, steps: int, metrics: Metrics) -> str:
+    columns = [form.format(metrics[name]) for name, form in _COLUMNS.items() if name in metrics]
+    if step < steps and (seconds := metrics.get("time/step")) is not None:
+        columns.append(f"about {duration(seconds * (steps - step))} left")
+    return "  ".join([f"step {step:{len(str(steps))}}/{steps}", *columns])

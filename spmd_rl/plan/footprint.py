@@ -1,0 +1,136 @@
+"""Estimates of what a model takes on a rank, from its shape alone."""
+
+from dataclasses import dataclass
+
+from spmd_rl.config import ParallelConfig, RunConfig
+from spmd_rl.model.architecture import Block
+from spmd_rl.model.pretrained import Pretrained
+from spmd_rl.plan.layout import EngineLayout, expert_tp, has_sequence_parallelism, stage_layers
+
+GIB = 2**30
+FRAGMENTATION = 1.15
+_MOST_SEQUENCES = 1024  # sampled at one time
+_LIBRARY_BYTES = 2 * GIB  # CUDA graphs, communicators, workspaces
+_EXPERT_IMBALANCE = 2  # under EP, the tokens that the busiest rank gets, over its share
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """A model that stays beside the policy, and only scores."""
+
+    role: str  # such as reference or teacher
+    model: Pretrained
+    parallel: ParallelConfig
+    offload: bool | None = None  # None leaves it to the plan
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One engine's share of a step at its largest, or with no engine, the whole step."""
+
+    prompts: int
+    samples: int
+    prompt_tokens: int
+    new_tokens: int
+    engine: EngineLayout | None = EngineLayout()
+    frozen: tuple[Frozen, ...] = ()
+
+    @property
+    def longest(self) -> int:
+        return self.prompt_tokens + self.new_tokens
+
+    @property
+    def tokens(self) -> int:
+        return self.prompts * self.prompt_tokens + self.samples * self.new_tokens
+
+    @property
+    def concurrent(self) -> int:
+        return min(self.samples, _MOST_SEQUENCES)
+
+
+@dataclass(frozen=True)
+class _Values:
+    """Counts for one or more blocks. The parameters are whole, and the activations one token's on one rank."""
+
+    split: int = 0  # parameters that TP splits
+    unsplit: int = 0
+    experts: int = 0
+    activations: int = 0
+
+    def __add__(self, other: "_Values") -> "_Values":
+        return _Values(*(x + y for x, y in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+
+class Footprint:
+    """Estimated bytes on the fullest rank."""
+
+    def __init__(self, model: Pretrained, workload: Workload, config: RunConfig, ranks: int, device: str) -> None:
+        shape, parallel, item = model.config, config.parallel, model.dtype.itemsize
+        hidden, tp, pp = shape.hidden_size, parallel.tp, parallel.pp
+        stream = hidden // (tp if has_sequence_parallelism(model, parallel) else 1)
+        layers = [sum((_block(model, parallel, block, stream) for block in each), _Values()) for each in model.layers]
+        homes = [stage % pp for stage, count in enumerate(stage_layers(model, parallel)) for _ in range(count)]
+        stages = [sum((x for x, home in zip(layers, homes, strict=True) if home == r), _Values()) for r in range(pp)]
+        embedding, tables = model.padded_vocab_size * hidden, 1 if shape.tie_word_embeddings else 2
+
+        common = max(x.split // tp + x.unsplit for x in stages) + (tables if pp == 1 else 1) * embedding // tp
+        expert_ranks, layer_experts = parallel.ep * expert_tp(parallel), max(x.experts for x in layers)
+        experts = max(x.experts for x in stages) // expert_ranks
+        self.parameters = common + experts
+        self.weights = self.parameters * item
+        self.grads = self.parameters * 4
+        # Two moments, and masters unless the weights are their own, split among the ranks with the same parameters.
+        state = 8 if item == 4 and not config.quant.format else 12
+        self.optimizer = (common * tp + experts * expert_ranks) * state * pp // ranks
+
+        self.engine = _LIBRARY_BYTES if device == "cuda" else 0
+        self.kv_per_token = self.kv_per_sequence = self.streamed = self.streaming = 0
+        if (engine := workload.engine) is not None:
+            self.kv_per_token, self.kv_per_sequence = model.cache_bytes(engine.tp, item)
+            self.engine += workload.concurrent * model.padded_vocab_size * 12  # the sampler's fp32 copies of the logits
+        if engine is not None and not engine.shared:
+            self.streamed = (sum(x.split + x.experts for x in layers) + tables * embedding) * item // engine.tp
+            self.streaming = 3 * max(embedding, layer_experts, 3 * hidden * model.mlp_width) * item
+
+        # One layer at a time repeats a shared prompt's keys and values, and their gradients, for each sample.
+        group = (config.train.share_prompts and model.shares_prompts) * workload.samples // workload.prompts
+        repeats = group * (2 * shape.num_attention_heads + 4 * shape.num_key_value_heads) * model.head_dim // tp
+        under_way = pp * (1 + 1 / parallel.vpp if parallel.vpp > 1 else 1)  # micro-batches in a pipeline
+        kept, widest = max(x.activations for x in stages), max(x.activations for x in layers)
+        inputs = max(map(homes.count, range(pp))) * stream
+        per_token = {False: under_way * kept + 2 * widest, True: under_way * inputs + 3 * widest}
+        self._per_token = {recompute: (size + repeats) * item / parallel.cp for recompute, size in per_token.items()}
+        # The head's logits and their gradient, unfused on a CPU; later, a dense gradient and its sum.
+        logits = config.train.logprob_chunk_tokens * model.padded_vocab_size // tp
+        logits *= 2 * item if device == "cuda" else 32
+        self._head = max(logits, 3 * embedding // tp * item, 2 * layer_experts // expert_ranks * item)
+
+    def training(self, tokens: int, recompute: bool) -> float:
+        """What a micro-batch needs while it runs."""
+        return (self._head + tokens * self._per_token[recompute]) * FRAGMENTATION
+
+    def tokens_within(self, room: float, recompute: bool) -> int:
+        return int((room / FRAGMENTATION - self._head) / self._per_token[recompute])
+
+
+def _block(model: Pretrained, parallel: ParallelConfig, block: Block, stream: int) -> _Values:
+    """Each keeps its norm's input and output for the backward pass, and what lies between its projections."""
+    shape, hidden, tp = model.config, model.config.hidden_size, parallel.tp
+    norm, products = _Values(unsplit=hidden, activations=2 * stream), 3 if model.activation == "swiglu" else 2
+    if block == "attention":  # QKV before and after RoPE
+        queries, keys = shape.num_attention_heads * model.head_dim, shape.num_key_value_heads * model.head_dim
+        return norm + _Values(hidden * (2 * queries + 2 * keys), activations=(3 * queries + 4 * keys) // tp)
+    if block == "mamba":
+        mamba = model.mamba
+        assert mamba is not None
+        rows, channels = sum(mamba.projection_rows), sum(mamba.conv_rows)
+        small = channels * (mamba.kernel + 1) + 3 * mamba.heads + mamba.width
+        return norm + _Values(hidden * (rows + mamba.width) + small, activations=(2 * rows + 3 * mamba.width) // tp)
+    width = model.mlp_width if block == "mlp" else model.shared_width
+    dense = norm + _Values(products * hidden * width, activations=products * width // tp)
+    if block == "mlp":
+        return dense
+    # For each expert that a token goes to, its products and a copy of the token.
+    copies = shape.num_experts_per_tok * (_EXPERT_IMBALANCE if parallel.ep > 1 else 1)
+    routed = copies * (products * model.expert_width // tp + hidden * expert_tp(parallel) // tp)
+    return dense + _Values(0, hidden * model.experts, model.experts * products * hidden * model.expert_width, routed)

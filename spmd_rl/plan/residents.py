@@ -1,0 +1,53 @@
+"""The models on a rank, as a list. Each says what it holds in each phase of a step, and what it can give up."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from spmd_rl.config import RunConfig
+from spmd_rl.plan.footprint import Footprint, Workload
+
+type Phase = Literal["generate", "score", "train", "update"]
+
+# The measures, each in the words that a run prints.
+RECOMPUTE, SLEEP = "activations recomputed", "generator asleep while training"
+RELEASE_GRADS, OFFLOAD_OPTIMIZER = "gradients released while generating", "optimizer offloaded"
+
+
+def offloading(role: str) -> str:
+    return f"{role} offloaded"
+
+
+@dataclass(frozen=True)
+class Holding:
+    """Bytes that are always on the device, or once the `measure` is taken, only when they are `needed`."""
+
+    what: str
+    size: int
+    measure: str | None = None
+    needed: tuple[Phase, ...] = ()
+
+
+@dataclass(frozen=True)
+class Resident:
+    holdings: tuple[Holding, ...]
+    passes: tuple[Phase, Footprint] | None = None  # when micro-batches go through it, and what they take
+
+
+def residents(size: Footprint, workload: Workload, config: RunConfig, ranks: int, device: str) -> list[Resident]:
+    """`size` is the policy's. The generator's cache is not among them: it gets what they leave."""
+    grads = Holding("gradients", size.grads, RELEASE_GRADS, ("score", "train", "update"))
+    optimizer = Holding("optimizer", size.optimizer, OFFLOAD_OPTIMIZER, ("update",))
+    models = [Resident((Holding("weights", size.weights), grads, optimizer), ("train", size))]
+    models.append(Resident((Holding("streamed copy", size.streamed, SLEEP, ("generate",)),)))
+    for frozen in workload.frozen:
+        own = Footprint(frozen.model, workload, replace(config, parallel=frozen.parallel), ranks, device)
+        weights = Holding(frozen.role, own.weights, offloading(frozen.role), ("score",))
+        # A copy of the policy scores in far less room than that trains in.
+        models.append(Resident((weights,), None if frozen.role == "reference" else ("score", own)))
+    return models
+
+
+def held(models: Iterable[Resident], phase: Phase, measures: Collection[str]) -> dict[str, int]:
+    holdings = (holding for model in models for holding in model.holdings if holding.size)
+    return {each.what: each.size for each in holdings if each.measure not in measures or phase in each.needed}

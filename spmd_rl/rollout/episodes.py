@@ -1,0 +1,207 @@
+"""Episodes of several turns, each of which advances as soon as the engine or its environment has answered.
+
+An episode only ever appends to its token ids. What was sampled is never rendered or tokenized again.
+"""
+
+import collections
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+import numpy as np
+
+from spmd_rl.batch import Completion, Ints, Request, Sampling, joined
+from spmd_rl.config import EnvConfig
+from spmd_rl.data.chat import Chat, Malformed, Messages, Tools
+from spmd_rl.data.dataset import chat_of
+from spmd_rl.data.prompts import Prompt
+from spmd_rl.data.tokenizer import Tokenizer
+from spmd_rl.data.toolcalls import parse_reply
+from spmd_rl.envs.pool import NO_REPLY, Answer, Pool
+from spmd_rl.errors import RunError
+
+if TYPE_CHECKING:
+    from spmd_rl.generator import Generator as Engine
+
+_STARTS_AT_ONCE = 32  # so that the engine has work while further processes are forked
+
+
+@dataclass
+class Outcome:
+    """How an episode went."""
+
+    finish_reason: str = "stop"
+    turns: int = 0
+    reward: float | None = None  # the sum of the environment's own
+    tool_calls: int = 0
+    tool_errors: int = 0  # calls that were broken, or answered with "Error"
+
+
+@dataclass(eq=False)
+class Episode:
+    """One sample, of a single turn or of several."""
+
+    opening: Ints  # the first prompt
+    pieces: list[Completion | Ints] = field(default_factory=list)  # what was sampled, and what came in between
+    outcome: Outcome = field(default_factory=Outcome)
+    first_messages: Messages = field(default_factory=list)
+    messages: Messages = field(default_factory=list)  # the later ones
+
+    @classmethod
+    def of_one_turn(cls, prompt: Ints, completion: Completion) -> "Episode":
+        return cls(prompt, [completion], Outcome("length" if completion.truncated else "stop", 1))
+
+    @property
+    def turns(self) -> list[Completion]:
+        return [piece for piece in self.pieces if isinstance(piece, Completion)]
+
+    @property
+    def tokens(self) -> Ints:
+        return joined([self.opening, *(x.tokens if isinstance(x, Completion) else x for x in self.pieces)])
+
+    @property
+    def trained(self) -> Any:
+        parts = (
+            np.ones(len(x.tokens), bool) if isinstance(x, Completion) else np.zeros(len(x), bool) for x in self.pieces
+        )
+        return np.concatenate([np.zeros(len(self.opening), bool), *parts])
+
+
+@dataclass(frozen=True)
+class Task:
+    prompt: Prompt
+    request: Request  # its seed and its limit, which counts all tokens after the first prompt
+    world_seed: int  # for the environment: the same throughout a group, whose samples must face the same task
+
+
+@dataclass(frozen=True)
+class _Ask:
+    method: str
+    args: tuple[Any, ...]
+
+
+class _Lost(Exception):
+    """The environment's process is gone."""
+
+
+type _Script = Generator[Request | _Ask, Any, None]
+
+
+class Player:
+    """Plays tasks to their ends, on the first rank of an engine. The other ranks only step along."""
+
+    def __init__(self, pool: Pool, config: EnvConfig, tokenizer: Tokenizer, prompt_limit: int) -> None:
+        self._pool, self._config, self._tokenizer, self._prompt_limit = pool, config, tokenizer, prompt_limit
+
+    def play(
+        self, engine: "Engine", tasks: Iterable[Task], sampling: Sampling, end: Callable[[int, Episode], None]
+    ) -> None:
+        """Collective, as `Generator.serve` is. The first rank calls `end` with each task's index and its episode."""
+        waiting = collections.deque(enumerate(tasks))
+        running: dict[int, tuple[int, Task, Episode, _Script]] = {}
+        turns: list[Request] = []  # not yet given to the engine
+        owners: list[int] = []  # of all requests, in the order in which it gets them
+
+        def advance(number: int, value: Any = None, error: Exception | None = None) -> None:
+            index, task, episode, script = running[number]
+            try:
+                wish = script.send(value) if error is None else script.throw(error)
+            except StopIteration:
+                self._pool.end(number)
+                del running[number]
+                end(index, episode)
+                return
+            except (Malformed, jinja2.TemplateError, UnicodeEncodeError) as cause:
+                raise RunError(
+                    f"cannot render the messages of {self._pool.name} for {task.prompt.row.place}: {cause}"
+                ) from None
+            if isinstance(wish, Request):
+                turns.append(wish)
+                owners.append(number)
+            else:
+                self._pool.ask(number, wish.method, *wish.args)
+
+        def take(answer: Answer) -> None:
+            if answer.failure is not None:
+                raise RunError(
+                    f"{self._pool.name} failed on {running[answer.episode][1].prompt.row.place}: {answer.failure}"
+                )
+            advance(answer.episode, answer.value, _Lost(answer.loss) if answer.loss else None)
+
+        def feed(may_wait: bool) -> list[Request] | None:
+            for _ in range(min(len(waiting), self._config.concurrency - len(running), _STARTS_AT_ONCE)):
+                index, task = waiting.popleft()
+                episode = Episode(task.prompt.ids)
+                script = self._script(task, episode)
+                next(script)
+                running[self._pool.open(task.prompt.row.fields, task.world_seed)] = index, task, episode, script
+            can_start = waiting and len(running) < self._config.concurrency
+            for answer in self._pool.answers(block=may_wait and not turns and not can_start):
+                take(answer)
+            new, turns[:] = turns[:], []
+            return new if running or waiting else None
+
+        for at, completion in engine.serve(feed, sampling):
+            if owners:
+                advance(owners[at], completion)
+
+    def _script(self, task: Task, episode: Episode) -> _Script:
+        """One episode from top to bottom. It yields what it needs next, and is resumed with the answer."""
+        try:
+            messages, tools = yield _Ask("start", ())  # which opening the process has asked already
+            chat = self._opened(task.prompt, messages, tools, episode)
+            if len(episode.opening) > self._prompt_limit:
+                episode.outcome.finish_reason = "prompt_length"
+                yield _Ask("close", (NO_REPLY,))
+                return
+            episode.outcome.finish_reason = yield from self._turns(task, chat, episode)
+            _add_reward(episode, (yield _Ask("close", (episode.messages,))))
+        except _Lost as lost:
+            episode.outcome.finish_reason = str(lost)
+
+    def _opened(self, prompt: Prompt, messages: Messages | None, tools: Tools | None, episode: Episode) -> Chat:
+        if not (first := messages or prompt.content) or isinstance(first, str):
+            raise Malformed("`start` returned no messages, although it did for the first row")
+        chat = chat_of(prompt.row, first, tools)
+        if (text := self._tokenizer.render(chat)) != prompt.text:
+            episode.opening = np.array(self._tokenizer.encode([text], [True])[0], np.int64)
+        episode.first_messages = first
+        return chat
+
+    def _turns(self, task: Task, chat: Chat, episode: Episode) -> Generator[Request | _Ask, Any, str]:
+        """Returns why they ended."""
+        outcome, room = episode.outcome, task.request.max_new_tokens
+        while True:
+            seed = int(np.random.SeedSequence([task.request.seed, outcome.turns]).generate_state(1, np.uint64)[0]) >> 1
+            completion: Completion = yield Request(episode.tokens, room, seed)
+            episode.pieces.append(completion)
+            outcome.turns, room = outcome.turns + 1, room - len(completion.tokens)
+            text = self._tokenizer.decode_turn(completion.tokens.tolist())
+            episode.messages.append({"role": "assistant", "content": text})
+            if completion.truncated:
+                return "length"
+            try:
+                episode.messages[-1] = message = parse_reply(text, chat.tools)
+            except Malformed as error:
+                observations, done = [{"role": "tool", "content": f"Error: {error}"}], False
+                outcome.tool_calls += 1
+            else:
+                outcome.tool_calls += len(message.get("tool_calls", []))
+                observations, reward, done = yield _Ask("step", (message,))
+                _add_reward(episode, reward)
+            episode.messages += observations
+            outcome.tool_errors += sum(x["role"] == "tool" and x["content"].startswith("Error") for x in observations)
+            if done:
+                return done if isinstance(done, str) else "stop"
+            if outcome.turns == self._config.max_turns:
+                return "max_turns"
+            between = self._tokenizer.between_turns(replace(chat, messages=observations))
+            if (room := room - len(between)) < 1:
+                return "length"
+            episode.pieces.append(np.array(between, np.int64))
+
+
+def _add_reward(episode: Episode, reward: float | None) -> None:
+    if reward is not None:
+        episode.outcome.reward = (episode.outcome.reward or 0.0) + reward

@@ -1,0 +1,120 @@
+"""Scored samples, as every rank holds them after a rollout."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spmd_rl.batch import Batch, Metrics
+from spmd_rl.data.prompts import Prompt
+from spmd_rl.data.tokenizer import Tokenizer
+from spmd_rl.rewards.scorer import Score
+from spmd_rl.rollout.episodes import Outcome
+
+
+@dataclass(frozen=True, eq=False)
+class Groups:
+    """Equally many scored samples for each prompt. Samples are listed group after group."""
+
+    prompts: list[Prompt]
+    batch: Batch  # with `sampled_logprobs` for each token, and an `outcome` and a `score` for each sequence
+    has_env: bool = False
+
+    @property
+    def logprobs(self) -> NDArray[np.float32]:
+        """[tokens] the generator's."""
+        return self.batch.per_token["sampled_logprobs"]
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        return list(self.batch.per_sequence["outcome"])
+
+    @property
+    def scores(self) -> list[Score]:
+        return list(self.batch.per_sequence["score"])
+
+    @property
+    def size(self) -> int:
+        """The samples of one group."""
+        return len(self.batch) // len(self.prompts)
+
+    @property
+    def rewards(self) -> NDArray[np.float64]:
+        """[prompts, samples of each], with NaN for a missing reward."""
+        return np.array([score.total for score in self.scores]).reshape(len(self.prompts), -1)
+
+    @property
+    def truncated(self) -> NDArray[np.bool_]:
+        """[samples] those that ran into the limit on tokens."""
+        return np.array([outcome.finish_reason == "length" for outcome in self.outcomes])
+
+    @property
+    def spans(self) -> NDArray[np.int64]:
+        """[samples] the tokens after the first prompt, which that limit counts."""
+        return np.array([len(x.tokens) - x.trained.argmax() if x.trained.any() else 0 for x in self.batch.sequences])
+
+    def select(self, groups: Iterable[int]) -> "Groups":
+        groups = list(groups)
+        at = [group * self.size + sample for group in groups for sample in range(self.size)]
+        return Groups([self.prompts[i] for i in groups], self.batch.select(at), self.has_env)
+
+    def __add__(self, other: "Groups") -> "Groups":
+        return Groups(self.prompts + other.prompts, self.batch + other.batch, self.has_env)
+
+    def metrics(self) -> Metrics:
+        """Means leave out what is missing, and are NaN if all is."""
+        metrics = self._reward_metrics() if self.scores[0].parts else {}
+        metrics["completion/length"] = self.batch.token_count / len(self.batch)
+        metrics["completion/truncated"] = float(self.truncated.mean())
+        if self.has_env:
+            for name in ("turns", "tool_calls", "tool_errors"):
+                metrics[f"env/{name}"] = _mean(getattr(outcome, name) for outcome in self.outcomes)
+            for reason in ("max_turns", "timeout", "died", "prompt_length"):
+                metrics[f"env/{reason}"] = _mean(outcome.finish_reason == reason for outcome in self.outcomes)
+        return metrics
+
+    def records(self, tokenizer: Tokenizer, advantages: NDArray[np.float64] | None = None) -> Iterator[dict[str, Any]]:
+        """The samples, as samples.jsonl holds them."""
+        for index, (sequence, outcome, score, span) in enumerate(
+            zip(self.batch.sequences, self.outcomes, self.scores, self.spans, strict=True)
+        ):
+            prompt, (opening, rest) = (
+                self.prompts[index // self.size],
+                np.split(sequence.tokens, [len(sequence.tokens) - span]),
+            )
+            yield {
+                "row": prompt.row.index,
+                "group": index // self.size,
+                "prompt": tokenizer.decode(opening.tolist(), special=True) if self.has_env else prompt.text,
+                "completion": tokenizer.decode(rest.tolist(), special=self.has_env),
+                "reward": score.total,
+                "advantage": None if advantages is None else float(advantages.flat[index]),
+                "finish_reason": outcome.finish_reason,
+                "tokens": int(sequence.trained.sum()),
+                "rewards": score.parts,
+                **({"turns": outcome.turns} if self.has_env else {}),
+                **({"extra": score.extras} if score.extras else {}),
+            }
+
+    def _reward_metrics(self) -> Metrics:
+        rewards, logged = self.rewards, defaultdict(list)
+        for name, value in itertools.chain.from_iterable(score.metrics for score in self.scores):
+            logged[name].append(value)
+        mean = _mean(rewards.flat)
+        return {
+            "reward/mean": mean,
+            "reward/std": _mean(((rewards - mean) ** 2).flat) ** 0.5,
+            "reward/missing": float(np.isnan(rewards).sum()),
+            "reward/timeouts": float(sum(score.timeouts for score in self.scores)),
+            **{f"reward/{name}": _mean(score.parts[name] for score in self.scores) for name in self.scores[0].parts},
+            **{f"custom/{name}": _mean(values) for name, values in logged.items()},
+        }
+
+
+def _mean(values: Iterable[float]) -> float:
+    present = [value for value in values if not np.isnan(value)]
+    return float(np.mean(present)) if present else np.nan

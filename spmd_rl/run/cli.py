@@ -1,0 +1,78 @@
+"""The command line of every program: a recipe, flags over it, and how a failure ends the process."""
+
+import argparse
+import io
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+import tyro
+
+from spmd_rl.config import Checkable, checked
+from spmd_rl.config.recipe import apply_recipe, recipe_names
+from spmd_rl.errors import RunError, UsageError, is_lost_peer
+from spmd_rl.system.stopping import die_with_torchrun
+from spmd_rl.system.terminal import printable
+
+# torchrun ends all ranks as soon as one exits. A rank whose error is a copy or a consequence of
+# another's waits this long before it speaks, so that the terminal shows the cause, once.
+_SECONDS_TO_YIELD = 10
+
+
+def parse[C: Checkable](
+    kind: type[C], args: Sequence[str], name: str, quick_start: str | None = None, borrowed: tuple[type, ...] = ()
+) -> C:
+    """The program `name`'s options. The recipe `quick_start` applies when `args` have neither a recipe nor data.
+
+    It also takes the recipes of the `borrowed` kinds of options, and reads from them what it has too.
+    """
+    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    early.add_argument("--recipe")
+    known, flags = early.parse_known_args(args)
+    given = {flag.partition("=")[0] for flag in flags}
+    recipe = known.recipe
+    if recipe is None and not given & {"--data.train", "--help", "-h"}:
+        recipe = quick_start
+    defaults = kind() if recipe is None else apply_recipe(kind(), recipe, borrowed)
+    description = f"{kind.__doc__}\n\n--recipe NAME_OR_FILE reads options from YAML; flags override it."
+    if given & {"--help", "-h"}:
+        description += f" Named recipes: {', '.join(recipe_names('grpo' if borrowed else name)) or 'none'}."
+    return checked(tyro.cli(kind, args=flags, default=defaults, description=description, prog=f"launch/run {name}"))
+
+
+def parse_flags[C](kind: type[C], args: Sequence[str], name: str) -> C:
+    """The options of a program that has no recipes."""
+    return tyro.cli(kind, args=args, prog=f"launch/run {name}")
+
+
+def run(program: Callable[[], object]) -> None:
+    """Run one rank's program. A failure prints its cause and exits: with 2 for bad input, else with 1."""
+    rank = os.environ.get("RANK", "0")
+    several = os.environ.get("WORLD_SIZE", "1") != "1"
+    where = f" on rank {rank}" if several else ""
+    die_with_torchrun()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a row may have letters that the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        program()
+    except UsageError as error:
+        _exit(2, f"error: {error}", wait=os.environ.get("LOCAL_RANK", "0") != "0")
+    except RunError as error:
+        _exit(1, f"stopped{where}: {error}", wait=False)
+    except KeyboardInterrupt:
+        _exit(130, "interrupted", wait=rank != "0")
+    except Exception as error:
+        if not several:
+            raise  # leaves the traceback to Python, or to pdb
+        _exit(1, f"failed{where}:\n{traceback.format_exc()}", wait=is_lost_peer(error))
+
+
+def _exit(status: int, message: str, wait: bool) -> NoReturn:
+    if wait:
+        time.sleep(_SECONDS_TO_YIELD)
+    sys.stdout.flush()
+    print(printable(message), file=sys.stderr, flush=True)
+    os._exit(status)  # a normal exit would wait in the process groups' destructors for ranks that never come

@@ -1,0 +1,50 @@
+"""The trainer and the generator on one device, and the hand-over between them."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+from spmd_rl.generator import Generator, SharedWeights, StreamedWeights
+from spmd_rl.inputs.prompts import PromptInputs
+from spmd_rl.plan.residents import RELEASE_GRADS
+from spmd_rl.run.context import Run
+from spmd_rl.run.models import Models
+from spmd_rl.system.terminal import say
+
+
+class Colocation(Models):
+    """The models of a run. The device is the trainer's, except inside `generating`. Building this is collective."""
+
+    def __init__(self, inputs: PromptInputs, cuda_graphs: bool, run: Run) -> None:
+        model, workload, layout = inputs.model, inputs.workload, inputs.engine
+        super().__init__(inputs, run)
+        say(f"weights   {layout.describe()}")
+        self.trainer = self.load_trainer()
+        weights = (
+            SharedWeights(model, self.trainer.weights()) if layout.shared else StreamedWeights(self.trainer.hf_tensors)
+        )
+        quantizers = self.trainer.quantized.quantizers if self.trainer.quantized else None
+        with self._phase("engine", "starting the generator", self.plan.smaller_cache), self._room_for_cache():
+            self.generator = Generator(
+                model, weights, run.mesh, workload, self.plan, inputs.stop_ids, cuda_graphs, quantizers
+            )
+            gc.freeze()  # or every later collection, and so every sleep, would walk the engine's objects
+            self.generator.sleep()
+
+    @contextlib.contextmanager
+    def generating(self) -> Iterator[Generator]:
+        """Hand the device to the generator. Collective."""
+        remedy = self.plan.smaller_cache
+        with contextlib.ExitStack() as room:
+            with self._phase("handover", "waking the generator", remedy):
+                room.enter_context(self._room_for_cache())
+                self.trainer.gather_weights()
+                self.generator.wake()
+            with self._phase("generate", "generating", remedy):
+                yield self.generator
+            with self._phase("handover", "returning to the trainer", remedy):
+                self.generator.sleep()
+                room.close()
+
+    def _room_for_cache(self) -> contextlib.AbstractContextManager[None]:
+        return self.trainer.grads_released() if RELEASE_GRADS in self.plan.measures else contextlib.nullcontext()

@@ -1,0 +1,104 @@
+"""A started run: its ranks, its folder and its instruments."""
+
+import contextlib
+import itertools
+import traceback
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from spmd_rl.batch import Metrics
+from spmd_rl.config import RunConfig
+from spmd_rl.errors import UsageError
+from spmd_rl.monitor.clock import Clock
+from spmd_rl.monitor.html import write_report
+from spmd_rl.monitor.progress import progress_line
+from spmd_rl.monitor.resources import Resources
+from spmd_rl.monitor.trackers import Tracker, trackers
+from spmd_rl.plan.memory import free_bytes
+from spmd_rl.storage.checkpoints import Checkpoint
+from spmd_rl.storage.run_folder import METRICS, RunFolder, Start
+from spmd_rl.system import distributed
+from spmd_rl.system.terminal import noise_to, say
+from spmd_rl.system.watchdog import watched
+
+_SAME_MEMORY = 0.98  # a plan leaves more slack than this
+
+
+@dataclass(frozen=True)
+class Run:
+    config: RunConfig
+    mesh: distributed.Mesh
+    folder: RunFolder
+    resumed: Checkpoint | None
+    free_bytes: int  # what every rank plans for
+    clock: Clock
+    resources: Resources
+    trackers: list[Tracker]
+
+    def log_samples(self, step: int, samples: Iterable[dict[str, Any]]) -> None:
+        if self.mesh.rank == 0:
+            count = self.config.log.samples
+            self.folder.add_samples(step, itertools.islice(samples, None if count < 0 else count))
+
+    def log_metrics(self, step: int, metrics: Metrics) -> None:
+        if self.mesh.rank == 0:
+            self.folder.add_metrics(step, metrics)
+            for track in self.trackers:
+                track(step, metrics)
+            say(progress_line(step, self.config.steps, metrics))
+
+
+@contextlib.contextmanager
+def started(algorithm: str, config: RunConfig, identity: dict[str, str]) -> Iterator[Run | None]:
+    """Collective. Join the other ranks, take the run's folder, and keep the libraries off the terminal.
+
+    There is no run if the folder holds it finished.
+    """
+    folder = RunFolder(config.output_dir)
+    with contextlib.ExitStack() as stack:
+
+        def take_folder() -> Start | None:
+            stack.enter_context(folder.lock())
+            return folder.start(algorithm, config, identity)
+
+        mesh = stack.enter_context(distributed.join(config.parallel))
+        mesh.barrier()  # every rank has checked the folder before any writes into it
+        if (start := mesh.from_first(take_folder)) is None:
+            say(f"finished  {folder.path} has all {config.steps} steps already; a larger --steps carries it on")
+            yield None
+            return
+        stack.enter_context(watched(mesh, folder.log_file(mesh.rank)))
+        # Still on the terminal: wandb may ask for a key.
+        chosen = stack.enter_context(trackers(start, folder.path)) if mesh.rank == 0 else []
+        if not config.log.verbose:
+            stack.enter_context(noise_to(folder.log_file(mesh.rank)))
+        say(f"output    {folder.path}" + (f", resumed after step {start.checkpoint.step}" if start.checkpoint else ""))
+        if mesh.rank == 0:
+            stack.callback(_write_report, folder)
+        try:
+            free, resources = _memory_to_plan_for(mesh, start.checkpoint), stack.enter_context(Resources(mesh.device))
+            yield Run(start.config, mesh, folder, start.checkpoint, free, Clock(mesh.device), resources, chosen)
+        except Exception:
+            if not config.log.verbose:
+                traceback.print_exc()  # into the log, beside what the libraries had to say of it
+            raise
+
+
+def _write_report(folder: RunFolder) -> None:
+    """However the run has ended. The report's own failure must not hide that."""
+    try:
+        if (folder.path / METRICS).stat().st_size:
+            say(f"report    {write_report([folder.path])}")
+    except (OSError, UsageError) as error:
+        say(f"warning: could not write the report: {error}")
+
+
+def _memory_to_plan_for(mesh: distributed.Mesh, resumed: Checkpoint | None) -> int:
+    """The least of any rank, since unequal caches would deadlock an engine.
+
+    A resumed run keeps its earlier figure while that still holds. So it has the same plan, and rounds the same way.
+    """
+    free = min(mesh.gather_objects(free_bytes(mesh.device)))
+    still_fits = resumed is not None and resumed.ranks == mesh.size and free >= _SAME_MEMORY * resumed.free_bytes
+    return resumed.free_bytes if resumed and still_fits else free

@@ -1,0 +1,75 @@
+"""Loads a run's Megatron models by its memory plan, and explains a lack of memory."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from spmd_rl.errors import explaining_memory
+from spmd_rl.inputs.common import Inputs
+from spmd_rl.plan.footprint import GIB, Frozen
+from spmd_rl.plan.memory import plan_memory
+from spmd_rl.plan.residents import OFFLOAD_OPTIMIZER, RECOMPUTE, SLEEP, offloading
+from spmd_rl.quant.scheme import describe_counts
+from spmd_rl.run.context import Run
+from spmd_rl.system.terminal import say
+from spmd_rl.trainer.megatron import FrozenModel, Trainer
+
+
+class Models:
+    """Loading is collective. The frozen models come first, so that those that are offloaded never meet the trainer."""
+
+    def __init__(self, inputs: Inputs[Any], run: Run) -> None:
+        model, workload, self._quantization = inputs.model, inputs.workload, inputs.quantization
+        self._model, self._workload, self._run, mesh = model, workload, run, run.mesh
+        self.plan = plan = plan_memory(model, workload, run.config, mesh.size, mesh.device.type, run.free_bytes)
+        say(f"memory    {run.free_bytes / GIB:.1f} GiB free: {plan.describe()}")
+        recompute = RECOMPUTE in plan.measures
+        self._train = replace(run.config.train, micro_batch_tokens=plan.micro_batch_tokens, recompute=recompute)
+        self.frozen = {each.role: self.load_frozen(each) for each in workload.frozen}
+
+    def load_frozen(self, frozen: Frozen) -> FrozenModel:
+        """Its distribution is over the ids that the policy has too."""
+        mesh, offload = replace(self._run.mesh, parallel=frozen.parallel), offloading(frozen.role) in self.plan.measures
+        shared = min(frozen.model.config.vocab_size, self._model.config.vocab_size)
+        with self._loading(frozen.role):
+            return FrozenModel(frozen.model, self._train, mesh, self._run.config.seed, offload, shared)
+
+    def load_trainer(self) -> Trainer:
+        """From the checkpoint that the run resumes, if there is one."""
+        run, config = self._run, self._run.config
+        saved = run.resumed.state if run.resumed else None
+        with self._loading("model"):
+            offload = OFFLOAD_OPTIMIZER in self.plan.measures
+            trainer = Trainer(
+                self._model, self._train, config.optim, run.mesh, config.seed, offload, saved, self._quantization
+            )
+        if trainer.quantized is not None:
+            say(f"quant     {describe_counts(trainer.quantized.counts())}")
+        return trainer
+
+    def training(self) -> contextlib.AbstractContextManager[None]:
+        """Time the trainer's work, and explain a lack of memory in it."""
+        plan = self.plan
+        remedies = [f"lower --train.micro-batch-tokens from {plan.micro_batch_tokens}"]
+        flags = {
+            RECOMPUTE: "--train.recompute",
+            SLEEP: "--memory.sleep",
+            OFFLOAD_OPTIMIZER: "--memory.offload-optimizer",
+        }
+        useless = plan.measures if self._workload.engine else plan.measures | {SLEEP}
+        remedies += [f"pass {flag} True" for measure, flag in flags.items() if measure not in useless]
+        return self._phase("train", "training", ", or ".join(remedies))
+
+    def scoring(self, role: str) -> contextlib.AbstractContextManager[None]:
+        """The same for the work of the teacher or the reference."""
+        remedy = f"lower --train.micro-batch-tokens from {self.plan.micro_batch_tokens}"
+        return self._phase(role, f"the {role} scores", f"{remedy}, or pass --memory.offload-optimizer True")
+
+    def _loading(self, what: str) -> contextlib.AbstractContextManager[None]:
+        return self._phase("load", f"loading the {what}", "use more ranks, or a larger --parallel.tp, .pp or .ep")
+
+    @contextlib.contextmanager
+    def _phase(self, name: str, doing: str, remedy: str) -> Iterator[None]:
+        with explaining_memory(doing, remedy), self._run.clock.phase(name):
+            yield

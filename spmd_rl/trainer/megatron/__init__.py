@@ -1,0 +1,9 @@
+"""The Megatron-Core model and optimizer. Nothing outside this package imports Megatron or Bridge."""
+
+from spmd_rl.compat import in_order
+
+in_order.before_megatron()
+
+from spmd_rl.trainer.megatron.trainer import FrozenModel, Trainer  # noqa: E402
+
+__all__ = ["FrozenModel", "Trainer"]

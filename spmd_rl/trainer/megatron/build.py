@@ -1,0 +1,168 @@
+"""Builds a Megatron model from a Hugging Face checkpoint: the policy and frozen models alike."""
+
+import functools
+from typing import Any
+
+import torch
+from megatron.bridge.models.gpt.model_config import BridgeGPTModelConfig
+from megatron.bridge.models.transformer_config import TransformerConfig
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.activations import squared_relu
+from megatron.core.distributed import DistributedDataParallelConfig
+from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
+from megatron.core.process_groups_config import ProcessGroupCollection
+from torch import Tensor
+
+from spmd_rl.config import ParallelConfig, TrainConfig
+from spmd_rl.model.pretrained import Pretrained
+from spmd_rl.plan.layout import expert_tp, has_sequence_parallelism, stage_layers
+from spmd_rl.system.distributed import Mesh
+from spmd_rl.trainer.megatron.convert import Converter
+from spmd_rl.trainer.megatron.layers import block_spec
+
+_SEEDS_PER_STAGE = 100_000  # Megatron adds small offsets of its own
+
+
+def _pipeline(model: Pretrained, parallel: ParallelConfig) -> list[list[str]]:
+    stages = [["decoder"] * count for count in stage_layers(model, parallel)]
+    stages[0].insert(0, "embedding")
+    stages[-1].append("loss")
+    return stages
+
+
+def _settings(model: Pretrained, config: TrainConfig, mesh: Mesh, trainable: bool) -> dict[str, Any]:
+    """The one table from our options to Megatron's."""
+    recompute, parallel = trainable and bool(config.recompute), mesh.parallel
+    balancing = model.options.router_aux_coef if trainable else 0.0
+    return {
+        "tensor_model_parallel_size": parallel.tp,
+        "sequence_parallel": has_sequence_parallelism(model, parallel),
+        "context_parallel_size": parallel.cp,
+        "pipeline_model_parallel_size": parallel.pp,
+        "virtual_pipeline_model_parallel_size": parallel.vpp if parallel.vpp > 1 else None,
+        "pipeline_model_parallel_layout": _pipeline(model, parallel) if parallel.pp > 1 else None,
+        "variable_seq_lengths": True,
+        "overlap_p2p_comm": parallel.vpp > 1,
+        "batch_p2p_comm": parallel.vpp == 1,
+        "expert_model_parallel_size": parallel.ep if model.experts else 1,  # a teacher may have experts, or lack them
+        "expert_tensor_parallel_size": expert_tp(parallel) if model.experts else parallel.tp,
+        "moe_token_dispatcher_type": "alltoall",  # the other needs equally many tokens on all ranks
+        "moe_router_dtype": "fp32",
+        "moe_router_load_balancing_type": "aux_loss" if balancing else "none",
+        "moe_aux_loss_coeff": balancing,
+        "moe_router_bias_update_rate": 0.0,
+        "perform_initialization": model.options.random_init,
+        "use_cpu_initialization": mesh.device.type == "cpu",
+        "bf16": model.dtype == torch.bfloat16,
+        "params_dtype": model.dtype,
+        "pipeline_dtype": model.dtype,
+        "autocast_dtype": model.dtype,
+        "recompute_granularity": "full" if recompute else None,
+        "recompute_method": "uniform" if recompute else None,
+        "recompute_num_layers": 1 if recompute else None,
+        "calculate_per_token_loss": True,  # Megatron then scales nothing: the losses bring their own denominators
+        "attention_dropout": 0.0,  # the generator has none
+        "hidden_dropout": 0.0,
+        "transformer_impl": "local",
+        "bias_activation_fusion": mesh.device.type == "cuda" and model.activation == "swiglu",
+        "gradient_accumulation_fusion": trainable,
+    }
+
+
+def _shape(model: Pretrained) -> dict[str, Any]:
+    """Every family is a GPT model, some with layers that lack one half, so that there is one forward path."""
+    config, is_gated = model.config, model.activation == "swiglu"
+    shape = {
+        "num_layers": len(model.layers),
+        "hidden_size": config.hidden_size,
+        "ffn_hidden_size": config.intermediate_size,
+        "num_attention_heads": config.num_attention_heads,
+        "num_query_groups": config.num_key_value_heads,
+        "kv_channels": model.head_dim,
+        "normalization": "RMSNorm",
+        "layernorm_epsilon": model.norm_eps,
+        "qk_layernorm": model.has_qk_norm,
+        "add_bias_linear": False,
+        "add_qkv_bias": model.has_qkv_bias,
+        "gated_linear_unit": is_gated,
+        "activation_func": torch.nn.functional.silu if is_gated else squared_relu,
+        "init_method_std": config.initializer_range,
+    }
+    if model.experts:
+        shape |= {"num_moe_experts": model.experts, "moe_router_topk": config.num_experts_per_tok}
+        shape["moe_ffn_hidden_size"] = model.expert_width
+        shape["moe_shared_expert_intermediate_size"] = model.shared_width or None
+    return shape | model.megatron_settings
+
+
+def _detach_padding(padding_id: int, embedding: Any, _: Any, given: dict[str, Any], output: Tensor) -> Tensor:
+    """As in Hugging Face's models, looking up the pad token gives its row no gradient.
+
+    That row is often all zeros, and the first norm would multiply its gradient by 1 / sqrt(eps).
+    """
+    ids = given["input_ids"][0]
+    if len(output) < len(ids):  # sequence parallelism
+        ids = ids.split(len(output))[embedding.tp_group.rank()]
+    return torch.where((ids == padding_id)[:, None, None], output.detach(), output)
+
+
+def build_model(
+    model: Pretrained, config: TrainConfig, mesh: Mesh, seed: int, trainable: bool, blank: bool = False
+) -> tuple[list[Any], Converter]:
+    """Collective. This rank's model chunks, in Megatron's DDP if trainable. The seed decides random weights.
+
+    A `blank` model has zeros for weights, for a checkpoint of our own to fill.
+    """
+    parallel = mesh.parallel
+    if not parallel_state.is_initialized():
+        parallel_state.initialize_model_parallel(
+            parallel.tp,
+            parallel.pp,
+            parallel.vpp if parallel.vpp > 1 else None,
+            context_parallel_size=parallel.cp,
+            expert_model_parallel_size=parallel.ep,
+            expert_tensor_parallel_size=expert_tp(parallel),
+            distributed_timeout_minutes=parallel.timeout / 60,
+            create_gloo_process_groups=False,
+        )
+    seed += _SEEDS_PER_STAGE * mesh.pp_rank
+    torch.manual_seed(seed)
+    tensor_parallel.model_parallel_cuda_manual_seed(seed)
+
+    model_config = BridgeGPTModelConfig(
+        transformer=TransformerConfig(**_shape(model), **_settings(model, config, mesh, trainable)),
+        transformer_layer_spec=functools.partial(block_spec, model),
+        vocab_size=model.padded_vocab_size,
+        share_embeddings_and_output_weights=model.config.tie_word_embeddings,
+        position_embedding_type="none",  # our attention applies RoPE
+    )
+    model_config.pre_wrap_hooks.append(lambda chunks: [chunk.requires_grad_(trainable) for chunk in chunks])
+    model_config.finalize()
+
+    holders = min(parallel.tp, parallel.ep * expert_tp(parallel)) if model.experts else parallel.tp
+    overlap = mesh.size // parallel.pp > holders  # whether any parameter is on several ranks
+    ddp = DistributedDataParallelConfig(
+        use_distributed_optimizer=True,
+        grad_reduce_in_fp32=True,
+        overlap_grad_reduce=overlap,
+        overlap_param_gather=overlap,
+    )
+    chunks = model_config.get_builder_cls()(model_config).build_distributed_models(
+        ProcessGroupCollection.use_mpu_process_groups(),
+        ddp,
+        wrap_with_ddp=trainable,
+        data_parallel_random_init=False,
+        device=mesh.device,
+    )
+    for module in (module for chunk in chunks for module in chunk.modules()):
+        if hasattr(module, "expert_bias"):
+            module.frozen_expert_bias = True
+        if isinstance(module, LanguageModelEmbedding) and model.padding_id is not None:
+            module.register_forward_hook(functools.partial(_detach_padding, model.padding_id), with_kwargs=True)
+    converter = Converter(model, chunks, mesh)
+    if blank:
+        for shard in converter.shards:
+            shard.of(shard.parameter.data).zero_()
+    elif not model.options.random_init:
+        converter.load(mesh)
+    return chunks, converter

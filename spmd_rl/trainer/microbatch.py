@@ -1,0 +1,150 @@
+"""Cuts a batch into packed micro-batches, in which sequences with the same prompt share one copy of it."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from spmd_rl.batch import Batch, Ints, Sequence, joined
+from spmd_rl.config import TrainConfig
+from spmd_rl.trainer.packing import pack, pack_for_ranks
+
+
+@dataclass(frozen=True, eq=False)
+class MicroBatch:
+    """One row of tokens with no padding. It consists of segments: shared prefixes, and sequences' own tails."""
+
+    tokens: Ints  # [tokens]
+    positions: Ints  # [tokens] each token's position in its sequence
+    query_bounds: Ints  # [segments + 1] where the segments start
+    key_rows: Ints  # [keys] for one segment after another, the tokens that it sees: its prefix, then itself
+    key_bounds: Ints  # [segments + 1] where each segment's part of `key_rows` starts
+    predictors: Ints  # [trained] the token whose output predicts each trained token
+    targets: Ints  # [trained] the trained tokens' ids
+    token_index: Ints  # [trained] their flat indices in the batch
+    sequences: Ints  # [sequences] the batch's sequences that are here
+    owner: Ints  # [trained] each trained token's index into `sequences`
+
+    def padded(self, multiple: int) -> "MicroBatch":
+        """For ranks that split the row evenly: with untrained segments that round up its length.
+
+        Each repeats the first token, so that a calibration sees no activation that the batch lacks.
+        """
+        if not (count := -len(self.tokens) % multiple):
+            return self
+        added = np.arange(count)
+        return replace(
+            self,
+            tokens=np.pad(self.tokens, (0, count), constant_values=self.tokens[0]),
+            positions=np.pad(self.positions, (0, count)),
+            query_bounds=joined([self.query_bounds, len(self.tokens) + 1 + added]),
+            key_rows=joined([self.key_rows, len(self.tokens) + added]),
+            key_bounds=joined([self.key_bounds, len(self.key_rows) + 1 + added]),
+        )
+
+
+@dataclass(frozen=True)
+class _Bundle:
+    """Sequences that share their first `prefix` tokens and stay in one micro-batch."""
+
+    prefix: int
+    members: list[int]
+    size: int
+
+
+def micro_batches(
+    batch: Batch,
+    sequences: Iterable[int],
+    config: TrainConfig,
+    budget: int,
+    rank: int = 0,
+    ranks: int = 1,
+    multiple: int = 1,
+) -> list[MicroBatch]:
+    """This data-parallel rank's part of the given sequences. All ranks get equally many micro-batches.
+
+    That number is a multiple of `multiple`, for a pipeline that takes them in rounds.
+    """
+    bundles = _bundles(batch, sequences, config.share_prompts, budget, ranks * multiple)
+    bins = pack_for_ranks([bundle.size for bundle in bundles], budget, ranks, multiple)[rank]
+    return [_laid_out(batch, [bundles[i] for i in contents]) if contents else filler() for contents in bins]
+
+
+def filler() -> MicroBatch:
+    """For a rank that must take part in a pass but has no sequence: two tokens, neither of them trained."""
+    both, bounds, none = np.arange(2), np.array([0, 2]), joined([])
+    return MicroBatch(np.zeros(2, np.int64), both, bounds, both, bounds, none, none, none, none, none)
+
+
+def _bundles(batch: Batch, sequences: Iterable[int], share: bool, budget: int, ranks: int) -> list[_Bundle]:
+    groups: dict[tuple[int, bytes | int], dict[tuple[int, ...], int]] = {}  # by prefix, the size of each unit's tails
+    scored = (index for index in sequences if batch.offsets[index + 1] > batch.offsets[index])
+    for number, run in itertools.groupby(scored, lambda index: index // batch.together):
+        unit = tuple(run)
+        members = [batch.sequences[index] for index in unit]
+        prefix = _common_prefix(members) if share else 0
+        key = members[0].tokens[:prefix].tobytes() if prefix else number
+        # The last trained token predicts nothing, so the model never sees it.
+        size = sum(int(np.flatnonzero(member.trained)[-1]) - prefix for member in members)
+        groups.setdefault((prefix, key), {})[unit] = size
+
+    total = sum(prefix + sum(tails.values()) for (prefix, _), tails in groups.items())
+    bundles = []
+    for (prefix, _), tails in groups.items():
+        # A group is cut where it exceeds the budget, or would leave other ranks idle.
+        room = min(budget - prefix, -(-(total - prefix) // ranks))
+        units, sizes = list(tails), list(tails.values())
+        for contents in pack(sizes, max(room, 0)):
+            indices = [index for i in contents for index in units[i]]
+            bundles.append(
+                _Bundle(prefix if len(indices) > 1 else 0, indices, prefix + sum(sizes[i] for i in contents))
+            )
+    return bundles
+
+
+def _common_prefix(members: list[Sequence]) -> int:
+    """The token before the first trained one predicts it, so it stays in the tail."""
+    length = min(int(member.trained.argmax()) for member in members) - 1
+    for other in members[1:]:
+        differing = np.flatnonzero(other.tokens[:length] != members[0].tokens[:length])
+        length = int(differing[0]) if len(differing) else length
+    return length
+
+
+def _laid_out(batch: Batch, bundles: list[_Bundle]) -> MicroBatch:
+    tokens, positions, key_rows, predictors, targets = [], [], [], [], []
+    bounds = [0]
+
+    def add_segment(ids: Ints, start: int, end: int, prefix_rows: Ints) -> Ints:
+        rows = np.arange(bounds[-1], bounds[-1] + end - start)
+        tokens.append(ids[start:end])
+        positions.append(np.arange(start, end))
+        key_rows.append(joined([prefix_rows, rows]))
+        bounds.append(bounds[-1] + len(rows))
+        return rows
+
+    for bundle in bundles:
+        prefix_rows = joined([])
+        if bundle.prefix:
+            prefix_rows = add_segment(batch.sequences[bundle.members[0]].tokens, 0, bundle.prefix, prefix_rows)
+        for index in bundle.members:
+            sequence = batch.sequences[index]
+            trained = np.flatnonzero(sequence.trained)
+            rows = add_segment(sequence.tokens, bundle.prefix, trained[-1], prefix_rows)
+            predictors.append(rows[trained - 1 - bundle.prefix])
+            targets.append(sequence.tokens[trained])
+
+    sequences = np.array([index for bundle in bundles for index in bundle.members])
+    return MicroBatch(
+        tokens=joined(tokens),
+        positions=joined(positions),
+        query_bounds=np.array(bounds),
+        key_rows=joined(key_rows),
+        key_bounds=np.cumsum([0, *map(len, key_rows)]),
+        predictors=joined(predictors),
+        targets=joined(targets),
+        token_index=batch.token_indices(sequences),
+        sequences=sequences,
+        owner=np.repeat(np.arange(len(sequences)), [len(part) for part in targets]),
+    )

@@ -1,0 +1,263 @@
+"""The patches by themselves. Every test of the trainer and the generator also runs through them."""
+
+import gc
+import importlib.util
+import inspect
+import itertools
+import os
+import subprocess
+import sys
+import tomllib
+import weakref
+from importlib.metadata import PackageNotFoundError
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from spmd_rl.batch import Sampling
+from spmd_rl.compat import versions
+from spmd_rl.compat.cpu import vllm_platform, vllm_runner
+from spmd_rl.compat.vllm import expert_inputs, sleep_beside_others
+from spmd_rl.compat.vllm.engine_groups import rank_within_group
+from spmd_rl.errors import UsageError
+from spmd_rl.system.distributed import join
+
+from support import ROOT
+from support.ranks import on_ranks
+from support.runs import new_generator, sample
+from support.training import new_trainer
+
+
+def test_the_patched_versions_are_the_pinned_ones():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    pins = project["project"]["dependencies"] + project["dependency-groups"]["bridge"]
+    assert {f"{name}=={version}" for name, version in versions.PATCHED.items()} <= set(pins)
+
+
+def test_a_missing_bridge_or_another_vllm_is_answered_with_the_command(monkeypatch):
+    def version(package):
+        if package == "vllm":
+            return "0.27.0"
+        raise PackageNotFoundError
+
+    monkeypatch.setattr(versions, "version", version)
+    with pytest.raises(UsageError, match=r"is not installed; run `pip install --no-deps megatron-bridge==0\.8\.0`"):
+        versions.require("megatron-bridge")
+    with pytest.raises(UsageError, match=r"is at version 0\.27\.0; run `pip install vllm==0\.35\.0`"):
+        versions.require("vllm")
+
+
+def after_import():
+    import spmd_rl.trainer  # noqa: F401, I001
+    from megatron.core.tensor_parallel import layers
+
+    with torch.device("meta"):
+        on_meta = torch.zeros(1).device.type
+    total, inputs = torch.full((1, 1), 1024.0), torch.tensor([[[1.0]], [[2**-9]]]).bfloat16()
+    layers.fused_weight_gradient_mlp_cuda.wgrad_gemm_accum_fp32(inputs, torch.ones_like(inputs), total)
+    return {
+        "lora": "megatron.bridge.peft.lora_layers" in sys.modules,
+        "te": "transformer_engine" in sys.modules,
+        "devices": (torch.ones(1, device="cuda").cuda().device.type, on_meta),
+        "total": total.item(),
+    }
+
+
+@pytest.mark.skipif(importlib.util.find_spec("transformer_engine"), reason="the patches are for its absence")
+def test_megatron_imports_on_a_cpu_with_no_trace_of_a_placeholder_and_accumulates_in_fp32():
+    assert on_ranks(1, after_import) == [{"lora": True, "te": False, "devices": ("cpu", "meta"), "total": 1025 + 2**-9}]
+
+
+def test_paged_attention_equals_dense_attention():
+    torch.manual_seed(0)
+    lengths, counts, table = [7, 3, 9], [1, 3, 1], torch.tensor([[5, 1, 0], [2, 0, 0], [3, 6, 4]])
+    caches, sequences = torch.randn(2, 7, 2, 4, 8), [torch.randn(3, length, 2, 8) for length in lengths]
+    slots = torch.tensor([table[row, i // 4] * 4 + i % 4 for row, length in enumerate(lengths) for i in range(length)])
+    vllm_platform.write_cache(*torch.cat(sequences, 1)[1:], *caches, slots)
+
+    query, wanted = torch.cat([each[0, -count:] for each, count in zip(sequences, counts, strict=True)]), []
+    for each, count in zip(sequences, counts, strict=True):
+        dense = torch.nn.functional.scaled_dot_product_attention(*each.transpose(1, 2), is_causal=True, scale=0.3)
+        wanted.append(dense.transpose(0, 1)[-count:])
+    output = torch.empty_like(query)
+    vllm_platform.paged_attention(query, *caches, output, torch.tensor([0, 1, 4, 5]), torch.tensor(lengths), 0.3, table)
+    torch.testing.assert_close(output, torch.cat(wanted))
+
+
+@given(
+    st.lists(
+        st.tuples(st.lists(st.integers(0, 1), min_size=4, max_size=4), st.integers(0, 8)), min_size=2, max_size=12
+    ),
+    st.integers(1, 5),
+)
+def check_splits(sequences, longest_run):
+    from spmd_rl.generator.shared_prefix_decode import split_cache
+
+    table, lengths = (torch.tensor(column, dtype=torch.int32) for column in zip(*sequences, strict=True))
+    split = split_cache(table, lengths, 2, longest_run)
+
+    def slots(blocks, length):
+        return [(int(blocks[i // 2]), i % 2) for i in range(length)]
+
+    bounds = split.run_bounds.tolist()
+    assert (bounds[0], bounds[-1]) == (0, len(table))
+    for run, (start, end) in enumerate(itertools.pairwise(bounds)):
+        assert 0 <= end - start <= longest_run
+        for row in range(start, end):
+            prefix = slots(split.prefix_table[run], split.prefix_lengths[run])
+            assert prefix + slots(split.suffix_table[row], split.suffix_lengths[row]) == slots(table[row], lengths[row])
+            assert split.suffix_lengths[row] > 0 or lengths[row] == 0
+
+
+def check_all_splits():
+    settings(derandomize=True, deadline=None, database=None)(check_splits)()
+
+
+def test_shared_prefix_and_suffix_together_are_exactly_each_sequences_cache():
+    on_ranks(1, check_all_splits)
+
+
+def split_of(*args):
+    from spmd_rl.generator.shared_prefix_decode import split_cache
+
+    split = split_cache(*args)
+    return split.run_bounds.tolist(), split.prefix_lengths.tolist()
+
+
+def test_groups_behind_one_system_prompt_each_share_their_whole_prompt():
+    table = torch.tensor([[1, 2, 3, 10], [1, 2, 3, 11], [1, 2, 3, 12], [1, 4, 13, 0], [1, 4, 14, 0], [0, 0, 0, 0]])
+    ((run_bounds, prefix_lengths),) = on_ranks(1, split_of, table, torch.tensor([50, 60, 64, 40, 33, 0]), 16, 8)
+    assert run_bounds == [0, 3, 5, 6, 6, 6, 6]
+    assert prefix_lengths == [48, 32, 0, 0, 0, 0]
+
+
+def sample_with_scheduler(folder, stock, prefill_tokens):
+    from spmd_rl.generator.lean_decode import LeanScheduler
+    from spmd_rl.plan import memory
+
+    memory.PREFILL_TOKENS["cpu"] = prefill_tokens
+    (parent,) = LeanScheduler.__bases__
+
+    def update_as_vllm_does(scheduler, scheduled, result):
+        outputs = parent.update_from_output(scheduler, scheduled, result)
+        for output in outputs[0].outputs if outputs else ():
+            scheduler.logprobs[output.request_id].append(output.new_logprobs.logprobs.item())
+        return outputs
+
+    if stock:
+        LeanScheduler.update_from_output = update_as_vllm_does
+        LeanScheduler._skip_allocation_within_blocks = lambda _: None
+    with join() as mesh:
+        generator = new_generator(folder, new_trainer(folder, mesh), mesh, stop_ids=[2, 9])
+        batch, logprobs, truncated = sample(
+            generator, [range(5, 5 + n) for n in (1, 15, 16, 17, 50, 50)], Sampling(), 40
+        )
+        return [sequence.tokens.tolist() for sequence in batch.sequences], truncated, logprobs.tolist()
+
+
+def test_the_lean_scheduler_and_seeds_under_chunked_prefill_give_what_stock_vllm_gives(checkpoint):
+    stock, lean = (
+        on_ranks(1, sample_with_scheduler, checkpoint("llama"), *args)[0] for args in ((True, 2048), (False, 20))
+    )
+    assert lean[:2] == stock[:2]
+    assert lean[2] == pytest.approx(stock[2], abs=1e-4)
+
+
+def sample_with_kernels(folder, interpreted):
+    from vllm.triton_utils import dispatcher
+    from vllm.v1.worker.gpu import block_table, model_runner
+
+    from spmd_rl.plan import memory
+
+    if interpreted:
+        dispatcher.register_kernels({name: dispatcher._registry[name][0] for name in vllm_runner.KERNELS})
+        model_runner.BlockTables = block_table.BlockTables
+    memory.PREFILL_TOKENS["cpu"] = 20  # so that some requests decode while others are still prefilled
+    with join() as mesh:
+        generator = new_generator(folder, new_trainer(folder, mesh), mesh, stop_ids=[2, 9])
+        prompts, samplings = [range(5, 5 + n) for n in (1, 14, 40)], [Sampling(), Sampling(0.6), Sampling(0)]
+        results = [sample(generator, prompts, sampling, 6, seed=2**62) for sampling in samplings]
+        return [([s.tokens.tolist() for s in batch.sequences], logprobs) for batch, logprobs, _ in results]
+
+
+def test_the_runners_kernels_in_torch_give_the_samples_of_vllms_own_in_tritons_interpreter(checkpoint):
+    ours, theirs = (on_ranks(1, sample_with_kernels, checkpoint("llama"), each)[0] for each in (False, True))
+    for (tokens, logprobs), (wanted, wanted_logprobs) in zip(ours, theirs, strict=True):
+        assert tokens == wanted
+        assert logprobs == pytest.approx(wanted_logprobs, abs=1e-5)
+
+
+def collect_an_engine(folder):
+    with join() as mesh:
+        engine = weakref.ref(new_generator(folder, new_trainer(folder, mesh), mesh)._engine)
+        gc.unfreeze()
+        gc.collect()
+        return engine(), mesh.gather_objects("still joined")
+
+
+def test_the_process_groups_outlive_an_engine(checkpoint):
+    assert on_ranks(1, collect_an_engine, checkpoint("llama")) == [(None, ["still joined"])]
+
+
+def test_importing_the_libraries_prints_no_traceback_and_starts_no_process():
+    program = "import psutil, spmd_rl.trainer, spmd_rl.generator, humming; print(psutil.Process().children())"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert "Traceback" not in result.stdout + result.stderr
+    assert result.stdout.splitlines()[-1] == "[]"
+
+
+def test_tokens_without_a_slot_are_not_written_and_what_is_not_written_is_not_read():
+    keys, values = (torch.full((2, 1, 4, 2), torch.nan) for _ in range(2))
+    given = torch.tensor([[[1.0, 2.0]], [[7.0, 7.0]]])
+    vllm_platform.write_cache(given, given, keys, values, torch.tensor([4, -1]))
+    assert values.isfinite().sum() == 2
+    output, bounds = torch.empty(1, 1, 2), torch.tensor([0, 1])
+    vllm_platform.paged_attention(given[:1], keys, values, output, bounds, torch.tensor([1]), 1.0, torch.tensor([[1]]))
+    assert output.tolist() == [[[1.0, 2.0]]]
+
+
+def test_vllm_sees_the_rank_within_its_group_only_while_it_makes_its_configuration(monkeypatch):
+    monkeypatch.setenv("RANK", "5")
+    with rank_within_group(4):
+        assert os.environ["RANK"] == "1"
+    assert os.environ["RANK"] == "5"
+
+
+def sleep_while_another_process_allocates(patched):
+    from vllm.v1.worker.gpu_worker import Worker
+
+    free, sleeps = iter([(9, 10), (8, 10)]), []
+    torch.accelerator.synchronize, torch.accelerator.get_memory_info = lambda: None, lambda: next(free)
+    if patched:
+        sleep_beside_others.apply()
+    worker = SimpleNamespace(sleep_mode_backend=SimpleNamespace(suspend=sleeps.append), model_runner=None)
+    worker.vllm_config = SimpleNamespace(model_config=SimpleNamespace(enable_nccl_comm_suspend=False))
+    Worker.sleep(worker, level=1)
+    return len(sleeps)
+
+
+def test_a_sleep_survives_another_process_taking_the_gpus_memory():
+    with pytest.raises(AssertionError, match="Memory usage increased"):
+        on_ranks(1, sleep_while_another_process_allocates, False)
+    assert on_ranks(1, sleep_while_another_process_allocates, True) == [1]
+
+
+def reach_the_triton_experts():
+    from vllm.model_executor.layers.fused_moe.experts import triton_moe
+
+    def stop_before_the_kernel(rows):
+        raise LookupError(rows.item())
+
+    experts = SimpleNamespace(first=torch.ones(2), second=torch.ones(2))
+    expert_inputs.add_hook(experts, "second", stop_before_the_kernel)
+    assert expert_inputs.prepared(torch.tensor(3), experts.first) == 3
+    assert "invoke_fused_moe_triton_kernel(" in inspect.getsource(triton_moe.TritonExperts.apply)
+    triton_moe.invoke_fused_moe_triton_kernel(torch.tensor(7), experts.second)
+
+
+def test_an_experts_hook_comes_before_the_gpus_kernel_and_only_for_its_own_weight():
+    with pytest.raises(LookupError, match="7"):
+        on_ranks(1, reach_the_triton_experts)

@@ -1,0 +1,104 @@
+"""Every shipped recipe: a run at tiny size, and for those that cannot run here, the plan at full size."""
+
+import json
+
+import numpy as np
+import pytest
+
+from spmd_rl import grpo
+from spmd_rl.config.recipe import recipe_names
+from spmd_rl.model.families import find_model
+from spmd_rl.plan.footprint import GIB, Footprint, Workload
+from spmd_rl.plan.layout import check_layout, engine_layout
+from spmd_rl.plan.memory import plan_memory
+from spmd_rl.plan.residents import OFFLOAD_OPTIMIZER
+
+from support import runs, tiny
+from support.ranks import on_ranks
+
+TINY = {  # the model of the same family, and what else must shrink
+    "quickstart": ("llama", []),
+    "gsm8k": ("qwen2", []),
+    "dapo": ("qwen2", ["--overlong.buffer", 1, "--overlong.no-filter"]),  # a completion of one token is always cut off
+    **dict.fromkeys(("dr-grpo", "rloo", "gspo", "cispo", "grpo-kl", "masked-importance"), ("qwen2", ())),
+    "llama-3.1-8b": ("llama3", []),
+    "qwen3-30b-a3b": ("moe", ["--parallel.ep", 2]),
+    "w4a16": ("qwen2", []),
+    "qwen3-30b-a3b-w4a16": ("moe", ["--parallel.ep", 2]),
+    "nano-w4a16": ("hybrid", ["--parallel.ep", 2]),
+}
+_SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
+FULL = {  # ranks, the published number of parameters, the sizes above, and the rest of config.json
+    "llama-3.1-8b": (8, 8_030_261_248, (32, 4096, 32, 8, 128256), {"model_type": "llama", "intermediate_size": 14336}),
+    "qwen3-30b-a3b": (
+        32,
+        30_532_122_624,
+        (48, 2048, 32, 4, 151936),
+        {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    ),
+    "nano-w4a16": (
+        32,
+        31_577_937_344,
+        (52, 2688, 32, 2, 131072),
+        {"model_type": "nemotron_h", "hybrid_override_pattern": "MEMEM*E" * 5 + "MEMEMEM*EMEMEMEME"}
+        | {"mamba_num_heads": 64, "n_routed_experts": 128, "num_experts_per_tok": 6, "moe_intermediate_size": 1856}
+        | {"moe_shared_expert_intermediate_size": 3712},
+    ),
+}
+
+
+@pytest.mark.parametrize("recipe", recipe_names("grpo"))
+def test_the_recipe_learns_at_tiny_size_on_shared_weights(checkpoint, tmp_path, recipe):
+    name, more = TINY[recipe]
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"question": f"{i} - {i}?", "answer": 0} for i in range(8)])
+    given = {
+        "--recipe": recipe,
+        "--model.name": checkpoint(name),
+        "--data.train": rows,
+        "--data.val": rows,
+        "--data.system-prompt": None,
+        "--steps": 10 if name in ("moe", "hybrid") else 7,
+        "--optim.lr": 1e-2,
+        "--rollout.prompts-per-step": 16,
+        "--rollout.max-new-tokens": 1,
+        "--reward.workers": 1,
+        "--output-dir": tmp_path / "run",
+    }
+    flags = [str(x) for x in (*(x for pair in given.items() for x in pair), *more)]
+    on_ranks(grpo.options(flags).fewest_ranks, runs.train, flags)
+    start, *lines = tiny.read_lines(tmp_path / "run" / "metrics.jsonl")
+    assert all(x["mismatch/mult_prob_error"] < 1.001 and x["weights/shared_fraction"] == 1 for x in lines)
+    assert np.mean([x["reward/mean"] for x in lines[-3:]]) > 0.5
+    assert start["val/reward"] < 0.2 < 0.7 < lines[-1]["val/reward"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "name", "ranks"),
+    [("distill-w4a4", "qwen2", 1), ("distill-w4a4-quickstart", "llama", 1), ("distill-nano-w4a4", "hybrid", 2)],
+)
+def test_the_w4a4_recipe_nears_its_unquantized_self_at_tiny_size(checkpoint, tmp_path, recipe, name, ranks):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": f"{i}+{i}="} for i in range(4)])
+    given = {"recipe": recipe, "model.name": checkpoint(name), "data.train": rows, "data.val": rows, "steps": 12}
+    given |= {"optim.lr": 5e-4, "rollout.prompts-per-step": 4, "rollout.max-new-tokens": 1, "parallel.ep": ranks}
+    on_ranks(ranks, runs.train, runs.spelled(given | {"output-dir": tmp_path / "run"}), "distill")
+    start, *lines = tiny.read_lines(tmp_path / "run" / "metrics.jsonl")
+    assert all(x["mismatch/mult_prob_error"] < 1.01 and x["weights/shared_fraction"] == 1 for x in lines)
+    assert lines[-1]["val/loss"] < 0.8 * start["val/loss"]
+
+
+@pytest.mark.parametrize("recipe", FULL)
+def test_the_recipe_shares_and_by_its_plan_fits_at_full_size(tmp_path, recipe):
+    ranks, parameters, sizes, rest = FULL[recipe]
+    shape = dict(zip(_SIZES, sizes, strict=True)) | rest | {"head_dim": 128, "tie_word_embeddings": False}
+    (tmp_path / "config.json").write_text(json.dumps(shape))
+    config = grpo.options(["--recipe", recipe, "--model.name", str(tmp_path), "--model.dtype", "bf16"])
+    model, rollout = find_model(config.model), config.rollout
+    check_layout(model, config.parallel, ranks)
+    engine = engine_layout(model, config.parallel, rollout, ranks)
+    prompts = rollout.prompts_per_step * engine.tp // ranks
+    workload = Workload(prompts, prompts * rollout.samples_per_prompt, 256, rollout.max_new_tokens, engine)
+    plan = plan_memory(model, workload, config, ranks, "cuda", 78 * GIB)
+    print(plan.describe())
+    assert engine.shared
+    assert OFFLOAD_OPTIMIZER not in plan.measures
+    assert Footprint(model, workload, type(config)(), 1, "cuda").parameters == pytest.approx(parameters, rel=1e-4)

@@ -1,0 +1,137 @@
+"""The report, as a real browser shows it."""
+
+import json
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from spmd_rl import report
+from spmd_rl.errors import UsageError
+from spmd_rl.monitor.html import history, write_report
+from spmd_rl.monitor.html.charts import line_charts
+from spmd_rl.monitor.html.hints import hints
+
+from support import runs, tiny
+from support.ranks import on_ranks
+
+ATTACK = '</script><script>document.title="run"</script><img src=x onerror="document.title=\'run\'"> \x1b[2J\u202e'
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("needs Chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
+
+
+def opened(browser, file):
+    page, problems = browser.new_page(), []
+    page.on("pageerror", problems.append)
+    page.on("console", lambda message: problems.append(message.text))
+    page.on("request", lambda request: request.url == file.as_uri() or problems.append(request.url))
+    page.goto(file.as_uri())
+    assert not problems
+    return page
+
+
+def write_run(folder, metrics, samples=(), options=None):
+    folder.mkdir()
+    tiny.write_rows(folder / "metrics.jsonl", [{"step": step, **line} for step, line in enumerate(metrics, 1)])
+    tiny.write_rows(folder / "samples.jsonl", samples)
+    (folder / "config.yaml").write_text(json.dumps(options or {}))
+    return folder
+
+
+def test_a_run_ends_with_a_report_of_its_curves_and_groups(browser, checkpoint, tmp_path):
+    on_ranks(1, runs.train, runs.flags(checkpoint("llama"), tmp_path, "--data.val", tmp_path / "train.jsonl"))
+    page = opened(browser, tmp_path / "run" / "report.html")
+    lines, samples = (tiny.read_lines(tmp_path / "run" / f"{name}.jsonl") for name in ("metrics", "samples"))
+    names = "reward/mean val/reward completion/length entropy mismatch/mult_prob_error reward/no_signal memory/host_gib"
+    for name in names.split():
+        chart = page.locator(f'[data-metric="{name}"]')
+        assert chart.locator("circle").count() == sum(name in line for line in lines)
+        assert float(chart.locator("b").inner_text()) == pytest.approx(lines[-1][name], rel=1e-3)
+    assert {"generate", "train"} <= set(page.locator("#phases").inner_text().split())
+    assert page.locator("article").count() == 2
+    assert page.locator(".completion").all_text_contents() == [x["completion"] for x in samples if x["step"] == 3]
+
+
+def test_runs_stand_side_by_side_groups_are_filtered_and_text_stays_text(browser, tmp_path):
+    rows = [(1, 0, 1, "stop", ATTACK), (1, 0, 0, "stop", "b"), (1, 1, 0, "length", "needle"), (1, 1, 0, "stop", "d")]
+    names = "step", "row", "reward", "finish_reason", "completion"
+    samples = [dict(zip(names, row, strict=True), prompt=ATTACK, extra={ATTACK: ATTACK}) for row in rows]
+    first = write_run(tmp_path / "<img src=x>", [{"reward/mean": 0.25}], samples, {"model": {"name": ATTACK}})
+    second = write_run(
+        tmp_path / "b",
+        [{"reward/mean": 0.5}, {"reward/mean": None}],
+        [samples[1] | {"step": 2}],
+        {"model": {"name": "b"}},
+    )
+    report.main([str(first), str(second)])
+    page = opened(browser, first / "report.html")
+
+    assert page.locator('[data-metric="reward/mean"] b').all_inner_texts() == ["0.25", "0.5"]
+    assert (page.title(), page.locator("img").count(), page.locator("script").count()) == (
+        "<img src=x>, b · spmd_rl",
+        0,
+        2,
+    )
+    spelled = ATTACK.replace("\x1b", "\\x1b").replace("\u202e", "\\u202e")
+    assert spelled in page.locator("#options").inner_text()
+    assert b"\x1b" not in (first / "report.html").read_bytes()
+
+    def shown():
+        return page.locator(".completion").all_text_contents()
+
+    for kind, texts in {"signal": [spelled, "b"], "equal": ["needle", "d"], "cut": ["needle", "d"]}.items():
+        page.select_option("#kind", kind)
+        assert shown() == texts
+    page.select_option("#kind", "all")
+    page.fill("#text", "NEEDLE")
+    assert shown() == ["needle", "d"]
+    page.fill("#text", "")
+    page.select_option("#run", "1")
+    assert shown() == ["b"]
+
+
+HEALTHY = {"reward/no_signal": 0.3, "completion/truncated": 0.1, "mismatch/mult_prob_error": 1.02, "val/reward": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("later", "hint"),
+    [
+        ({}, None),
+        ({"reward/no_signal": 1.0}, "All rewards are equal"),
+        ({"completion/truncated": 0.8}, "Most samples are cut off: 80%"),
+        ({"mismatch/mult_prob_error": 1.045}, "is rising, from 1.02 to 1.045"),
+        ({"val/reward": 0.2}, "was 0.5 at step 1, and is 0.2 now"),
+    ],
+)
+def test_each_trouble_gets_its_hint_and_a_healthy_run_none(tmp_path, later, hint):
+    found = list(hints(history.History.read(write_run(tmp_path / "run", [HEALTHY] * 20 + [HEALTHY | later] * 10))))
+    assert [hint in text for text in found] == [True] * (hint is not None)
+
+
+def test_a_torn_line_is_counted_many_samples_are_thinned_and_another_folder_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(history, "_SAMPLE_BYTES", 5000)
+    folder = write_run(tmp_path / "run", [HEALTHY], [{"step": 1 + i // 2, "completion": "x" * 70} for i in range(200)])
+    with (folder / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 2, "rew')
+    assert [x["step"] for x in history.History.read(folder).samples][::2] == list(range(5, 101, 5))
+    page = write_report([folder]).read_text()
+    assert "40 of the 200 that were logged" in page
+    assert "1 lines of this run&#39;s files could not be read" in page
+    with pytest.raises(UsageError, match="is not a run's folder"):
+        write_report([tmp_path])
+
+
+@given(st.lists(st.floats(-1e200, 1e200), min_size=1, max_size=20))
+def test_any_curve_stays_within_its_picture(values):
+    run = history.History(None, "", {}, [{"step": i, "loss": x} for i, x in enumerate(values)], [], 0, 0)
+    (chart,) = line_charts([run])
+    assert all(52 <= x <= 308 and 8 <= y <= 128 for x, y, _ in chart.lines[0].points)

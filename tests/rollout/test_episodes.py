@@ -1,0 +1,227 @@
+"""Episodes of several turns, played by a tiny model that SFT has taught to call a tool twice."""
+
+import psutil
+import pytest
+
+from spmd_rl import grpo
+from spmd_rl.errors import RunError, UsageError
+
+from support import runs, tiny
+from support.ranks import on_ranks
+from support.slurm import wait_for
+
+OPENING = '<tool_call>{"name": "double", "arguments": {"n": '
+CLOSING = "}}</tool_call>"
+CODE = '''
+import os, pathlib, random, subprocess, time
+from spmd_rl import Environment
+
+here = pathlib.Path(__file__).parent
+
+def note(name, text="."):
+    with (here / name).open("a") as file:
+        file.write(text)
+
+def double(n: int) -> int:
+    """Twice n."""
+    note("calls")
+    return 2 * n
+
+def results(completions, **_):
+    texts = ([m["content"] for m in messages if m["role"] == "tool"] for messages in completions)
+    return [sum(int(text) for text in each if text.isdigit()) for each in texts]
+
+class Blocking(Environment):
+    """The first episode to call the tool spins there until all seven others have closed after three turns."""
+    tools = [double]
+
+    def call(self, name, arguments):
+        try:
+            (here / "blocked").touch(exist_ok=False)
+        except FileExistsError:
+            return super().call(name, arguments)
+        while (here / "closed").read_text().count("3") < 7:
+            pass
+        return "0"
+
+    def close(self, messages):
+        note("closed", f"{sum(m['role'] == 'assistant' for m in messages)} ")
+        return len(messages)
+
+class Own:
+    """Each row's `kind` is a way for an episode to end."""
+    def __init__(self, row):
+        self.kind = row["kind"]
+
+    async def start(self):
+        return "double" + f" {random.randrange(10**6)}" * (200 if self.kind == "prompt_length" else 1)
+
+    def step(self, message):
+        if self.kind == "timeout":
+            note("children", f"{subprocess.Popen(['sleep', '600']).pid} ")
+            9 ** 9 ** 9
+        if self.kind == "died":
+            os._exit(3)
+        if self.kind == "raises":
+            raise KeyError("in the step")
+        return "x " * (200 if self.kind == "length" else 1), 0.5, self.kind == "won" and "won"
+'''
+
+
+@pytest.fixture(scope="module")
+def taught(tmp_path_factory):
+    """It calls `double` on 1 or 2, then on 3 or on something that is not JSON, and then says so."""
+    from spmd_rl.data.toolcalls import with_tools_spelled_out
+    from spmd_rl.envs.environment import schemas
+
+    def double(n: int) -> int:
+        """Twice n."""
+
+    def turn(n, result):
+        return [{"role": "assistant", "content": f"{OPENING}{n}{CLOSING}"}, {"role": "tool", "content": result}]
+
+    scratch, question = tmp_path_factory.mktemp("taught"), [{"role": "user", "content": "double"}]
+    error = "Error: the call is not valid JSON: Expecting value: line 1 column 39 (char 38)"
+    chats = [
+        [*question, *turn(n, str(2 * n)), *turn(*second), {"role": "assistant", "content": "done"}]
+        for n in (1, 2)
+        for second in ((3, "6"), ("?", error))
+    ]
+    rows = [{"messages": chat, "tools": schemas([double])} for chat in chats]
+    texts = [message["content"] for message in with_tools_spelled_out(chats[1], schemas([double]))]
+    given = {
+        "model.name": tiny.write_talker(
+            scratch / "model", [*texts, "assistant user tool_response"], [OPENING, CLOSING]
+        ),
+        "data.train": tiny.write_rows(scratch / "rows.jsonl", rows),
+        "train.batch-size": 4,
+        "steps": 120,
+        "optim.lr": 1e-2,
+        "optim.beta2": 0.9,
+        "optim.decay": "linear",
+        "output-dir": scratch / "run",
+    }
+    on_ranks(1, runs.train, runs.spelled(given), "sft")
+    return scratch / "run" / "hf"
+
+
+def flags(model, scratch, rows=({"prompt": "double"},), **more):
+    (scratch / "mine.py").write_text(CODE)
+    given = {
+        "model.name": model,
+        "data.train": tiny.write_rows(scratch / "rows.jsonl", rows),
+        "rollout.prompts-per-step": len(rows),
+        "rollout.max-new-tokens": 160,
+        "reward.workers": 1,
+        "steps": 1,
+        "log.samples": -1,
+        "output-dir": scratch / "run",
+    }
+    more = {name.replace("__", ".").replace("_", "-"): value for name, value in more.items()}
+    return runs.spelled(given | {k: f"{scratch}/mine.py{x}" if str(x).startswith(":") else x for k, x in more.items()})
+
+
+def results(scratch):
+    return tiny.read_lines(scratch / "run" / "metrics.jsonl"), tiny.read_lines(scratch / "run" / "samples.jsonl")
+
+
+def train_recording(flags):
+    """The first step's sequences, and what the engine sampled for each request."""
+    from spmd_rl.generator import Generator
+    from spmd_rl.rollout.collect import Rollouts
+
+    collect, serve, batches, turns = Rollouts.collect, Generator.serve, [], []
+
+    def serving(*args):
+        for at, completion in serve(*args):
+            turns.extend([] if batches else [completion.tokens.tolist()])
+            yield at, completion
+
+    Rollouts.collect = lambda *args: (groups := collect(*args), batches.append(groups.batch))[0]
+    Generator.serve = serving
+    runs.train(flags)
+    return batches[0], turns
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_tool_task_trains_exactly_what_was_sampled_and_runs_each_call_once(taught, tmp_path, tp):
+    more = {"steps": 3, "optim__lr": 2e-3, "parallel__tp": tp, "rollout__samples_per_prompt": 12, "env__concurrency": 5}
+    given = flags(taught, tmp_path, env__tools=":double", reward__fn=":results", **more)
+    batch, turns = on_ranks(tp, train_recording, given)[0]
+    lines, samples = results(tmp_path)
+    assert all(line["mismatch/mult_prob_error"] < 1.001 and line["weights/shared_fraction"] == 1 for line in lines)
+    assert lines[0]["grad_norm"] > 0
+    assert lines[0]["env/turns"] > 2.5
+
+    sampled = [token for turn in sorted(turns) for token in turn]
+    assert sorted(token for x in batch.sequences for token in x.tokens[x.trained].tolist()) == sorted(sampled)
+    assert all(x.tokens[:-1][x.trained[:-1] & ~x.trained[1:]].tolist() in ([], [4], [4, 4]) for x in batch.sequences)
+    whole = (
+        "{0}1{1}<|im_end|>\n<|im_start|>user\n<tool_response>2</tool_response><|im_end|>\n<|im_start|>assistant\n{0}3"
+    )
+    assert any(x["completion"].startswith(whole.format(OPENING, CLOSING)) and x["reward"] == 2 + 6 for x in samples)
+
+    assert any("Error: the call is not valid JSON" in x["completion"] and x["turns"] == 3 for x in samples)
+    successes = sum(12 * (line["env/tool_calls"] - line["env/tool_errors"]) for line in lines)
+    assert len((tmp_path / "calls").read_text()) == pytest.approx(successes)
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_with_one_episodes_tool_blocked_the_others_finish_all_their_turns(taught, tmp_path, tp):
+    on_ranks(
+        tp,
+        runs.train,
+        flags(taught, tmp_path, env__name=":Blocking", parallel__tp=tp, rollout__temperature=0.3),
+    )
+    (line,), samples = results(tmp_path)
+    assert (tmp_path / "closed").read_text().split()[:-1] == ["1"] * tp + ["3"] * 7  # each rank's trial comes first
+    assert (line["env/timeout"], line["reward/env"]) == (0, line["reward/mean"])
+    assert sum("<tool_response>0<" in x["completion"] for x in samples) == 1
+
+
+def test_every_limit_ends_an_episode_with_its_reason(taught, tmp_path):
+    kinds = ["won", "max_turns", "length", "timeout", "died", "prompt_length"]
+    more = {"env__max_turns": 2, "env__timeout": 3, "data__max_prompt_tokens": 50, "rollout__samples_per_prompt": 2}
+    rows = [{"kind": kind} for kind in kinds]
+    on_ranks(2, runs.train, flags(taught, tmp_path, rows, env__name=":Own", rollout__temperature=0.1, **more))
+    (line,), samples = results(tmp_path)
+    ends = {"won": (1, 0.5), "max_turns": (2, 1), "length": (1, 0.5), "timeout": (1, None), "died": (1, None)}
+    for sample in samples:
+        assert sample["finish_reason"] == kinds[sample["row"]]
+        assert (sample["turns"], sample["reward"]) == ends.get(sample["finish_reason"], (0, None))
+    assert len({x["prompt"] for x in samples}) == 6  # a group's episodes draw the same random numbers
+    assert line["env/timeout"] == line["env/died"] == line["env/prompt_length"] == pytest.approx(1 / 6)
+    for child in map(int, (tmp_path / "children").read_text().split()):
+        wait_for(lambda: not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE, 10)  # noqa: B023
+
+
+def test_engines_that_share_experts_step_along_while_one_waits_for_its_environment(checkpoint, tmp_path):
+    more = {"parallel__ep": 2, "env__max_turns": 3, "rollout__samples_per_prompt": 3, "steps": 2, "optim__lr": 1e-2}
+    rows = [{"kind": "won"}, {"kind": "goes on"}]
+    on_ranks(
+        2, runs.train, flags(checkpoint("moe"), tmp_path, rows, env__name=":Own", data__max_prompt_tokens=50, **more)
+    )
+    lines, samples = results(tmp_path)
+    assert all(line["mismatch/mult_prob_error"] < 1.001 for line in lines)
+    assert max(x["turns"] for x in samples) > 1
+
+
+def test_an_environment_that_raises_stops_the_run_with_its_row_and_traceback(taught, tmp_path):
+    with pytest.raises(RunError, match=r"(?s)mine.py:Own failed on .*line 1.*KeyError: 'in the step'"):
+        on_ranks(
+            1, runs.train, flags(taught, tmp_path, [{"kind": "raises"}], env__name=":Own", rollout__temperature=0.1)
+        )
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ({"env__name": ":Nothing"}, "has no class `Nothing`; it has: note, double"),
+        ({"env__name": ":double"}, "has no method `step`"),
+        ({"env__name": ":Own"}, "line 1: (?s:.*)KeyError: 'kind'"),
+        ({"env__tools": "double"}, "not FILE.py:FUNCTION"),
+    ],
+)
+def test_an_environment_that_cannot_start_is_refused_before_loading(checkpoint, tmp_path, option, message):
+    with pytest.raises(UsageError, match=message):
+        grpo.train(grpo.options([*flags(checkpoint("llama"), tmp_path, **option), "--dry-run"]))

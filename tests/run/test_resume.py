@@ -1,0 +1,174 @@
+"""Runs that are killed, signalled, short of time or disk, or stuck, and the same command after that."""
+
+import math
+import os
+import resource
+import shutil
+import signal
+import time
+
+import pytest
+import torch
+import yaml
+
+from spmd_rl import grpo
+from spmd_rl.errors import RunError, UsageError
+from spmd_rl.storage.checkpoints import Checkpoints
+from spmd_rl.storage.run_folder import RunFolder
+
+from support import runs, tiny
+from support.ranks import on_ranks
+from support.runs import assert_same_run, train_until
+
+
+def steps_saved(scratch):
+    return [each.step for each in Checkpoints(scratch / "run" / "checkpoints").whole()]
+
+
+def log(scratch, rank=0):
+    return (scratch / "run" / "logs" / f"rank{rank}.log").read_text()
+
+
+@pytest.fixture(scope="module")
+def flags(checkpoint):
+    """Six steps of two updates, with a warm-up, a decay, a reference and validation."""
+
+    def into(scratch, *more):
+        own = "--steps", 6, "--updates-per-step", 2, "--optim.warmup-updates", 2, "--optim.decay", "cosine"
+        own += "--optim.lr", 3e-3, "--loss.kl-coef", 0.01, "--data.val", scratch / "train.jsonl", "--val.every", 3
+        return runs.flags(checkpoint("qwen3"), scratch, *own, "--checkpoint.every", 2, "--checkpoint.keep", 1, *more)
+
+    return into
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(flags, tmp_path_factory):
+    on_ranks(2, runs.train, flags(scratch := tmp_path_factory.mktemp("uninterrupted")))
+    return scratch
+
+
+def test_a_run_killed_again_and_again_ends_bit_for_bit_as_an_uninterrupted_one(flags, uninterrupted, tmp_path):
+    kills = [  # before which call of what, and the checkpoints that must then be whole
+        ("spmd_rl.trainer.megatron:Trainer.optim_step", 4, []),  # between the two updates of step 2
+        ("spmd_rl.storage.run_folder:RunFolder.add_metrics", 5, [2]),  # after the samples of step 4
+        ("torch.distributed.checkpoint.filesystem:_write_item", 20, [2]),  # half of step 4
+        ("spmd_rl.storage.checkpoints:Checkpoints.commit", 1, [2]),
+        ("spmd_rl.storage.checkpoints:Checkpoints.prune", 2, [2, 4]),
+        ("spmd_rl.storage.run_folder:RunFolder.commit_model", 1, [6]),
+    ]
+    for target, call, whole in kills:
+        with pytest.raises(AssertionError, match="died with status -9"):
+            on_ranks(2, train_until, flags(tmp_path), target, call, signal.SIGKILL)
+        assert steps_saved(tmp_path) == whole
+        with (tmp_path / "run" / "metrics.jsonl").open("a") as file:
+            file.write('{"step": 1, "lo')  # as a kill within a write leaves it
+    on_ranks(2, runs.train, flags(tmp_path))
+    assert_same_run(tmp_path / "run", uninterrupted / "run")
+    assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-000006"]
+
+
+def test_a_signal_to_one_rank_saves_at_the_end_of_the_step_and_the_rates_go_on(flags, uninterrupted, tmp_path):
+    for number, call, step in [(signal.SIGUSR1, 1, 1), (signal.SIGTERM, 3, 3)]:
+        on_ranks(2, train_until, flags(tmp_path), "spmd_rl.trainer.megatron:Trainer.optim_step", call, number, rank=1)
+        assert steps_saved(tmp_path) == [step]
+        assert f"on {number.name} after step {step}; the same command goes on from step {step + 1}" in log(tmp_path)
+        assert not (tmp_path / "run" / "hf").exists()
+    on_ranks(2, runs.train, flags(tmp_path))
+    assert_same_run(tmp_path / "run", uninterrupted / "run")
+    rates = [line["lr"] for line in tiny.read_lines(tmp_path / "run" / "metrics.jsonl")[1:]]
+    assert rates == pytest.approx([3e-3 * (1 + math.cos(math.pi * (u - 2) / 10)) / 2 for u in range(2, 13, 2)])
+
+
+def test_a_run_short_of_time_takes_one_step_and_saves(flags, tmp_path):
+    on_ranks(1, runs.train, flags(tmp_path, "--checkpoint.time-limit", 1))
+    assert steps_saved(tmp_path) == [1]
+    assert "on --checkpoint.time-limit after step 1" in log(tmp_path)
+
+
+def test_a_finished_run_stays_as_it_is_or_goes_on_with_more_steps_in_another_layout(flags, uninterrupted, tmp_path):
+    shutil.copytree(uninterrupted / "run", tmp_path / "run")
+    on_ranks(1, train_until, flags(tmp_path), "spmd_rl.trainer.megatron:Trainer.__init__", 1, signal.SIGKILL)
+    assert_same_run(tmp_path / "run", uninterrupted / "run")
+
+    on_ranks(2, runs.train, flags(tmp_path, "--steps", 7, "--parallel.pp", 2, "--optim.min-lr", 1e-3))
+    lines, old = (tiny.read_lines(each / "run" / "metrics.jsonl") for each in (tmp_path, uninterrupted))
+    assert lines[:-1] == old
+    assert (lines[-1]["step"], lines[-1]["lr"]) == (7, pytest.approx(1e-3))  # the decay's end has not moved
+    assert lines[-1]["mismatch/mult_prob_error"] < 1.001 < 1 + lines[-1]["kl"]
+    assert yaml.safe_load((tmp_path / "run" / "config.yaml").read_text())["optim"]["decay_updates"] == 12
+    assert RunFolder(str(tmp_path / "run")).is_finished(7)
+    new, old = ((each / "run" / "hf" / "model.safetensors").read_bytes() for each in (tmp_path, uninterrupted))
+    assert new != old
+
+
+def test_what_cannot_be_resumed_is_refused_and_nothing_is_lost(checkpoint, flags, uninterrupted, tmp_path):
+    shutil.copytree(uninterrupted / "run", tmp_path / "run")
+    other_weights = shutil.copytree(checkpoint("qwen3"), tmp_path / "other")
+    shutil.copy(uninterrupted / "run" / "hf" / "model.safetensors", other_weights)
+    refusals = {
+        ("--model.name", other_weights): "another --model.name",
+        ("--data.train", tiny.write_rows(tmp_path / "other.jsonl", [{"prompt": "new"}])): "another --data.train",
+        ("--steps", 5): "--steps 5, but .* has a checkpoint of step 6",
+    }
+    for more, message in refusals.items():
+        with pytest.raises(UsageError, match=message):
+            on_ranks(2, runs.train, flags(tmp_path, *more))
+    with RunFolder(str(tmp_path / "run")).lock(), pytest.raises(UsageError, match=f"in use by process {os.getpid()}"):
+        on_ranks(2, runs.train, flags(tmp_path, "--steps", 8))
+    assert steps_saved(tmp_path) == [6]
+    shutil.rmtree(tmp_path / "run" / "checkpoints")
+    with pytest.raises(UsageError, match="without the checkpoint to carry it on from"):
+        on_ranks(1, runs.train, flags(tmp_path, "--steps", 8))
+    assert_same_run(tmp_path / "run", uninterrupted / "run")
+
+
+def test_changed_options_are_logged(flags, uninterrupted, tmp_path, capsys):
+    shutil.copytree(uninterrupted / "run", tmp_path / "run")
+    config = grpo.options(flags(tmp_path, "--steps", 8, "--rollout.top-p", 0.5))
+    assert RunFolder(config.output_dir).start("grpo", config, {}).checkpoint.step == 6
+    assert "changed   --rollout.top-p from 1.0 to 0.5\n" in capsys.readouterr().out
+
+
+def train_as_the_disk_fills(flags):
+    from spmd_rl.trainer.megatron import Trainer
+
+    save = Trainer.save
+
+    def save_with_little_room(trainer, folder):
+        if "000004" in str(folder) and torch.distributed.get_rank() == 1:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+        save(trainer, folder)
+
+    Trainer.save = save_with_little_room
+    runs.train(flags)
+
+
+def test_a_write_that_fails_leaves_the_last_checkpoint_whole(flags, uninterrupted, tmp_path):
+    with pytest.raises(RunError, match=r"could not write the checkpoint of step 4 .* of step 2 is whole"):
+        on_ranks(2, train_as_the_disk_fills, flags(tmp_path))
+    assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-000002"]
+    on_ranks(2, runs.train, flags(tmp_path))
+    assert_same_run(tmp_path / "run", uninterrupted / "run")
+
+
+def train_with_a_stuck_rank(flags):
+    from spmd_rl.trainer.megatron import Trainer
+
+    def stuck_in_this_function(*_):
+        time.sleep(600)
+
+    if os.environ["RANK"] == "1":
+        Trainer.optim_step = stuck_in_this_function
+    runs.train(flags)
+
+
+def test_a_stalled_collective_times_out_and_every_rank_leaves_its_stack(flags, tmp_path):
+    with pytest.raises(RunError, match=r"waited 10 s for the other ranks \(--parallel.timeout\)"):
+        on_ranks(2, train_with_a_stuck_rank, flags(tmp_path, "--parallel.timeout", 10))
+    assert "in reduce_gradients" in log(tmp_path, 0)
+    assert "in stuck_in_this_function" in log(tmp_path, 1)
+
+
+def test_a_best_metric_that_the_run_lacks_is_refused_before_the_first_step(flags, tmp_path):
+    with pytest.raises(RunError, match="val/rewad is not a metric of this run; the nearest is val/reward"):
+        on_ranks(1, runs.train, flags(tmp_path, "--checkpoint.best", "val/rewad"))

@@ -1,0 +1,77 @@
+"""The chunked head against whole logits. Its vocabulary-parallel form is tested through the trainer."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from spmd_rl.batch import Sampling
+from spmd_rl.trainer.logprobs import Head, token_logprobs
+
+from support import oracle
+
+
+def logprobs_given(logits, sampling, dtype=torch.float32):
+    """Each token's logprob if it were the sampled one."""
+    head, ids = Head(torch.tensor(logits, dtype=dtype)[:, None], len(logits), 2), torch.arange(len(logits))[:, None]
+    logprobs, entropy = token_logprobs(torch.ones(len(logits), 1, dtype=dtype), head, ids, sampling)
+    assert logprobs.dtype == entropy.dtype == torch.float32
+    return logprobs[:, 0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_temperature_divides_the_logits(dtype):
+    assert logprobs_given([2.0, 0.0], Sampling(0.5), dtype)[0].item() == pytest.approx(-0.01815, rel=1e-3)
+
+
+@pytest.mark.parametrize("sampling", [Sampling(top_k=2), Sampling(top_p=0.75)])
+@pytest.mark.parametrize("shift", [-3, 1, 3])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
+def test_filters_renormalize_and_a_sampled_token_just_outside_stays_finite(sampling, shift, dtype, tolerance):
+    probabilities = logprobs_given([math.log(p) + shift for p in (0.5, 0.3, 0.2)], sampling, dtype).exp()
+    assert probabilities.tolist() == pytest.approx([0.5 / 0.8, 0.3 / 0.8, 0.2], rel=tolerance)
+
+
+@given(
+    seed=st.integers(0, 1000),
+    tokens=st.integers(1, 9),
+    chunk=st.integers(1, 10),
+    padding=st.integers(0, 3),
+    sampling=st.builds(
+        Sampling, st.sampled_from([0.7, 1.0, 2.0]), st.sampled_from([0.9, 1.0]), st.sampled_from([0, 5, 99])
+    ),
+)
+def test_values_and_gradients_equal_those_of_whole_logits_for_any_chunk_size(seed, tokens, chunk, padding, sampling):
+    torch.manual_seed(seed)
+    hidden, weight = torch.randn(tokens, 6, requires_grad=True), (0.5 * torch.randn(23 + padding, 6)).requires_grad_()
+    ids, mix = torch.randint(23, (tokens, 1)), torch.randn(2, tokens)
+    logprobs, entropy = token_logprobs(hidden, Head(weight, 23, chunk), ids, sampling)
+    whole = oracle.log_distribution(hidden @ weight[:23].T, ids[:, 0], sampling)
+    actual, wanted = (
+        torch.stack([logprobs[:, 0], entropy]),
+        torch.stack([whole.gather(1, ids)[:, 0], oracle.entropy(whole)]),
+    )
+    torch.testing.assert_close(actual, wanted, atol=1e-5, rtol=0)
+    gradients = (dict(enumerate(torch.autograd.grad((x * mix).sum(), (hidden, weight)))) for x in (actual, wanted))
+    oracle.assert_same_gradients(*gradients)
+
+
+def test_no_tensor_is_larger_than_one_chunk_of_logits():
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    hidden, weight = torch.randn(200, 4, requires_grad=True), torch.randn(500, 4, requires_grad=True)
+    with Largest() as largest:
+        logprobs, entropy = token_logprobs(
+            hidden, Head(weight, 500, 10), torch.zeros(200, 1).long(), Sampling(top_p=0.9)
+        )
+        (logprobs.sum() + entropy.sum()).backward()
+    assert largest.size == 10 * 500
