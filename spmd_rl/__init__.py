@@ -6,7 +6,10 @@ The public names are imported when they are first used, so that a program's --he
 import importlib
 from typing import Any
 
-__version__ = "0.1.0"
+from spmd_rl.compat.cpu import openmp_spin
+from spmd_rl.version import __version__ as __version__
+
+openmp_spin.apply()  # here, since every program imports this before torch
 
 _PUBLIC = {
     "run.algorithm": ("OnPolicy", "Supervised"),

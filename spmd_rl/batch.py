@@ -32,7 +32,7 @@ class Sequence:
     def __post_init__(self) -> None:
         if self.tokens.ndim != 1 or self.tokens.shape != self.trained.shape:
             raise ValueError(f"tokens {self.tokens.shape} and trained {self.trained.shape} must be equally long")
-        if self.trained[:1].any():
+        if len(self.trained) and self.trained[0]:
             raise ValueError("the first token of a sequence cannot be trained")
 
     @classmethod
@@ -86,7 +86,7 @@ class Batch:
 
     def select(self, sequences: Iterable[int]) -> "Batch":
         chosen = list(sequences)
-        tokens = self.token_indices(chosen)
+        tokens = self.token_indices(chosen if self.per_token else ())
         return replace(
             self,
             sequences=tuple(self.sequences[i] for i in chosen),

@@ -8,36 +8,31 @@ The reference scores the run's pairs once, before the trainer is loaded, and is 
 import gc
 import itertools
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from spmd_rl.batch import Batch
 from spmd_rl.config import DPOConfig
+from spmd_rl.losses import PreferenceLoss
+from spmd_rl.losses.reference_sums import ReferenceSums
+from spmd_rl.plan.footprint import Frozen
 from spmd_rl.run.algorithm import Supervised
 from spmd_rl.system.terminal import counted
-
-if TYPE_CHECKING:
-    from spmd_rl.batch import Batch
-    from spmd_rl.losses import PreferenceLoss
 
 _REFERENCE = "reference.npz"
 
 
 class DPO(Supervised):
-    name, Config, quick_start = "dpo", DPOConfig, "dpo-quickstart"
+    name, Config = "dpo", DPOConfig
     pairs = uses_reference = True
 
     def before_loading(self) -> None:
-        from spmd_rl.losses.reference_sums import ReferenceSums
-        from spmd_rl.plan.footprint import Frozen
-
         resumed, reference = self.run.resumed, None
         frozen = Frozen("reference", self.inputs.model, self.config.parallel, offload=False)
         self._sums = ReferenceSums(resumed.state / _REFERENCE if resumed else None)
         # In the very batches that the policy will get, so that the two round alike. Two epochs have every pair.
         first, epoch = resumed.step + 1 if resumed else 1, len(self.inputs.train) // self.config.train.batch_size + 1
         steps = range(first, min(self.config.steps, first + 2 * epoch) + 1)
-        for batch in itertools.chain(
-            self.validation_batches(), map(self.batch_of_step, counted(steps, "the reference scores"))
-        ):
+        trained = map(self.batch_of_step, counted(steps, "the reference scores"))
+        for batch in itertools.chain(self.validation_batches(), trained):
             if not self._sums.knows(batch):
                 reference = reference or self.models.load_frozen(frozen)
                 with self.models.scoring("reference"):
@@ -45,9 +40,7 @@ class DPO(Supervised):
         del reference
         gc.collect()
 
-    def loss(self, batch: "Batch") -> "PreferenceLoss":
-        from spmd_rl.losses import PreferenceLoss
-
+    def loss(self, batch: Batch) -> PreferenceLoss:
         return PreferenceLoss(batch, self._sums.of(batch).to(self.run.mesh.device), self.config.loss)
 
     def write_state(self, folder: Path) -> None:

@@ -1,6 +1,7 @@
 """Failures whose message says all there is to say, so they are shown without our own traceback."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 
@@ -10,6 +11,12 @@ class UsageError(Exception):
 
 class RunError(Exception):
     """A run that has started cannot go on. The message says why."""
+
+
+class SharedError(RunError):
+    """Every rank raises it at the same place, so they can still act together."""
+
+    is_echo = False  # it began on another rank, which reports it
 
 
 @contextlib.contextmanager
@@ -24,4 +31,6 @@ def explaining_memory(doing: str, remedy: str) -> Iterator[None]:
 
 def is_lost_peer(error: Exception) -> bool:
     """Whether this is only the consequence of another rank's end."""
+    if type(error).__name__ == "DistBackendError":  # NCCL's one class, also for its own lack of memory
+        return bool(re.search(r"ncclRemoteError|[Cc]onnection|Broken pipe|gloo/transport", str(error)))
     return type(error).__module__.startswith("torch.distributed") or "gloo/transport" in str(error)

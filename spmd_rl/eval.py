@@ -11,25 +11,30 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-import spmd_rl
-from spmd_rl.config import DistillConfig, EvalConfig, GRPOConfig, OnPolicyConfig, checked
+import numpy as np
+from torch import Tensor
+
+from spmd_rl.config import EvalConfig, OnPolicyConfig, checked
 from spmd_rl.errors import RunError, UsageError, explaining_memory
+from spmd_rl.inputs.common import describe_model
+from spmd_rl.inputs.prompts import PromptInputs, checked_prompts
+from spmd_rl.losses.pass_at_k import pass_at
+from spmd_rl.model.read import cast
+from spmd_rl.monitor.clock import Clock
+from spmd_rl.plan.hardware import free_bytes
+from spmd_rl.plan.memory import plan_engine
+from spmd_rl.quant.scheme import check_blocks, describe_counts
+from spmd_rl.rollout.collect import Rollouts
+from spmd_rl.rollout.groups import Groups
 from spmd_rl.run import cli
-from spmd_rl.storage.run_folder import EVALUATION, RunFolder, strict
+from spmd_rl.storage.files import stamp, strict
+from spmd_rl.storage.run_folder import EVALUATION, SAMPLES, RunFolder
+from spmd_rl.system import distributed
+from spmd_rl.system.distributed import Mesh
 from spmd_rl.system.gc import importing
 from spmd_rl.system.terminal import noise_to, say
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from spmd_rl.generator import Generator
-    from spmd_rl.inputs.prompts import PromptInputs
-    from spmd_rl.model.pretrained import Pretrained
-    from spmd_rl.quant.quantizers import Quantizers
-    from spmd_rl.rollout.groups import Groups
-    from spmd_rl.system.distributed import Mesh
+from spmd_rl.system.watchdog import watched
 
 FORMAT_VERSION = 1
 
@@ -39,15 +44,10 @@ def evaluate(config: EvalConfig) -> None:
     validation = checked(config).as_validation()
     if config.output_dir is not None and not config.dry_run:
         RunFolder(config.output_dir).check_usable(resumable=False)
-    with importing():
-        from spmd_rl.inputs.common import describe_model
-        from spmd_rl.inputs.prompts import checked_prompts
-        from spmd_rl.plan.memory import plan_engine
-        from spmd_rl.system import distributed
-        from spmd_rl.system.watchdog import watched
-
     with checked_prompts(validation, only_val=True) as inputs, contextlib.ExitStack() as stack:
         say(f"model     {describe_model(inputs.model, validation)}\nrows      {inputs.train.describe()}")
+        inputs.train.warn()
+        say(f"correct   with `{_judge(config, inputs)}` at least {config.threshold:g} (--correct-by, --threshold)")
         if config.dry_run:
             inputs.show_plan(validation, plan_engine)
             inputs.show_rows()
@@ -63,19 +63,29 @@ def evaluate(config: EvalConfig) -> None:
         mesh.from_first(lambda: _report(config, inputs, groups, folder))
 
 
-def _sampled(config: OnPolicyConfig, inputs: "PromptInputs", mesh: "Mesh", quantized: bool) -> "Groups":
+def _judge(config: EvalConfig, inputs: PromptInputs) -> str:
+    names = [*inputs.scorer.names, *["env"] * bool(config.env.name or config.env.gym), "total"]
+    if config.correct_by not in (None, *names):
+        raise UsageError(f"--correct-by {config.correct_by} is none of {', '.join(names)}")
+    return config.correct_by or names[0]
+
+
+def _sampled(config: OnPolicyConfig, inputs: PromptInputs, mesh: Mesh, quantized: bool) -> Groups:
     with importing():
-        from spmd_rl.generator import Generator, StreamedWeights
-        from spmd_rl.model.read import cast
-        from spmd_rl.monitor.clock import Clock
-        from spmd_rl.plan.memory import free_bytes, plan_engine
-        from spmd_rl.rollout.collect import Rollouts
+        from spmd_rl.generator import Generator, StreamedWeights  # noqa: PLC0415
 
     model, free = inputs.model, min(mesh.gather_objects(free_bytes(mesh.device)))
     plan, stored = plan_engine(model, inputs.workload, config, mesh.size, mesh.device.type, free), model.weights()
-    quantizers = _quantizers(model, mesh) if quantized else None
+    quantizers, graphs = None, config.rollout.cuda_graphs
+    if quantized and model.quantizers_file is not None:
+        from spmd_rl.quant.quantizers import Quantizers  # noqa: PLC0415
 
-    def read(name: str) -> "Tensor":
+        quantizers = Quantizers.load(model.quantizers_file, model, mesh.device)
+        if quantizers.inputs:
+            check_blocks(quantizers.scheme, "--parallel.tp", mesh.parallel.tp, mesh.parallel.tp)
+        say(f"quant     {describe_counts(quantizers.scheme.counts())}, as in training (see --no-quantized)")
+
+    def read(name: str) -> Tensor:
         weight = cast(name, stored[name], model.dtype).to(mesh.device)
         return quantizers.rounded_if_due(name, weight) if quantizers else weight
 
@@ -84,11 +94,10 @@ def _sampled(config: OnPolicyConfig, inputs: "PromptInputs", mesh: "Mesh", quant
         inputs.scorer.warm_up()
 
     @contextlib.contextmanager
-    def generating() -> Iterator["Generator"]:
+    def generating() -> Iterator[Generator]:
+        rounding = quantizers.inputs if quantizers else {}
         with explaining_memory("generating", plan.smaller_cache):
-            generator = Generator(
-                model, weights, mesh, inputs.workload, plan, inputs.stop_ids, config.rollout.cuda_graphs, quantizers
-            )
+            generator = Generator(model, weights, mesh, inputs.workload, plan, inputs.stop_ids, graphs, rounding)
             generator.wake()
             yield generator
 
@@ -97,23 +106,10 @@ def _sampled(config: OnPolicyConfig, inputs: "PromptInputs", mesh: "Mesh", quant
     return groups
 
 
-def _quantizers(model: "Pretrained", mesh: "Mesh") -> "Quantizers | None":
-    if model.quantizers_file is None:
-        return None
-    from spmd_rl.quant.quantizers import Quantizers
-    from spmd_rl.quant.scheme import check_blocks, describe_counts
-
-    quantizers = Quantizers.load(model.quantizers_file, model, mesh.device)
-    if quantizers.inputs:
-        check_blocks(quantizers.scheme, "--parallel.tp", mesh.parallel.tp, mesh.parallel.tp)
-    say(f"quant     {describe_counts(quantizers.scheme.counts())}, as in training (see --no-quantized)")
-    return quantizers
-
-
-def _report(config: EvalConfig, inputs: "PromptInputs", groups: "Groups", folder: RunFolder) -> None:
-    from spmd_rl.losses.pass_at_k import pass_at
-
-    correct, metrics, size = groups.rewards >= config.threshold, groups.metrics(), groups.size
+def _report(config: EvalConfig, inputs: PromptInputs, groups: Groups, folder: RunFolder) -> None:
+    judge, metrics, size = _judge(config, inputs), groups.metrics(), groups.size
+    rewards = [score.total if judge == "total" else score.parts[judge] for score in groups.scores]
+    correct = np.reshape(rewards, (-1, size)) >= config.threshold
     ks = sorted(set(config.k or (*(2**i for i in range(size.bit_length())), size)) - {1})
     estimates = {"accuracy": pass_at(1, correct)} | {f"pass@{k}": pass_at(k, correct) for k in (1, *ks)}
     for name, each in estimates.items():
@@ -125,9 +121,7 @@ def _report(config: EvalConfig, inputs: "PromptInputs", groups: "Groups", folder
             f"warning: {metrics['reward/missing']:.0f} samples got no reward and count as wrong; "
             f"{metrics['completion/truncated']:.1%} were cut off (--rollout.max-new-tokens)"
         )
-    results = {
-        "format_version": FORMAT_VERSION,
-        "spmd_rl": spmd_rl.__version__,
+    results = stamp(FORMAT_VERSION) | {
         "rows": len(correct),
         "dropped_rows": inputs.train.dropped.total(),
         **{name: dataclasses.asdict(each) for name, each in estimates.items()},
@@ -135,7 +129,7 @@ def _report(config: EvalConfig, inputs: "PromptInputs", groups: "Groups", folder
         "options": dataclasses.asdict(config),
     }
     try:
-        folder.add_samples(0, groups.records(inputs.tokenizer))
+        folder.append(SAMPLES, 0, groups.records(inputs.tokenizer))
         (folder.path / EVALUATION).write_text(json.dumps(strict(results), indent=1) + "\n")
     except OSError as error:
         raise RunError(f"could not write into {folder.path}: {error}") from None
@@ -153,7 +147,7 @@ def _new_folder() -> str:
 
 
 def options(args: list[str]) -> EvalConfig:
-    return cli.parse(EvalConfig, args, "eval", borrowed=(GRPOConfig, DistillConfig))
+    return cli.parse(EvalConfig, args, "eval")
 
 
 if __name__ == "__main__":

@@ -8,34 +8,22 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any
 
-from spmd_rl.config import ModelConfig
+import torch
+from torch import Tensor
+
+from spmd_rl.config import ExportConfig, ModelConfig
+from spmd_rl.data.tokenizer import Tokenizer, needs_own_code
 from spmd_rl.errors import RunError, UsageError
+from spmd_rl.model.families import find_model
+from spmd_rl.model.pretrained import Pretrained
+from spmd_rl.model.read import cast
+from spmd_rl.model.write import write_config, write_weights
 from spmd_rl.run import cli
-from spmd_rl.storage.checkpoints import QUANTIZERS, Checkpoint
+from spmd_rl.storage.checkpoints import QUANTIZERS, Checkpoint, Damaged
 from spmd_rl.system.terminal import counted, say
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from spmd_rl.model.pretrained import Pretrained
-
-
-@dataclass(frozen=True)
-class ExportConfig:
-    """Write a checkpoint as a Hugging Face folder."""
-
-    checkpoint: str
-    """A checkpoint's folder, such as RUN/checkpoints/best, a run's folder for its newest, or a quantized RUN/hf."""
-    output_dir: str
-    """The folder to create."""
-    dtype: Literal["auto", "bf16", "fp32"] = "auto"
-    """Type of the weights; auto is the one that they were trained in. fp32 gives the optimizer's own."""
-    weights: Literal["auto", "packed", "rounded", "original"] = "auto"
-    """Of a quantized run: packed for serving, Q(W) in plain floats, or W. auto packs whenever the run was quantized."""
 
 
 def export(config: ExportConfig) -> None:
@@ -48,14 +36,17 @@ def export(config: ExportConfig) -> None:
         raise UsageError(f"--checkpoint {config.checkpoint} is neither a checkpoint nor a run's folder that has one")
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise UsageError(f"--output-dir {config.output_dir} exists and is not an empty folder")
-    from spmd_rl.model.families import find_model
-    from spmd_rl.model.write import write_weights
+    if checkpoint is not None and (cause := checkpoint.damage("exp_avg")):
+        say(f"warning: {Damaged(checkpoint.path, cause)}, but only in the optimizer's state; its weights are sound")
 
-    model = find_model(ModelConfig(str(source)))
+    model = find_model(ModelConfig(str(source)), checkpoint=checkpoint)
     weights, documents = _contents(model, config)
+    stop_ids = [] if needs_own_code(model.folder) else Tokenizer(model).stop_ids
     partial = target.with_name(f"{target.name}.partial-{os.getpid()}")
     try:
         shutil.copytree(model.folder, partial, ignore=shutil.ignore_patterns("*.safetensors*", QUANTIZERS))
+        write_config(model, partial, stop_ids)  # release 4aa353e left its checkpoints without some of this
+        documents["config.json"] = json.loads((partial / "config.json").read_bytes()) | documents["config.json"]
         for name, document in documents.items():
             (partial / name).write_text(json.dumps(document, indent=2) + "\n")
         write_weights(weights, partial)
@@ -67,26 +58,21 @@ def export(config: ExportConfig) -> None:
     say(f"saved     {f'step {checkpoint.step}' if checkpoint else source} as {config.output_dir}")
 
 
-def _contents(model: "Pretrained", config: ExportConfig) -> tuple[Iterator[tuple[str, "Tensor"]], dict[str, Any]]:
+def _contents(model: Pretrained, config: ExportConfig) -> tuple[Iterator[tuple[str, Tensor]], dict[str, Any]]:
     """The tensors, each read as it is asked for, and the JSON files by name."""
-    import torch
-
-    from spmd_rl.model.read import cast
-
-    settings, stored = (
-        json.loads((model.folder / "config.json").read_bytes()),
-        counted(model.weights().items(), "exporting"),
-    )
+    settings = json.loads((model.folder / "config.json").read_bytes())
+    stored = counted(model.weights().items(), "exporting")
     trained = getattr(torch, settings["dtype"])
-    settings["dtype"] = {"auto": settings["dtype"], "bf16": "bfloat16", "fp32": "float32"}[config.dtype]
+    wanted = {"auto": settings["dtype"], "bf16": "bfloat16", "fp32": "float32"}[config.dtype]
+    settings["dtype"] = settings["torch_dtype"] = wanted
     dtype, documents = getattr(torch, settings["dtype"]), {"config.json": settings}
     if model.quantizers_file is None and config.weights in ("packed", "rounded"):
         raise UsageError(f"--weights {config.weights} needs a quantized run, and {config.checkpoint} is none")
     if model.quantizers_file is None or config.weights == "original":
         return ((name, cast(name, weight, dtype)) for name, weight in stored), documents
 
-    from spmd_rl.quant.packed import packed, quantization_settings
-    from spmd_rl.quant.quantizers import Quantizers
+    from spmd_rl.quant.packed import packed, quantization_settings  # noqa: PLC0415
+    from spmd_rl.quant.quantizers import Quantizers  # noqa: PLC0415
 
     quantizers = Quantizers.load(model.quantizers_file, model, torch.device("cpu"))
     # What was rounded in training is W in the type of the model's tensors, and not the fp32 master.
@@ -97,9 +83,5 @@ def _contents(model: "Pretrained", config: ExportConfig) -> tuple[Iterator[tuple
     return packed(weights, quantizers), documents
 
 
-def options(args: list[str]) -> ExportConfig:
-    return cli.parse_flags(ExportConfig, args, "export")
-
-
 if __name__ == "__main__":
-    cli.run(lambda: export(options(sys.argv[1:])))
+    cli.run(lambda: export(cli.parse_export(sys.argv[1:])))

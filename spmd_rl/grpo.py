@@ -7,59 +7,43 @@ Every rank runs this program, and every call in `step` is collective.
 """
 
 import math
-from collections import defaultdict
-from typing import TYPE_CHECKING
 
+import numpy as np
+
+from spmd_rl.batch import Batch, Metrics
 from spmd_rl.config import GRPOConfig
+from spmd_rl.losses import PolicyLoss
+from spmd_rl.losses.advantages import group_advantages, has_signal, overlong_penalties
+from spmd_rl.rollout.groups import Groups
 from spmd_rl.run.algorithm import OnPolicy
 from spmd_rl.system.terminal import say
 
-if TYPE_CHECKING:
-    from spmd_rl.batch import Metrics
-    from spmd_rl.rollout.groups import Groups
-
 
 class GRPO(OnPolicy):
-    name, Config, quick_start = "grpo", GRPOConfig, "quickstart"
+    name, Config = "grpo", GRPOConfig
     config: GRPOConfig
 
-    def step(self, number: int) -> "Metrics":
-        from spmd_rl.losses import PolicyLoss
-        from spmd_rl.losses.advantages import group_advantages, overlong_penalties
-
+    def step(self, number: int) -> Metrics:
         config, trainer, reference = self.config, self.trainer, self.models.frozen.get("reference")
-        groups, metrics = self._groups(number)
-        penalties = overlong_penalties(groups.spans, config.rollout.max_new_tokens, config.overlong)
-        advantages = group_advantages(groups.rewards + penalties.reshape(-1, groups.size), config.advantage)
-        self.log_samples(number, groups, advantages)
-
-        metrics = defaultdict(float, metrics | {"zero_advantage_fraction": float((advantages == 0).mean())})
-        if config.overlong.buffer:
-            metrics["reward/overlong"] = float(penalties.mean())
-        batch = groups.batch.with_per_sequence(advantages=advantages.ravel())
-        if config.overlong.filter:
-            batch = batch.with_per_sequence(left_out=groups.truncated)
+        groups, sampled = self._groups(number)
+        batch, scored = self._with_advantages(groups)
+        self.log_samples(number, groups, batch.per_sequence["advantages"])
+        losses, updates = [], []
         with self.models.training():
             if config.updates_per_step > 1:  # a single update's own forward pass gives the old logprobs
-                batch = batch.with_per_token(old_logprobs=trainer.logprobs(batch).cpu().numpy())
+                batch = batch.with_per_token(old_logprobs=trainer.logprobs(batch).cpu())
             if reference is not None:
-                batch = batch.with_per_token(reference_logprobs=reference.logprobs(batch).cpu().numpy())
+                batch = batch.with_per_token(reference_logprobs=reference.logprobs(batch).cpu())
             for part in batch.split(config.updates_per_step):
                 loss = PolicyLoss(part, config.loss, self.run.mesh.device, config.rollout.max_new_tokens)
                 terms = trainer.forward_backward(part, loss, last=True)
-                self.check_mismatch(number, terms, part.token_count)
-                update = trainer.optim_step()
-                for name, value in terms.items():  # means over the tokens of the whole step
-                    metrics[name] += value * part.token_count / max(batch.token_count, 1)
-                metrics["grad_norm"] += update["grad_norm"] / config.updates_per_step
-                metrics["skipped_updates"] += update["skipped_updates"]
-                metrics["lr"] = update["lr"]
-        return self.finish_step(dict(metrics))
+                self.check_mismatch(number, terms)
+                losses.append((terms, part.token_count / max(batch.token_count, 1)))
+                updates.append(trainer.optim_step())
+        return self.finish_step(sampled | scored | _over_the_step(losses, updates))
 
-    def _groups(self, number: int) -> tuple["Groups", "Metrics"]:
+    def _groups(self, number: int) -> tuple[Groups, Metrics]:
         """The groups to train on, and metrics of all that were sampled."""
-        from spmd_rl.losses.advantages import has_signal
-
         wanted, most = self.config.rollout.prompts_per_step, self.config.advantage.sampling_rounds
         groups, rounds = self.rollouts.collect(number), 1
         while rounds < most and has_signal(groups.rewards).sum() < wanted:
@@ -68,13 +52,30 @@ class GRPO(OnPolicy):
         metrics = groups.metrics() | {"reward/no_signal": float(1 - useful.mean())}
         if most == 1:
             return groups, metrics
-        if (found := int(useful.sum())) < wanted:
+        if (found := min(int(useful.sum()), wanted)) < wanted:
             say(f"warning: {rounds} rounds (--advantage.sampling-rounds) gave {found} of {wanted} groups with a signal")
-        count = max(
-            min(found, wanted), math.ceil(self.config.updates_per_step / groups.size)
-        )  # a sample for each update
-        kept = sorted((~useful).argsort(stable=True)[:count])
-        return groups.select(kept), metrics | {"sampling/rounds": rounds, "sampling/groups": min(found, wanted)}
+        fewest = math.ceil(self.config.updates_per_step / groups.size)  # for a sample in each update
+        kept = sorted((~useful).argsort(stable=True)[: max(found, fewest)])
+        return groups.select(kept), metrics | {"sampling/rounds": rounds, "sampling/groups": found}
+
+    def _with_advantages(self, groups: Groups) -> tuple[Batch, Metrics]:
+        overlong = self.config.overlong
+        penalties = overlong_penalties(groups.spans, self.config.rollout.max_new_tokens, overlong)
+        advantages = group_advantages(groups.rewards + penalties.reshape(-1, groups.size), self.config.advantage)
+        metrics = {"zero_advantage_fraction": float(np.mean(advantages == 0))}
+        if overlong.buffer:
+            metrics["reward/overlong"] = float(penalties.mean())
+        left_out = groups.truncated & overlong.filter
+        return groups.batch.with_per_sequence(advantages=advantages.ravel(), left_out=left_out), metrics
+
+
+def _over_the_step(losses: list[tuple[Metrics, float]], updates: list[Metrics]) -> Metrics:
+    """Each update's terms count by its share of the step's tokens."""
+    return {name: sum(terms[name] * share for terms, share in losses) for name in losses[0][0]} | {
+        "grad_norm": sum(update["grad_norm"] / len(updates) for update in updates),
+        "skipped_updates": sum(update["skipped_updates"] for update in updates),
+        "lr": updates[-1]["lr"],
+    }
 
 
 options, train = GRPO.options, GRPO.train

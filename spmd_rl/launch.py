@@ -1,7 +1,8 @@
 """What `launch/run PROGRAM [flags]` does once the environment exists: check the options, then start torchrun.
 
 Options before the program's name go to torchrun, to join several nodes. `--status` there starts nothing, and
-prints whether the run is `finished` or `unfinished`.
+prints whether the run is `finished` or `unfinished`. `--deadline=SECONDS`, since 1970, is a time limit that does not
+depend on how long the ranks take to start. `--as-rank` is what torchrun starts.
 """
 
 import importlib
@@ -10,17 +11,22 @@ import logging
 import os
 import signal
 import sys
+from dataclasses import replace
+from typing import Any
 
 import psutil
 
-from spmd_rl import export, report
-from spmd_rl.config import EvalConfig, RunConfig
+from spmd_rl.config import DistillConfig, DPOConfig, EvalConfig, GRPOConfig, RunConfig, SFTConfig, checked
 from spmd_rl.errors import UsageError
 from spmd_rl.run import cli
 from spmd_rl.storage.run_folder import RunFolder
+from spmd_rl.system.gc import importing
+from spmd_rl.system.stopping import hang_up, hold_back_signal
 
-_PROGRAMS = ("grpo", "sft", "dpo", "distill", "eval", "export", "report")
-_USAGE = f"usage: launch/run [--TORCHRUN-OPTION=VALUE ...] {{{','.join(_PROGRAMS)}}} [--help] [flags]"
+_ON_RANKS = {"grpo": GRPOConfig, "sft": SFTConfig, "dpo": DPOConfig, "distill": DistillConfig, "eval": EvalConfig}
+PROGRAMS = (*_ON_RANKS, "export", "report")
+_MOST_CPU_RANKS = 64
+_USAGE = f"usage: launch/run [--TORCHRUN-OPTION=VALUE ...] {{{','.join(PROGRAMS)}}} [--help] [flags]"
 
 
 def main(args: list[str]) -> None:
@@ -29,28 +35,45 @@ def main(args: list[str]) -> None:
         return
     own = list(itertools.takewhile(lambda word: word.startswith("-"), args))
     name, *flags = args[len(own) :] or [None]  # type: ignore[list-item]
-    if name not in _PROGRAMS:
+    if name not in PROGRAMS:
         raise UsageError(f"{f'there is no program {name!r}' if name else 'name a program'}\n{_USAGE}")
     if name == "report":
-        report.main(flags)
+        _program(name).main(flags)
         return
+    config: Any = cli.parse_export(flags) if name == "export" else cli.parse(_ON_RANKS[name], flags, name)
+    deadlines = [word for word in own if word.startswith("--deadline=")]
+    if deadlines and isinstance(config, RunConfig):
+        config = _ending_by(config, deadlines[-1].partition("=")[2])
     if name == "export":
-        export.export(export.options(flags))
-        return
-    program = importlib.import_module(module := f"spmd_rl.{name}")
-    config = program.options(flags)  # before importing torch, which alone takes seconds
-    if "--status" in own:
+        _program(name).export(config)
+    elif "--status" in own:
         is_done = name == "eval" or config.dry_run or RunFolder(config.output_dir).is_finished(config.steps)
         print("finished" if is_done else "unfinished")
-    elif config.dry_run:
-        (program.evaluate if name == "eval" else program.train)(config)
+    elif config.dry_run or "--as-rank" in own:
+        hold_back_signal()
+        (_program(name).evaluate if name == "eval" else _program(name).train)(config)
     else:
-        _torchrun(own, ["-m", module, *flags], config)
+        options = [word for word in own if word not in deadlines]
+        _torchrun(options, ["-m", "spmd_rl.launch", "--as-rank", *deadlines, name, *flags], config)
+
+
+def _ending_by(config: RunConfig, deadline: str) -> RunConfig:
+    if not deadline.isdecimal():
+        raise UsageError(f"--deadline takes whole seconds since 1970, not {deadline!r}")
+    left = max(float(deadline) - psutil.Process().create_time(), 1.0)
+    limit = min(left, config.checkpoint.time_limit or left)
+    return checked(replace(config, checkpoint=replace(config.checkpoint, time_limit=limit)))
+
+
+def _program(name: str) -> Any:
+    """Only once its options are known to be good: it imports torch, which takes seconds."""
+    with importing():
+        return importlib.import_module(f"spmd_rl.{name}")
 
 
 def _torchrun(options: list[str], command: list[str], config: RunConfig | EvalConfig) -> None:
     # torchrun itself would die of SIGUSR1, and kill the ranks 30 s after a SIGTERM, saved or not.
-    for number in (signal.SIGTERM, signal.SIGUSR1):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, *hang_up()):
         signal.signal(number, _pass_to_ranks)
 
     import torch
@@ -60,27 +83,30 @@ def _torchrun(options: list[str], command: list[str], config: RunConfig | EvalCo
 
     alone = not any(option.startswith(("--nnodes", "--rdzv", "--master")) for option in options)
     ranks = torch.cuda.device_count() or (config.fewest_ranks if alone else 1)
-    defaults = [f"--nproc-per-node={ranks}", "--signals-to-handle=SIGINT,SIGHUP,SIGQUIT"]
+    if ranks > _MOST_CPU_RANKS:
+        raise UsageError(f"the --parallel options take {ranks} ranks, and without a GPU the limit is {_MOST_CPU_RANKS}")
+    defaults = [f"--nproc-per-node={ranks}", "--signals-to-handle=SIGQUIT"]
     defaults += ["--standalone", "--local-addr=127.0.0.1"] if alone else []
     defaults += [f"--node-rank={os.environ['SLURM_NODEID']}"] if not alone and "SLURM_NODEID" in os.environ else []
     for name in ("torch.distributed.run", "torch.distributed.elastic"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
-        torchrun.main([*defaults, *options, *command])
+        torchrun.main([*defaults, *options, *(word.replace("$", "$$") for word in command)])  # it fills in $NAME
     except SignalException as stop:
         sys.exit(128 + stop.sigval)
     except ChildFailedError as error:  # the rank has said why, and torchrun's own traceback would bury that
         rank, failure = error.get_first_failure()
         if failure.exitcode < 0:
-            sys.exit(
-                f"rank {rank} was killed by {failure.signal_name()}; see the logs in {config.output_dir or 'runs/eval'}"
-            )
+            folder = config.output_dir or "runs/eval"
+            sys.exit(f"rank {rank} was killed by {failure.signal_name()}; see the logs in {folder}")
         sys.exit(failure.exitcode)
 
 
 def _pass_to_ranks(number: int, _: object) -> None:
+    if number == signal.SIGINT:  # at a second one we leave, and the ranks die with us
+        signal.signal(signal.SIGINT, lambda *_: os._exit(130))
     if not (ranks := psutil.Process().children()):
-        os._exit(0)  # nothing has started, so there is nothing to save
+        os._exit(130 if number == signal.SIGINT else 0)  # nothing has started, so there is nothing to save
     for rank in ranks:
         os.kill(rank.pid, number)
 

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 from spmd_rl.errors import RunError
+from spmd_rl.monitor.html import write_report
 from spmd_rl.run import cli
 from spmd_rl.system.terminal import say
 
@@ -19,7 +20,6 @@ def main(args: list[str]) -> None:
     parser.add_argument("folders", nargs="+", type=Path, metavar="RUN_DIR")
     parser.add_argument("--output", type=Path, help="another file to write")
     given = parser.parse_args(args)
-    from spmd_rl.monitor.html import write_report
 
     try:
         say(f"report    {write_report([folder.expanduser() for folder in given.folders], given.output)}")

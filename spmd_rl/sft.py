@@ -3,22 +3,16 @@
 launch/run sft --model.name Qwen/Qwen3-1.7B --data.train chats.jsonl
 """
 
-from typing import TYPE_CHECKING
-
+from spmd_rl.batch import Batch
 from spmd_rl.config import SFTConfig
+from spmd_rl.losses import LikelihoodLoss
 from spmd_rl.run.algorithm import Supervised
-
-if TYPE_CHECKING:
-    from spmd_rl.batch import Batch
-    from spmd_rl.losses import LikelihoodLoss
 
 
 class SFT(Supervised):
-    name, Config, quick_start = "sft", SFTConfig, "sft-quickstart"
+    name, Config = "sft", SFTConfig
 
-    def loss(self, batch: "Batch") -> "LikelihoodLoss":
-        from spmd_rl.losses import LikelihoodLoss
-
+    def loss(self, batch: Batch) -> LikelihoodLoss:
         return LikelihoodLoss(batch)
 
 

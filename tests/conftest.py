@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from support import ranks
+from support import processes, ranks
 
 # Tests run on CPU ranks wherever they are; only `on_gpu` and `on_gpus` see a GPU.
 os.environ.update(
@@ -31,6 +31,14 @@ def one_thread(request, monkeypatch):
     """The tests run side by side, and there a program's idle threads would spin on the others' cores."""
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture
+def leaves_no_process(monkeypatch, tmp_path):
+    """For a test that starts processes by itself, and not through `ranks`."""
+    monkeypatch.setenv(processes.MARK, str(tmp_path))
+    yield
+    processes.assert_none_left(str(tmp_path))
 
 
 @pytest.fixture

@@ -77,7 +77,7 @@ def test_every_command_runs(checkpoint, tmp_path):
         print(shlex.join(words))
         ranks, words = (int(words[2]), ["python", *words[3:]]) if words[0] == "torchrun" else (1, words)
         if words[0] in ("launch/run", "spmd-rl"):
-            assert words[1] in launch._PROGRAMS
+            assert words[1] in launch.PROGRAMS
             words = ["python", "-m", f"spmd_rl.{words[1]}", *words[2:]]
         target, *flags = words[2:] if words[1] == "-m" else [str(ROOT / words[1]), *words[2:]]
         flags = shrunk(target.removeprefix("spmd_rl."), flags, checkpoint("llama"))

@@ -96,3 +96,16 @@ def test_sampled_evaluation_repeats_the_runs_own_validation_on_two_ranks(trained
     assert [name for name in results if "@" in name] == ["pass@1", "pass@2", "pass@4", "pass@6"]
     solved = {sample["row"] for sample in samples if sample["reward"] >= 0.4}
     assert results["pass@6"]["value"] == pytest.approx(len(solved) / 6)
+
+
+def test_correctness_is_one_functions_and_by_default_the_firsts(trained, tmp_path):
+    (tmp_path / "two.py").write_text(
+        "def right(completions, **_): return [1] * len(completions)\n"
+        "def brevity(completions, **_): return [-1] * len(completions)\n"
+    )
+    more = "--reward.fn", f"{tmp_path}/two.py:right", f"{tmp_path}/two.py:brevity", "--reward.weights", 1, 0.1
+    for name, choice, accuracy in (("first", (), 1), ("sum", ("--correct-by", "total"), 0)):
+        results, _ = evaluated(trained, trained / "run" / "hf", tmp_path / name, *more, *choice)
+        assert results["accuracy"]["value"] == accuracy
+    with pytest.raises(UsageError, match="--correct-by rite is none of right, brevity, total"):
+        evaluated(trained, trained / "run" / "hf", tmp_path / "typo", *more, "--correct-by", "rite")

@@ -7,7 +7,7 @@ import pytest
 import torch
 import yaml
 
-from spmd_rl import grpo
+from spmd_rl import Loss, OnPolicy, grpo, mismatch_terms
 from spmd_rl.errors import RunError
 
 from support import ROOT, oracle, runs, tiny
@@ -291,3 +291,28 @@ def test_overlong_completions_are_penalized_and_those_cut_off_leave_the_loss(che
     assert line["loss"] == pytest.approx(
         -np.average([x["advantage"] for x in kept], weights=[x["tokens"] for x in kept]), rel=1e-3
     )
+
+
+class WithFreakTokens(OnPolicy):
+    """A user's algorithm, in whose step N the first N tokens have a gap of 7."""
+
+    name = "freaks"
+
+    def step(self, number):
+        batch = self.rollouts.collect(number).batch
+
+        class Freaks(Loss):
+            def __call__(self, scores):
+                terms = {"loss": -scores.logprobs, **mismatch_terms(7.0 * (scores.token_index < number))}
+                return {name: values.sum() / batch.token_count for name, values in terms.items()}
+
+        self.check_mismatch(number, terms := self.trainer.forward_backward(batch, Freaks()))
+        return terms | self.trainer.optim_step()
+
+
+def test_any_algorithms_stop_overlooks_one_freak_token_but_not_two(checkpoint, tmp_path):
+    config = WithFreakTokens.options(runs.flags(checkpoint("llama"), tmp_path))
+    with pytest.raises(RunError, match="the mismatch at step 2 is"):
+        on_ranks(1, WithFreakTokens.train, config)
+    (line,) = tiny.read_lines(tmp_path / "run" / "metrics.jsonl")
+    assert line["mismatch/capped_prob_error"] > config.mismatch.stop

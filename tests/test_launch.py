@@ -1,16 +1,23 @@
 """The programs as a user starts them: real processes, the real torchrun, the real terminal streams."""
 
+import contextlib
+import os
 import re
+import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
 import torch
+import yaml
 from transformers import AutoTokenizer
 
 from support import ROOT, oracle, runs, tiny
 from support.slurm import wait_for
+
+pytestmark = pytest.mark.usefixtures("leaves_no_process")
 
 
 def launch(*args, cwd=None):
@@ -20,24 +27,30 @@ def launch(*args, cwd=None):
 @pytest.mark.parametrize(
     ("args", "status", "shown"),
     [
-        (["--help"], 0, "--rollout.samples-per-prompt"),
-        (["--optim.lr", "fast"], 2, "--optim.lr"),
-        (["--rollout.top-p", "1.5"], 2, "--rollout.top-p must be at most 1"),
-        (["--recipe", "gsm"], 2, "gsm8k, gspo"),
+        (["grpo", "--help"], 0, "--rollout.samples-per-prompt"),
+        (["sft", "--help"], 0, "--train.batch-size"),
+        (["eval", "--help"], 0, "--threshold"),
+        (["export", "--help"], 0, "--checkpoint"),
+        (["report", "--help"], 0, "RUN_DIR"),
+        (["grpo", "--optim.lr", "fast"], 2, "--optim.lr"),
+        (["grpo", "--rollout.top-p", "1.5"], 2, "--rollout.top-p must be at most 1"),
+        (["--deadline=noon", "grpo"], 2, "--deadline takes whole seconds"),
+        (["grpo", "--recipe", "gsm"], 2, "gsm8k, gspo"),
     ],
 )
-@pytest.mark.parametrize("program", [["spmd_rl.grpo"], ["spmd_rl.launch", "grpo"]])
-def test_help_and_option_errors_come_before_any_heavy_import(program, args, status, shown):
-    result = subprocess.run([sys.executable, "-X", "importtime", "-m", *program, *args], capture_output=True, text=True)
+def test_help_and_option_errors_come_before_any_heavy_import(args, status, shown):
+    command = [sys.executable, "-X", "importtime", "-m", "spmd_rl.launch", *args]
+    result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == status
     assert shown in result.stdout + result.stderr
     assert "Traceback" not in result.stderr
     assert not re.search(r"\| +(torch|transformers|numpy|vllm|megatron)\b", result.stderr)
 
 
-def test_a_dry_run_shows_rows_as_text_and_touches_nothing(checkpoint, tmp_path):
+def test_a_dry_run_shows_rows_as_text_and_touches_nothing(tmp_path_factory, tmp_path):
+    model = tiny.write_talker(tmp_path_factory.mktemp("talker"), ["clear this"])
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"question": "clear \x1b[2J this", "answer": 1}] * 7)
-    result = launch("grpo", "--dry-run", "--model.name", checkpoint("llama"), "--data.train", rows, cwd=tmp_path)
+    result = launch("grpo", "--dry-run", "--model.name", model, "--data.train", rows, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert "7 rows" in result.stdout
     assert "7 training rows for 32 a step" in result.stdout
@@ -46,7 +59,7 @@ def test_a_dry_run_shows_rows_as_text_and_touches_nothing(checkpoint, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["rows.jsonl"]
 
     (tmp_path / "same.csv").write_text("A title\n\nQuestion;Answer\n" + "clear \x1b[2J this;1\n" * 7, "utf-16")
-    again = launch("grpo", "--dry-run", "--model.name", checkpoint("llama"), "--data.train", "same.csv", cwd=tmp_path)
+    again = launch("grpo", "--dry-run", "--model.name", model, "--data.train", "same.csv", cwd=tmp_path)
     assert (again.stdout, again.stderr) == (result.stdout, "note: same.csv: passed over 1 line(s) above the header\n")
 
 
@@ -152,6 +165,22 @@ def test_the_long_benchmarks_meet_their_own_bounds(script):
     subprocess.run([sys.executable, ROOT / "benchmarks" / f"{script}.py"], check=True)
 
 
+def test_a_signal_to_save_waits_while_a_rank_imports(checkpoint, tmp_path):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"text": "one"}])
+    flags = runs.spelled({"model.name": checkpoint("llama"), "data.train": rows, "output-dir": tmp_path / "run"})
+    with subprocess.Popen([ROOT / "launch" / "run", "sft", *flags], stdout=subprocess.PIPE, text=True) as launcher:
+
+        def rank_has_begun_on_torch():
+            with contextlib.suppress(psutil.Error):
+                ranks = (x for x in psutil.Process(launcher.pid).children() if "--as-rank" in x.cmdline())
+                return any("libtorch" in part.path for rank in ranks for part in rank.memory_maps())
+
+        wait_for(rank_has_begun_on_torch, 120)
+        launcher.send_signal(signal.SIGUSR1)
+        assert "stopped   on SIGUSR1 after step 0" in launcher.communicate()[0]
+    assert launcher.returncode == 0
+
+
 def has_ended(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
@@ -184,3 +213,23 @@ def test_the_ranks_die_with_a_killed_launcher_and_save_before_a_terminated_one_e
 
     assert launch("export", "--checkpoint", tmp_path / "run", "--output-dir", tmp_path / "model").returncode == 0
     assert oracle.load(tmp_path / "model").config.vocab_size == 61
+
+
+def test_ctrl_c_saves_the_step_that_it_came_in_and_a_second_leaves_at_once(checkpoint, tmp_path):
+    words = "Write $$x^2$$ for ${local_rank}"  # torchrun would fill these in
+    flags = runs.flags(checkpoint("llama"), tmp_path, "--steps", 5, "--data.system-prompt", words)
+    for step, presses in ((2, 1), (4, 2)):
+        runs.flags(checkpoint("llama"), tmp_path)  # the plain reward again
+        held = runs.hold_step(tmp_path, step)
+        held.unlink(missing_ok=True)
+        with subprocess.Popen([ROOT / "launch" / "run", "grpo", *flags], start_new_session=True) as launcher:
+            wait_for(held.exists, 240)
+            os.killpg(launcher.pid, signal.SIGINT)  # as a terminal does
+            if presses == 1:
+                runs.release_after_the_signal(held)
+            else:
+                time.sleep(1)
+                os.killpg(launcher.pid, signal.SIGINT)
+            assert launcher.wait(60) == 130
+        assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-000002"]
+    assert yaml.safe_load((tmp_path / "run" / "config.yaml").read_text())["data"]["system_prompt"] == words

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from support.ranks import _raise_the_cause, on_ranks
+from support.ranks import on_ranks, raise_the_cause
 
 
 def fail_beside_a_stuck_rank(how):
@@ -28,4 +28,4 @@ def test_a_kill_is_reported_although_the_lost_connection_was_seen_first(tmp_path
     for name in ("0.log", "1.log", "1.error"):
         (tmp_path / name).touch()
     with pytest.raises(AssertionError, match="rank 0 died with status -9"):
-        _raise_the_cause([-9, 1], 1, tmp_path)
+        raise_the_cause([-9, 1], 1, tmp_path)

@@ -14,6 +14,7 @@
 #SBATCH --job-name=spmd_rl
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -euo pipefail
@@ -31,7 +32,8 @@ program=${1:?usage: sbatch [sbatch options] train.sbatch [--image=IMAGE] PROGRAM
 shift
 
 if [[ -n $image ]]; then
-    python=("--container-image=$image" "--container-mounts=$PWD:$PWD$mounts" "--container-workdir=$PWD" python)
+    python=("--container-image=$image" "--container-mounts=$PWD:$PWD$mounts" "--container-workdir=$PWD")
+    python+=("--container-name=spmd_rl-$SLURM_JOB_ID" python)  # a container with a name is imported only once
 else
     python=("$SLURM_SUBMIT_DIR/.venv/bin/python")
     [[ -x ${python[0]} ]] || { echo "error: no ${python[0]}; run launch/setup, and submit from the checkout" >&2; exit 2; }
@@ -42,18 +44,20 @@ first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 address=$(scontrol show node "$first" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
 rendezvous=("--nnodes=$SLURM_JOB_NUM_NODES" "--master-addr=$address" "--master-port=$((20000 + SLURM_JOB_ID % 10000))")
 
-limit=()
+deadline=()
 if [[ $program != eval && $program != export ]] &&
     end=$(date +%s --date "$(SLURM_TIME_FORMAT=standard squeue --noheader --job "$SLURM_JOB_ID" --format %e)" 2>/dev/null); then
-    left=$((end - $(date +%s)))
-    ((left <= 0)) || limit=(--checkpoint.time-limit "$left")
+    deadline=("--deadline=$end")
 fi
+
+# Triton's own default is in the home folder, where the ranks of all nodes would write over each other.
+export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-/tmp/torchinductor_$(id -un)/triton}
 
 # Slurm sends SIGTERM when it cancels or preempts a job, and after a preemption it requeues the job itself.
 cancelled=''
 trap 'kill -USR1 $step 2>/dev/null || true' USR1
 trap 'cancelled=1; kill -USR1 $step 2>/dev/null || true' TERM
-srun --kill-on-bad-exit=1 "${python[@]}" -m spmd_rl.launch "${rendezvous[@]}" "${torchrun[@]}" "$program" "${limit[@]}" "$@" &
+srun --kill-on-bad-exit=1 "${python[@]}" -m spmd_rl.launch "${rendezvous[@]}" "${torchrun[@]}" "${deadline[@]}" "$program" "$@" &
 step=$!
 while kill -0 $step 2>/dev/null; do wait $step || true; done  # a signal interrupts a wait
 wait $step

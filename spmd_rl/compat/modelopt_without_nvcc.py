@@ -4,11 +4,9 @@ That takes minutes, and needs nvcc. It has torch code for when they are absent, 
 """
 
 from spmd_rl.compat import in_order
-from spmd_rl.compat.versions import require
 
 
 def apply() -> None:
-    require("nvidia-modelopt")
     in_order.before_megatron()
     from modelopt.torch.quantization import tensor_quant
 

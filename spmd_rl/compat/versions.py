@@ -16,12 +16,12 @@ def install_command(package: str) -> str:
     return f"{_COMMANDS.get(package, 'pip install')} {package}=={(PATCHED | _OPTIONAL)[package]}"
 
 
-def require(package: str) -> None:
-    """Refuse to go on unless `package` is installed in the version that we patch."""
-    try:
-        found = version(package)
-    except PackageNotFoundError:
-        found = None
-    if found is None or found.partition("+")[0] != (PATCHED | _OPTIONAL)[package]:
-        command = install_command(package)
-        raise UsageError(f"{package} {f'is at version {found}' if found else 'is not installed'}; run `{command}`")
+def require(*packages: str) -> None:
+    """Refuse to go on unless each is installed in the version that we patch."""
+    for package in packages:
+        try:
+            found = version(package)
+        except PackageNotFoundError:
+            raise UsageError(f"{package} is not installed; run `{install_command(package)}`") from None
+        if found.partition("+")[0] != (PATCHED | _OPTIONAL)[package]:
+            raise UsageError(f"{package} is at version {found}; run `{install_command(package)}`")

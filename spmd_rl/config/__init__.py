@@ -3,6 +3,7 @@ Also the YAML recipes that set them, and the limits on what is read."""
 
 from spmd_rl.config.distill import DistillConfig, DivergenceConfig, TeacherConfig
 from spmd_rl.config.eval import EvalConfig
+from spmd_rl.config.export import ExportConfig
 from spmd_rl.config.grpo import AdvantageConfig, GRPOConfig, LossConfig, OverlongConfig
 from spmd_rl.config.quant import QuantConfig
 from spmd_rl.config.sampling import (
@@ -22,6 +23,7 @@ from spmd_rl.config.training import (
     ModelConfig,
     OptimConfig,
     ParallelConfig,
+    PlanConfig,
     RunConfig,
     TrainConfig,
     checked,

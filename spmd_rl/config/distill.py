@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from spmd_rl.config.bounds import bounded
 from spmd_rl.config.sampling import OnPolicyConfig, RolloutConfig
 from spmd_rl.config.training import OptimConfig
+from spmd_rl.config.values import bounded
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,9 @@ class DivergenceConfig:
 
     divergence: Literal["reverse", "forward", "mixed"] = "reverse"
     """KL(student || teacher), KL(teacher || student), or a weighted sum."""
-    forward_weight: float = bounded(0.5, at_least=0, at_most=1)
+    forward_weight: float = bounded(0.5, ge=0, le=1)
     """The forward KL's share of the mixed one."""
-    top_k: int = bounded(64, at_least=0)
+    top_k: int = bounded(64, ge=0)
     """Compare this many of the teacher's likeliest tokens, and the rest as one. 0: the sampled token alone."""
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 
-from spmd_rl.config.bounds import bounded, out_of_bounds
 from spmd_rl.config.sampling import (
     EnvConfig,
     MemoryConfig,
@@ -14,16 +13,17 @@ from spmd_rl.config.sampling import (
     SampledValConfig,
     SamplerConfig,
 )
-from spmd_rl.config.training import ModelConfig, ParallelConfig
+from spmd_rl.config.training import ModelConfig, ParallelConfig, PlanConfig
+from spmd_rl.config.values import bounded, out_of_bounds
 
 
 @dataclass(frozen=True)
 class EvalSamplerConfig(SamplerConfig):
     """How completions are sampled."""
 
-    samples_per_prompt: int = bounded(1, at_least=1)
+    samples_per_prompt: int = bounded(1, ge=1, le=2**16)
     """Completions for each row."""
-    temperature: float | None = bounded(None, at_least=0)
+    temperature: float | None = bounded(None, ge=0)
     """0 is greedy. Unset: greedy for one sample, and 1 for several."""
 
 
@@ -31,7 +31,7 @@ class EvalSamplerConfig(SamplerConfig):
 class EngineParallelConfig:
     """The layout of the ranks. Each engine takes a share of the rows."""
 
-    tp: int = bounded(1, at_least=1)
+    tp: int = bounded(1, ge=1)
     """Tensor-parallel size."""
 
 
@@ -39,7 +39,7 @@ class EngineParallelConfig:
 class EngineMemoryConfig:
     """Overrides of the memory plan."""
 
-    kv_cache_gib: float | None = bounded(None, above=0)
+    kv_cache_gib: float | None = bounded(None, gt=0)
     """Size of each rank's KV cache, in GiB. Unset: planned from free memory."""
 
 
@@ -47,7 +47,7 @@ class EngineMemoryConfig:
 class EvalConfig:
     """Measure accuracy and pass@k on --data.val, or else on --data.train. It also reads a training run's recipe."""
 
-    seed: int = bounded(0, at_least=0, below=2**31)
+    seed: int = bounded(0, ge=0, lt=2**31)
     """Decides the samples."""
     output_dir: str | None = None
     """The folder for the results, which must hold none yet. Unset: a new one in runs/eval."""
@@ -56,7 +56,9 @@ class EvalConfig:
     k: tuple[int, ...] = ()
     """Report pass@k for these. Unset: the powers of 2 below the samples of a row, and that number."""
     threshold: float = 1.0
-    """A sample is correct if its reward is at least this."""
+    """A sample is correct if the reward that --correct-by names is at least this."""
+    correct_by: str | None = None
+    """A reward function by its name in the metrics, `env`, or `total` for the weighted sum. Unset: the first."""
     quantized: bool = True
     """Evaluate the model of a quantized run as it was trained, and not its unrounded weights."""
     model: ModelConfig = ModelConfig()
@@ -66,6 +68,7 @@ class EvalConfig:
     rollout: EvalSamplerConfig = EvalSamplerConfig()
     parallel: EngineParallelConfig = EngineParallelConfig()
     memory: EngineMemoryConfig = EngineMemoryConfig()
+    plan: PlanConfig = PlanConfig()
 
     @property
     def fewest_ranks(self) -> int:
@@ -86,6 +89,7 @@ class EvalConfig:
             val=SampledValConfig(1, samples, float(samples > 1) if temperature is None else temperature),
             parallel=ParallelConfig(tp=self.parallel.tp),
             memory=MemoryConfig(kv_cache_gib=self.memory.kv_cache_gib),
+            plan=self.plan,
         )
 
     def problems(self) -> Iterator[str]:

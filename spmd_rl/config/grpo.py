@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from spmd_rl.config.bounds import bounded
 from spmd_rl.config.sampling import OnPolicyConfig
+from spmd_rl.config.values import bounded
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class AdvantageConfig:
     """Subtract the mean reward of the whole group, or of its other samples."""
     scale: Literal["std", "none"] = "std"
     """Divide by the standard deviation of the group's rewards, or by nothing."""
-    sampling_rounds: int = bounded(1, at_least=1)
+    sampling_rounds: int = bounded(1, ge=1)
     """Dynamic sampling: above 1, groups with equal rewards are replaced, in at most this many rounds of a step."""
 
 
@@ -24,9 +24,9 @@ class AdvantageConfig:
 class OverlongConfig:
     """What happens to completions near or at --rollout.max-new-tokens."""
 
-    buffer: int = bounded(0, at_least=0)
+    buffer: int = bounded(0, ge=0)
     """Over this many tokens before the limit, a penalty on the reward rises linearly from 0."""
-    penalty: float = bounded(1.0, at_least=0)
+    penalty: float = bounded(1.0, ge=0)
     """That penalty, at the limit."""
     filter: bool = False
     """Leave completions that were cut off out of the loss. They still count in their group's baseline."""
@@ -40,23 +40,23 @@ class LossConfig:
     """PPO's clipped surrogate, or CISPO, which clips a token's weight and keeps its gradient."""
     ratio: Literal["token", "sequence"] = "token"
     """Each token's own probability ratio, or the geometric mean over its sequence (GSPO)."""
-    clip_low: float = bounded(0.2, at_least=0, at_most=1)
+    clip_low: float = bounded(0.2, ge=0, le=1)
     """The probability ratio is clipped from below at 1 minus this."""
-    clip_high: float = bounded(0.2, at_least=0)
+    clip_high: float = bounded(0.2, ge=0)
     """The probability ratio is clipped from above at 1 plus this."""
-    dual_clip: float | None = bounded(None, above=1)
+    dual_clip: float | None = bounded(None, gt=1)
     """Also cap the ratio here where the advantage is negative."""
     average: Literal["token", "sequence", "constant"] = "token"
     """The mean over all tokens, over sequences of their token means, or over sequences x --rollout.max-new-tokens."""
-    kl_coef: float = bounded(0.0, at_least=0)
+    kl_coef: float = bounded(0.0, ge=0)
     """Weight of the KL divergence to the starting model. At 0 no reference model is loaded."""
     kl_estimator: Literal["k1", "k2", "k3"] = "k3"
     """How that divergence is estimated from the sampled token."""
-    entropy_coef: float = bounded(0.0, at_least=0)
+    entropy_coef: float = bounded(0.0, ge=0)
     """Weight of a bonus for entropy."""
-    importance_cap: float | None = bounded(2.0, above=0)
+    importance_cap: float | None = bounded(2.0, gt=0)
     """Weigh by the trainer/generator probability ratio, up to this. None: no weights."""
-    importance_floor: float = bounded(0.0, at_least=0)
+    importance_floor: float = bounded(0.0, ge=0)
     """The lower bound of those weights."""
     importance_level: Literal["token", "sequence"] = "token"
     """Each token's own weight, or the product over its sequence."""
@@ -70,7 +70,7 @@ class GRPOConfig(OnPolicyConfig):
 
     output_dir: str = "runs/grpo"
     """The run's folder. A run that it already holds is resumed."""
-    updates_per_step: int = bounded(1, at_least=1)
+    updates_per_step: int = bounded(1, ge=1)
     """Optimizer updates for each rollout batch, each on its own part of the batch."""
     advantage: AdvantageConfig = AdvantageConfig()
     overlong: OverlongConfig = OverlongConfig()

@@ -1,5 +1,6 @@
-"""Bounds on what users' files may hold. They are far above real use, and turn a hang into a message."""
+"""Bounds on users' files and options. They are far above real use, and turn a hang into a message."""
 
+from collections import Counter
 from pathlib import Path
 
 import yaml
@@ -10,7 +11,12 @@ ROW_CHARACTERS = 16 * 2**20
 NESTING = 64
 RECIPE_BYTES = 256 * 2**10
 RECIPE_VALUES = 10_000  # with every YAML alias written out
+RECIPE_CHARACTERS = 2**20  # likewise
 RECIPE_CHAIN = 32
+COLUMNS = 10_000
+RANKS = 2**16
+STEP_ROWS = 2**22  # the samples, rows or pairs of one step
+TIMEOUT_SECONDS = 2_000_000  # the system's waits count milliseconds in 31 bits
 
 ROW_TOO_LARGE = f"the row is larger than the limit of {ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"it is nested deeper than the limit of {NESTING} levels"
@@ -22,18 +28,24 @@ def bounded_yaml(path: Path) -> bytes:
         content = file.read(RECIPE_BYTES + 1)
     if len(content) > RECIPE_BYTES:
         raise UsageError(f"{path} is larger than a recipe's limit of {RECIPE_BYTES // 2**10} KiB")
-    count, sizes = 0, dict[str | None, int]()
-    unclosed: list[tuple[str | None, int]] = []
+    count, sizes = Counter[str](), dict[str | None, Counter[str]]()
+    unclosed: list[tuple[str | None, Counter[str]]] = []
     for event in yaml.parse(content, yaml.SafeLoader):
+        size = Counter(values=1)
         if isinstance(event, yaml.CollectionStartEvent):
-            unclosed.append((event.anchor, count))
-            sizes[event.anchor] = RECIPE_VALUES  # for an alias within its own value
+            unclosed.append((event.anchor, count.copy()))
+            sizes[event.anchor] = Counter(values=RECIPE_VALUES)  # for an alias within its own value
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, start = unclosed.pop()
             sizes[anchor] = count - start
-        count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        elif isinstance(event, yaml.ScalarEvent):
+            size = sizes[event.anchor] = Counter(values=1, characters=len(event.value))
+        elif isinstance(event, yaml.AliasEvent):
+            size = sizes.get(event.anchor, size)
+        count += size
         if len(unclosed) > NESTING:
             raise UsageError(f"{path}: {TOO_DEEP}")
-        if count > RECIPE_VALUES:
-            raise UsageError(f"{path} has more than a recipe's limit of {RECIPE_VALUES:,} values")
+        for what, limit in {"values": RECIPE_VALUES, "characters": RECIPE_CHARACTERS}.items():
+            if count[what] > limit:
+                raise UsageError(f"{path} has more than a recipe's limit of {limit:,} {what}")
     return content

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from spmd_rl.config.bounds import bounded
+from spmd_rl.config.values import bounded
 
 FORMATS = ("nvfp4-w4a16", "nvfp4-w4a4", "fp8", "int4-w4a16")
 
@@ -19,11 +19,11 @@ class QuantConfig:
     """Layers to leave alone, by parts of their Hugging Face or Megatron names, such as `layers.0` or `*_proj`."""
     spare_attention: bool = False
     """Leave attention alone, and in a hybrid model the layer before each attention layer."""
-    refresh_every: int = bounded(1, at_least=1)
+    refresh_every: int = bounded(1, ge=1)
     """Updates between two measurements of the weights' ranges. In between, weights that outgrow them are clipped."""
     calibration_data: str | None = None
     """The rows from which the inputs' ranges are measured, in the forms of --data.train. Unset: the training rows."""
-    calibration_rows: int = bounded(128, at_least=1)
+    calibration_rows: int = bounded(128, ge=1)
     """How many of them."""
 
     def problems(self) -> Iterator[str]:

@@ -3,21 +3,21 @@
 import contextlib
 import difflib
 import json
-import types
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from types import NoneType
+from typing import Any, get_args, get_origin
 
 import yaml
 
 from spmd_rl.config.limits import RECIPE_CHAIN, bounded_yaml
+from spmd_rl.config.values import converted
 from spmd_rl.errors import UsageError
 
 # A wheel carries the named recipes inside the package; a checkout keeps them beside it.
 _PACKAGE = Path(__file__).parents[1]
 NAMED_RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
-
 
 _PAIRS = ("data.columns", "reward.kwargs")  # lists of NAME=VALUE, which a recipe may write as a mapping
 _PREFIXES = ("sft", "dpo", "distill")  # a named recipe is GRPO's unless it begins with one of these
@@ -29,6 +29,10 @@ def recipe_names(program: str | None = None) -> list[str]:
 
 def program_of(recipe: str) -> str:
     return prefix if (prefix := recipe.partition("-")[0]) in _PREFIXES else "grpo"
+
+
+def quick_start(program: str) -> str | None:
+    return next((name for name in ("quickstart", f"{program}-quickstart") if name in recipe_names(program)), None)
 
 
 def apply_recipe[C](config: C, name_or_file: str, borrowed: tuple[type, ...] = ()) -> C:
@@ -126,21 +130,15 @@ def _nearest(name: str, section: Any) -> str:
 
 
 def _converted(value: Any, kind: Any, key: str) -> Any:
-    if isinstance(kind, types.UnionType):  # always `X | None`
-        return None if value in (None, "None") else _converted(value, get_args(kind)[0], key)
-    if get_origin(kind) is tuple and isinstance(value, dict) and key in _PAIRS:
-        return tuple(f"{name}={x if isinstance(x, str) else json.dumps(x, default=str)}" for name, x in value.items())
+    if key in _PAIRS and isinstance(value, dict):
+        value = [f"{name}={x if isinstance(x, str) else json.dumps(x, default=str)}" for name, x in value.items()]
     if get_origin(kind) is tuple:
         return tuple(_converted(x, get_args(kind)[0], key) for x in (value if isinstance(value, list) else [value]))
-    if get_origin(kind) is Literal:
-        if value in get_args(kind):
-            return value
-        raise UsageError(f"`{key}` must be one of {', '.join(get_args(kind))}, not {value!r}")
-    if type(value) is kind:
-        return value
-    if kind in (int, float) and type(value) in (int, float, str):  # YAML 1.1 reads 1e-6 as text
-        with contextlib.suppress(ValueError, OverflowError):
-            if kind is float or float(value).is_integer():
-                return kind(float(value))
-    expected = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}[kind]
-    raise UsageError(f"`{key}` must be {expected}, not {value!r}")
+    kinds = kind, *get_args(kind)
+    with contextlib.suppress(ValueError):  # YAML 1.1 reads 1e3 as text
+        if type(value) in (str, float) and (int in kinds or float in kinds):
+            value = int(number) if (number := float(value)).is_integer() else number
+    try:
+        return converted(None if value == "None" and NoneType in kinds else value, kind)
+    except ValueError as error:
+        raise UsageError(f"`{key}` {error}") from None

@@ -7,15 +7,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from spmd_rl.config.bounds import bounded
+from spmd_rl.config.limits import RANKS, STEP_ROWS, TIMEOUT_SECONDS
 from spmd_rl.config.training import DataConfig, RunConfig, TrainerMemoryConfig, ValConfig
+from spmd_rl.config.values import bounded
 
 
 @dataclass(frozen=True)
 class PromptDataConfig(DataConfig):
     """Where the prompts come from."""
 
-    max_prompt_tokens: int | None = bounded(None, at_least=1)
+    max_prompt_tokens: int | None = bounded(None, ge=1)
     """Longer prompts are dropped and counted. Unset: the model's context less the new tokens."""
 
 
@@ -29,9 +30,9 @@ class RewardConfig:
     """One weight for each function. Unset: 1 each."""
     kwargs: tuple[str, ...] = ()
     """Further keywords for the functions that take them, each as NAME=VALUE. A value is JSON, or else text."""
-    timeout: float = bounded(60.0, above=0)
+    timeout: float = bounded(60.0, gt=0, le=TIMEOUT_SECONDS)
     """Seconds for one call. A call that takes longer is killed and counted; its samples get no reward."""
-    workers: int | None = bounded(None, at_least=1)
+    workers: int | None = bounded(None, ge=1, le=1024)
     """Scoring processes for each engine of the generator. Unset: as many as it has cores, up to 4."""
 
     @property
@@ -58,13 +59,13 @@ class EnvConfig:
     """Functions that the model may call, each as FILE.py:FUNCTION or MODULE:FUNCTION."""
     gym: str | None = None
     """The URL of a running NeMo Gym resources server."""
-    max_turns: int = bounded(8, at_least=1)
+    max_turns: int = bounded(8, ge=1)
     """Most turns of the model in an episode. --rollout.max-new-tokens limits all its tokens after the prompt."""
-    timeout: float = bounded(60.0, above=0)
+    timeout: float = bounded(60.0, gt=0, le=TIMEOUT_SECONDS)
     """Seconds for the environment to answer one turn. After that it is killed, and the episode ends."""
-    retries: int = bounded(3, at_least=0, at_most=10)
+    retries: int = bounded(3, ge=0, le=10)
     """Further tries of a request that does not reach the Gym server, or finds it busy."""
-    concurrency: int = bounded(256, at_least=1)
+    concurrency: int = bounded(256, ge=1, le=STEP_ROWS)
     """Most episodes under way on each engine. Each has a process of its own."""
 
     @property
@@ -77,11 +78,11 @@ class EnvConfig:
 class SamplerConfig:
     """How completions are sampled."""
 
-    max_new_tokens: int = bounded(512, at_least=1)
+    max_new_tokens: int = bounded(512, ge=1)
     """Longest completion, in tokens."""
-    top_p: float = bounded(1.0, above=0, at_most=1)
+    top_p: float = bounded(1.0, gt=0, le=1)
     """Keep the likeliest tokens that add up to this probability. 1 keeps all."""
-    top_k: int = bounded(0, at_least=0)
+    top_k: int = bounded(0, ge=0)
     """Keep this many of the likeliest tokens. 0 keeps all."""
     cuda_graphs: bool = True
     """Decode with CUDA graphs on a GPU. Without them a run starts sooner and generates more slowly."""
@@ -91,15 +92,15 @@ class SamplerConfig:
 class RolloutConfig(SamplerConfig):
     """How completions are sampled. The trainer scores the same distribution. Counts are global."""
 
-    prompts_per_step: int = bounded(32, at_least=1)
+    prompts_per_step: int = bounded(32, ge=1)
     """Prompts in one step."""
-    samples_per_prompt: int = bounded(8, at_least=1)
+    samples_per_prompt: int = bounded(8, ge=1)
     """Completions for each prompt: the group within which rewards are compared."""
-    temperature: float = bounded(1.0, at_least=0.01)
+    temperature: float = bounded(1.0, ge=0.01)
     """Divides the logits."""
     ignore_eos: bool = False
     """Never stop before the longest completion; for benchmarks."""
-    tp: int | None = bounded(None, at_least=1)
+    tp: int | None = bounded(None, ge=1, le=RANKS)
     """Tensor-parallel size of the generator. Unset: the trainer's, which sharing the weights needs."""
     weights: Literal["auto", "shared", "streamed"] = "auto"
     """The generator reads the trainer's tensors, or is sent a copy. auto shares wherever the layouts agree."""
@@ -109,7 +110,7 @@ class RolloutConfig(SamplerConfig):
 class MemoryConfig(TrainerMemoryConfig):
     """Overrides of the memory plan. Whatever is unset is planned from free memory."""
 
-    kv_cache_gib: float | None = bounded(None, above=0)
+    kv_cache_gib: float | None = bounded(None, gt=0)
     """Size of each rank's KV cache, in GiB."""
     sleep: bool | None = None
     """Free the KV cache while training (on a GPU)."""
@@ -123,9 +124,9 @@ class MemoryConfig(TrainerMemoryConfig):
 class SampledValConfig(ValConfig):
     """Validation, which also runs before the first step and after the last."""
 
-    samples_per_prompt: int = bounded(1, at_least=1)
+    samples_per_prompt: int = bounded(1, ge=1, le=2**16)
     """Completions for each validation row."""
-    temperature: float | None = bounded(None, at_least=0)
+    temperature: float | None = bounded(None, ge=0)
     """0 is greedy. Unset: the rollouts' temperature."""
 
 
@@ -133,9 +134,9 @@ class SampledValConfig(ValConfig):
 class MismatchConfig:
     """Limits on mean exp|trainer logprob - generator logprob|, which is 1 when the two agree."""
 
-    warn: float | None = bounded(None, at_least=1)
+    warn: float | None = bounded(None, ge=1)
     """Warn above this. Unset: 1.05, or 1.15 where inputs are quantized, which magnifies every rounding error."""
-    stop: float | None = bounded(2.0, at_least=1)
+    stop: float | None = bounded(2.0, ge=1)
     """Stop the run above this. None: never."""
 
 
@@ -172,6 +173,9 @@ class OnPolicyConfig(RunConfig):
     def problems(self) -> Iterator[str]:
         yield from super().problems()
         functions, weights, env = self.reward_functions, self.reward.weights, self.env
+        if (count := self.rollout.prompts_per_step * self.rollout.samples_per_prompt) > STEP_ROWS:
+            flags = "--rollout.prompts-per-step and --rollout.samples-per-prompt"
+            yield f"{flags} give a step {count:,} samples, and the limit is {STEP_ROWS:,}"
         if weights and len(weights) != len(functions):
             yield f"--reward.weights has {len(weights)} values for the {len(functions)} functions of --reward.fn"
         yield from (f"--reward.kwargs takes NAME=VALUE, not {each}" for each in self.reward.kwargs if "=" not in each)

@@ -3,15 +3,16 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from spmd_rl.config.bounds import bounded
+from spmd_rl.config.limits import STEP_ROWS
 from spmd_rl.config.training import DataConfig, OptimConfig, RunConfig, TrainConfig, ValConfig
+from spmd_rl.config.values import bounded
 
 
 @dataclass(frozen=True)
 class ExampleDataConfig(DataConfig):
     """Where the rows come from."""
 
-    max_tokens: int | None = bounded(None, at_least=2)
+    max_tokens: int | None = bounded(None, ge=2)
     """Longer rows are dropped whole and counted. Unset: the model's context."""
 
 
@@ -19,7 +20,7 @@ class ExampleDataConfig(DataConfig):
 class BatchedTrainConfig(TrainConfig):
     """How a batch goes through the trainer. Only its size changes the result; the rest is time and memory."""
 
-    batch_size: int = bounded(32, at_least=1)
+    batch_size: int = bounded(32, ge=1, le=STEP_ROWS)
     """SFT rows or DPO pairs in one step, over all ranks."""
 
 
@@ -27,7 +28,7 @@ class BatchedTrainConfig(TrainConfig):
 class BatchedValConfig(ValConfig):
     """Validation, which also runs before the first step and after the last."""
 
-    batch_size: int = bounded(256, at_least=1)
+    batch_size: int = bounded(256, ge=1)
     """Rows that are scored at one time. Every row counts once, whatever this is."""
 
 
@@ -55,11 +56,11 @@ class PreferenceLossConfig:
 
     kind: Literal["sigmoid", "ipo"] = "sigmoid"
     """DPO's logistic loss, or IPO's squared one."""
-    beta: float = bounded(0.1, above=0)
+    beta: float = bounded(0.1, gt=0)
     """How closely the model is held to the reference."""
     length_average: bool = False
     """Compare the replies' mean logprobs, not their sums."""
-    sft_coef: float = bounded(0.0, at_least=0)
+    sft_coef: float = bounded(0.0, ge=0)
     """Weight of an SFT loss on the chosen replies."""
 
 

@@ -1,13 +1,20 @@
 """The options that every training program has."""
 
 import math
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
-from spmd_rl.config.bounds import bounded, out_of_bounds
+from spmd_rl.config.limits import RANKS
 from spmd_rl.config.quant import QuantConfig
+from spmd_rl.config.values import bounded, out_of_bounds
 from spmd_rl.errors import UsageError
+
+_COSTS = re.compile(  # the metrics of which less is better
+    r"(\w+_)?(loss|kl)|(mismatch|time|memory)/.*|completion/truncated|reward/(missing|timeouts|no_signal)"
+    r"|env/(tool_errors|timeout|died|max_turns)|custom/(\w+_)?(loss|error|kl)"
+)
 
 
 @dataclass(frozen=True)
@@ -24,7 +31,7 @@ class ModelConfig:
     """Type of weights and activations; auto is bf16 on a GPU and fp32 on a CPU. Gradients and Adam are fp32."""
     trust_remote_code: bool = False
     """Run the code that a tokenizer brings along. A model's own code is never needed, and never run."""
-    router_aux_coef: float = bounded(0.0, at_least=0)
+    router_aux_coef: float = bounded(0.0, ge=0)
     """Weight of an MoE's load-balancing loss. It is taken over each micro-batch, so it depends on the packing."""
 
 
@@ -63,27 +70,27 @@ class DataConfig:
 class OptimConfig:
     """AdamW and its learning rate. The schedule counts optimizer updates."""
 
-    lr: float = bounded(1e-6, at_least=0)
+    lr: float = bounded(1e-6, ge=0)
     """Peak learning rate."""
-    warmup_updates: int = bounded(0, at_least=0)
+    warmup_updates: int = bounded(0, ge=0)
     """Updates over which the rate rises linearly to its peak."""
     decay: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate falls after the warm-up."""
-    decay_updates: int | None = bounded(None, at_least=1)
+    decay_updates: int | None = bounded(None, ge=1)
     """The update at which the decay reaches the lowest rate. Unset: the run's last, fixed when it starts."""
-    min_lr: float = bounded(0.0, at_least=0)
+    min_lr: float = bounded(0.0, ge=0)
     """The lowest rate of a decay."""
-    beta1: float = bounded(0.9, at_least=0, below=1)
+    beta1: float = bounded(0.9, ge=0, lt=1)
     """Decay of Adam's first moment."""
-    beta2: float = bounded(0.999, at_least=0, below=1)
+    beta2: float = bounded(0.999, ge=0, lt=1)
     """Decay of Adam's second moment."""
-    eps: float = bounded(1e-8, above=0)
+    eps: float = bounded(1e-8, gt=0)
     """Added to Adam's denominator."""
-    weight_decay: float = bounded(0.0, at_least=0)
+    weight_decay: float = bounded(0.0, ge=0)
     """Decoupled weight decay; norms and biases are exempt."""
-    clip_grad: float = bounded(1.0, at_least=0)
+    clip_grad: float = bounded(1.0, ge=0)
     """Largest gradient norm. 0 turns clipping off."""
-    max_skips: int = bounded(3, at_least=0)
+    max_skips: int = bounded(3, ge=0)
     """An update whose gradient is not finite is skipped. More than this many in a row stop the run."""
     dither: bool = True
     """In bf16, start each fp32 master at a random point that rounds to its weight, so that small updates count."""
@@ -93,7 +100,7 @@ class OptimConfig:
 class TrainConfig:
     """How a batch goes through the trainer. Only its size changes the result; the rest is time and memory."""
 
-    micro_batch_tokens: int | None = bounded(None, at_least=1)
+    micro_batch_tokens: int | None = bounded(None, ge=1)
     """Token budget of a micro-batch; a longer sequence goes alone. Unset: planned from free memory."""
     packing: Literal["mffd", "ffd"] = "mffd"
     """Has no effect: sequences are packed first-fit decreasing."""
@@ -101,7 +108,7 @@ class TrainConfig:
     """Compute a prompt once for all its completions in a micro-batch."""
     recompute: bool | None = None
     """Recompute each layer's activations in the backward pass. Unset: planned from free memory."""
-    logprob_chunk_tokens: int = bounded(2048, at_least=1)
+    logprob_chunk_tokens: int = bounded(2048, ge=1)
     """Tokens whose logits exist at one time."""
 
 
@@ -117,45 +124,66 @@ class TrainerMemoryConfig:
 class ParallelConfig:
     """The layout of the ranks. Data parallelism takes the rest."""
 
-    tp: int = bounded(1, at_least=1)
+    tp: int = bounded(1, ge=1, le=RANKS)
     """Tensor-parallel size."""
     sp: bool = False
     """Sequence parallelism: between the projections, TP ranks split the tokens. MoE with TP always has it."""
-    pp: int = bounded(1, at_least=1)
+    pp: int = bounded(1, ge=1, le=RANKS)
     """Pipeline-parallel size."""
-    vpp: int = bounded(1, at_least=1)
+    vpp: int = bounded(1, ge=1, le=RANKS)
     """Virtual pipeline stages on each rank."""
     stage_layers: tuple[int, ...] = ()
     """The number of layers in each of the pp x vpp stages, first to last. Unset: as even as can be."""
-    cp: int = bounded(1, at_least=1)
+    cp: int = bounded(1, ge=1, le=RANKS)
     """Context-parallel size: these ranks split each micro-batch's tokens."""
-    ep: int = bounded(1, at_least=1)
+    ep: int = bounded(1, ge=1, le=RANKS)
     """Expert-parallel size. It splits whole experts over the ranks of a pipeline stage, and takes no further ones."""
-    timeout: float = bounded(7200.0, at_least=1)
+    timeout: float = bounded(7200.0, ge=1, le=10**9)
     """Seconds that a rank waits for the others, whose rollouts may be far longer, before the run counts as stalled."""
+
+
+@dataclass(frozen=True)
+class PlanConfig:
+    """The machines that a dry run plans for, if they are not this one."""
+
+    gpus: int | None = bounded(None, ge=1, le=RANKS)
+    """GPUs in all. Unset: the fewest that the layout takes."""
+    gpu_gib: float | None = bounded(None, gt=0, le=2**20)
+    """Memory of each GPU, in GiB. Unset: that of this machine's GPU, or 80 if it has none."""
+
+    @property
+    def is_set(self) -> bool:
+        return self != PlanConfig()
 
 
 @dataclass(frozen=True)
 class CheckpointConfig:
     """Saving. The same command resumes from the newest checkpoint in the run's folder."""
 
-    every: int = bounded(50, at_least=1)
+    every: int = bounded(50, ge=1)
     """Steps between saves. The last step is always saved."""
-    keep: int = bounded(2, at_least=0)
+    keep: int = bounded(2, ge=0)
     """How many of the newest checkpoints stay. At 0 none is written, so the run cannot be resumed."""
     best: str | None = None
     """Also keep the checkpoint with the best value of this metric, such as val/reward."""
-    best_is: Literal["max", "min"] = "max"
-    """Whether the best value is the highest or the lowest."""
-    time_limit: float | None = bounded(None, above=0)
+    best_is: Literal["auto", "max", "min"] = "auto"
+    """Whether the best value is the highest or the lowest. auto: the lowest of a loss, a KL, an error or a time."""
+    time_limit: float | None = bounded(None, gt=0)
     """Seconds from the start of the process. The run saves and exits when another step might not end within them."""
+
+    @property
+    def ranking(self) -> tuple[str, str] | None:
+        if self.best is None:
+            return None
+        is_cost = _COSTS.fullmatch(self.best.removeprefix("val/"))
+        return self.best, self.best_is if self.best_is != "auto" else "min" if is_cost else "max"
 
 
 @dataclass(frozen=True)
 class ValConfig:
     """Validation, which also runs before the first step and after the last."""
 
-    every: int = bounded(10, at_least=1)
+    every: int = bounded(10, ge=1)
     """Steps between validations."""
 
 
@@ -163,7 +191,7 @@ class ValConfig:
 class LogConfig:
     """What is recorded besides metrics.jsonl."""
 
-    samples: int = bounded(16, at_least=-1)
+    samples: int = bounded(16, ge=-1)
     """Rollouts written to samples.jsonl at each step; -1 for all."""
     wandb: str | None = None
     """Log to this Weights & Biases project."""
@@ -177,9 +205,9 @@ class LogConfig:
 class RunConfig:
     """The options that every algorithm has."""
 
-    steps: int = bounded(100, at_least=1)
+    steps: int = bounded(100, ge=1)
     """Batches to train on. A GRPO step is one rollout batch, however many updates it gets."""
-    seed: int = bounded(0, at_least=0, below=2**31)
+    seed: int = bounded(0, ge=0, lt=2**31)
     """Decides the order of the rows, the samples, the dither, and random weights."""
     output_dir: str = "runs/run"
     """The run's folder. A run that it already holds is resumed."""
@@ -197,6 +225,7 @@ class RunConfig:
     checkpoint: CheckpointConfig = CheckpointConfig()
     val: ValConfig = ValConfig()
     log: LogConfig = LogConfig()
+    plan: PlanConfig = field(default=PlanConfig(), kw_only=True)
 
     @property
     def updates(self) -> int:
@@ -215,6 +244,8 @@ class RunConfig:
         yield from self.data.problems()
         if not self.output_dir:
             yield "--output-dir is empty"
+        if self.plan.is_set and not self.dry_run:
+            yield "--plan.gpus and --plan.gpu-gib need --dry-run; a real run plans for the GPUs that it has"
         parallel, checkpoint = self.parallel, self.checkpoint
         if parallel.sp and parallel.tp == 1:
             yield "--parallel.sp needs a --parallel.tp above 1"

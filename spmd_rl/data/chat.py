@@ -1,13 +1,14 @@
 """Chats in the one form that chat templates take, from the forms in which people store them."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 type Message = dict[str, Any]
 type Messages = list[Message]
 type Tools = list[dict[str, Any]]
 
+_OWN_ROLES = ("system", "user", "assistant", "tool")
 _ROLES = {  # ShareGPT's and the Responses API's
     "human": "user",
     "gpt": "assistant",
@@ -20,6 +21,8 @@ _ROLES = {  # ShareGPT's and the Responses API's
     "function": "tool",
     "ipython": "tool",
 }
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+PARTS = "content_parts"  # the key under which a message keeps those that have more than a type and a text
 _KEYS = ("role", "content", "from", "value")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
@@ -28,11 +31,15 @@ class Malformed(ValueError):
     """A value is not what its field should hold. Whoever catches this adds where it came from."""
 
 
+class Unusable(Malformed):
+    """A row that is dropped and counted, with this as the reason."""
+
+
 @dataclass(frozen=True)
 class Chat:
     messages: Messages
     tools: Tools | None = None
-    thinking: bool | None = None
+    switches: dict[str, Any] = field(default_factory=dict)  # for the template, such as `enable_thinking`
 
 
 def as_messages(value: Any, name: str) -> Messages:
@@ -72,7 +79,18 @@ def tool_call(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 
+def thought_and_reply(message: Message) -> tuple[str, str]:
+    """An assistant's reasoning, from its content or from a key of its own, and the rest of its content."""
+    thought, _, reply = message["content"].rpartition("</think>")
+    if not thought and len(message) == 2:  # a role and a text, as nearly all are
+        return "", reply
+    apart = next((message[key] for key in REASONING_KEYS if isinstance(message.get(key), str)), "")
+    return thought.split("<think>", 1)[-1] or apart, reply
+
+
 def _message(item: Any) -> Message:
+    if type(item) is dict and len(item) == 2 and item.get("role") in _OWN_ROLES and type(item.get("content")) is str:
+        return {"role": item["role"], "content": item["content"]}  # as nearly all are
     if not isinstance(item, dict):
         raise Malformed(f"must be an object with a role and content, not {item!r:.60}")
     named = {ours if (ours := str(key).strip().lower()) in _KEYS else key: value for key, value in item.items()}
@@ -87,13 +105,16 @@ def _message(item: Any) -> Message:
     role = role.strip().lower() if isinstance(role, str) else role
     if role == "function_call":
         return {"role": "assistant", "content": "", "tool_calls": _calls(content)}
-    if not isinstance(role, str) or (role := _ROLES.get(role, role)) not in ("system", "user", "assistant", "tool"):
+    if not isinstance(role, str) or (role := _ROLES.get(role, role)) not in _OWN_ROLES:
         raise Malformed(f"has the role {role!r}, which is none of system, user, assistant and tool")
-    if calls := message.pop("tool_calls", None):
+    if calls := message.pop("tool_calls", None) or message.pop("function_call", None):
         message["tool_calls"], content = _calls(calls), content or ""
     if role == "tool" and isinstance(content, dict):
         content = json.dumps(content, ensure_ascii=False)
-    return {"role": role, "content": _text(content), **message}
+    text = _text(content)
+    if isinstance(content, list) and any(part.keys() - {"type", "text", "annotations"} for part in content):
+        message[PARTS] = [part | {"text": _text(part["text"])} for part in content]
+    return {"role": role, "content": text, **message}
 
 
 def _text(content: Any) -> str:

@@ -8,22 +8,23 @@ import bisect
 import itertools
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from spmd_rl.batch import Sequence
 from spmd_rl.config import DataConfig
-from spmd_rl.data import row_layouts
-from spmd_rl.data.chat import Chat, Malformed, Messages
-from spmd_rl.data.dataset import Dataset, blaming, chat_of, check_ids
+from spmd_rl.data import masks, row_layouts
+from spmd_rl.data.chat import PARTS, REASONING_KEYS, Chat, Malformed, Messages, Unusable, thought_and_reply
+from spmd_rl.data.dataset import Dataset
+from spmd_rl.data.portion import Portion, chat_of, check_ids
 from spmd_rl.data.readers import Row
+from spmd_rl.data.template import KEPT_CLOSER, MARK
 from spmd_rl.data.tokenizer import Tokenizer
 
-_MARK = "zq0MARK0qz"  # letters and digits pass through every filter of a template
 
-
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False)
 class Example:
     index: int  # of its row
     sequences: tuple[Sequence, ...]
@@ -35,39 +36,44 @@ class _Text:
     start: int = 0  # for plain text, where training begins
     chat: Chat | None = None
     turns: tuple[int, ...] = ()  # for a chat, the messages to train
+    given: Chat | None = None  # as the row has it
 
 
 def load_examples(
     config: DataConfig, tokenizer: Tokenizer, limit: int, pairs: bool = False, validation: bool = False
 ) -> Dataset[Example]:
     """Read, render and tokenize every row. Those that cannot be trained whole are dropped and counted."""
-    examples, layout = Dataset[Example](config, validation), row_layouts.pair_of if pairs else row_layouts.example_of
-    for rows in examples.read():
+    layout = row_layouts.pair_of if pairs else row_layouts.example_of
+    too_long = f"with more than {limit} tokens (--data.max-tokens, or the model's context)"
+
+    def take(rows: list[Row], examples: Portion) -> None:
         found: list[tuple[Row, list[_Text]]] = []
         for row in rows:
-            with blaming(row):
+            with examples.blaming(row):
                 if not pairs and row_layouts.is_bad_example(row.fields):
-                    examples.dropped["whose `label` is false"] += 1
-                    continue
+                    raise Unusable("whose `label` is false")
                 content = examples.content(row, layout, tokenizer)
-                found.append((row, [_text(row, content.prompt, reply, tokenizer) for reply in content.replies]))
+                sides = [_text(row, content.prompt, reply, tokenizer) for reply in content.replies]
+                if any(tokenizer.far_exceeds(side.text, limit) for side in sides):
+                    raise Unusable(too_long)
+                found.append((row, sides))
         texts = [each for _, sides in found for each in sides]
         encoded = iter(tokenizer.encode_with_ends([x.text for x in texts], [x.chat is not None for x in texts]))
         for row, sides in found:
-            tokenized = [next(encoded) for _ in sides]
-            if max(len(ids) for ids, _ in tokenized) > limit:
-                examples.dropped[f"with more than {limit} tokens (--data.max-tokens, or the model's context)"] += 1
-                continue
-            with blaming(row):
-                sequences = tuple(_sequence(x, *each, tokenizer) for x, each in zip(sides, tokenized, strict=True))
-            check_ids(row, [int(each.tokens.max(initial=0)) for each in sequences], tokenizer.vocab_size)
-            if not all(each.trained.any() for each in sequences):
-                examples.dropped["with no reply to train on"] += 1
-            elif pairs and np.array_equal(sequences[0].tokens, sequences[1].tokens):
-                examples.dropped["whose two sides are equal"] += 1
-            else:
+            tokenized = [(side, *next(encoded)) for side in sides]
+            with examples.blaming(row):
+                if max(len(ids) for _, ids, _ in tokenized) > limit:
+                    raise Unusable(too_long)
+                sequences = tuple(_sequence(*each, tokenizer) for each in tokenized)
+                check_ids(row, [max(ids, default=0) for _, ids, _ in tokenized], tokenizer.vocab_size)
+                if not all(np.count_nonzero(each.trained) for each in sequences):
+                    raise Unusable("with no reply to train on")
+                if pairs and np.array_equal(sequences[0].tokens, sequences[1].tokens):
+                    raise Unusable("whose two sides are equal")
+                examples.audit(row, [(side.given, side.text, ids) for side, ids, _ in tokenized], tokenizer)
                 examples.keep(Example(row.index, sequences), sum(len(each.tokens) for each in sequences))
-    return examples
+
+    return Dataset(config, validation, take)
 
 
 def _text(row: Row, prompt: str | Messages, reply: str | Messages, tokenizer: Tokenizer) -> _Text:
@@ -76,18 +82,22 @@ def _text(row: Row, prompt: str | Messages, reply: str | Messages, tokenizer: To
         result = _Text(text if text.endswith(end) else text + end, len(prompt))
     else:
         assert isinstance(reply, list)
-        messages = [*prompt, *reply]
-        # A first turn answers nothing. A weight of 0 is how OpenAI's files exempt a turn.
-        turns = range(max(len(prompt), 1), len(messages))
-        trained = tuple(i for i in turns if messages[i]["role"] == "assistant" and messages[i].get("weight") != 0)
-        chat = _with_openers(chat_of(row, messages), tokenizer)
-        result = _Text(tokenizer.render(chat, open_turn=False), 0, chat, trained)
+        first, messages = len(prompt), [*prompt, *reply]
+        if prompt and prompt[-1]["role"] == reply[0]["role"] == "assistant" and "tool_calls" not in prompt[-1]:
+            first, messages = first - 1, [*prompt[:-1], masks.continued(prompt[-1], reply[0]), *reply[1:]]
+        turns = range(first, len(messages))
+        trained = tuple(i for i in turns if masks.is_trained(messages[i]) and i)  # a first turn answers nothing
+        chat = _with_openers(given := chat_of(row, messages), tokenizer)
+        chat = _with_last_thought(chat, tokenizer) if len(messages) - 1 in trained else chat
+        result = _Text(tokenizer.render(chat, open_turn=False), 0, chat, trained, given)
     result.text.encode()
     return result
 
 
 def _with_openers(chat: Chat, tokenizer: Tokenizer) -> Chat:
     """A reply that was sampled after an open `<think>` has only the closer. Not every template puts the opener back."""
+    if not any("</think>" in message["content"] for message in chat.messages):
+        return chat
     messages = list(chat.messages)
     for at, message in enumerate(messages):
         if message["role"] == "assistant" and "</think>" in (text := message["content"]) and "<think>" not in text:
@@ -96,6 +106,28 @@ def _with_openers(chat: Chat, tokenizer: Tokenizer) -> Chat:
             if prompt.rstrip().endswith("<think>") and not turn.startswith(prompt.rstrip()):
                 messages[at] = message | {"content": prompt[prompt.rindex("<think>") :] + text}
     return replace(chat, messages=messages)
+
+
+def _with_last_thought(chat: Chat, tokenizer: Tokenizer) -> Chat:
+    """Some templates cut the reasoning even from the last turn, as they are meant for prompts. That one keeps it."""
+    *earlier, last = chat.messages
+    thought, reply = thought_and_reply(last)
+    if not thought.strip():
+        return chat
+    is_inline = "</think>" in last["content"]
+    bare = {key: value for key, value in last.items() if key not in REASONING_KEYS}
+    trial = {"content": f"<think>{MARK}</think>{reply}"} if is_inline else {REASONING_KEYS[0]: MARK}
+    if MARK in tokenizer.render(replace(chat, messages=[*earlier, bare | trial]), open_turn=False):
+        return chat
+    prompt = tokenizer.render(replace(chat, messages=earlier))
+    head = tokenizer.render(replace(chat, messages=[*earlier, bare | {"content": MARK}]), False).partition(MARK)[0]
+    if head.rstrip().endswith("</think>"):  # the template itself closes the thought: this row is not to think
+        return chat
+    content = last["content"] if is_inline else f"<think>\n{thought.strip()}\n</think>\n\n{reply}"
+    if prompt.rstrip().endswith("<think>"):  # as the model will be asked
+        opener = "" if head.rstrip().endswith("<think>") else prompt[prompt.rindex("<think>") :]
+        content = opener + content.split("<think>", 1)[-1].lstrip("\n")
+    return replace(chat, messages=[*earlier, bare | {"content": content.replace("</think>", KEPT_CLOSER)}])
 
 
 def _sequence(text: _Text, ids: list[int], ends: list[int], tokenizer: Tokenizer) -> Sequence:
@@ -108,22 +140,45 @@ def _sequence(text: _Text, ids: list[int], ends: list[int], tokenizer: Tokenizer
             start = _start(text.text, text.chat, turn, tokenizer)
             first = bisect.bisect_right(ends, start)
             trained[first : _last_token(text, turn, start, ids, ends, tokenizer) + 1] = True
+            for begin, end in _untrained(text, turn, start, tokenizer) if PARTS in text.chat.messages[turn] else ():
+                trained[bisect.bisect_right(ends, begin) : bisect.bisect_right(ends, end)] = False
     trained[:1] = False
     return Sequence(np.array(ids, np.int64), trained)
 
 
 def _start(whole: str, chat: Chat, turn: int, tokenizer: Tokenizer) -> int:
     """Where the model would take over: after as much of its generation prompt as the whole text has."""
-    prompt = tokenizer.render(replace(chat, messages=chat.messages[:turn]))
+    prompt = tokenizer.render(Chat(chat.messages[:turn], chat.tools, chat.switches))
     if whole.startswith(prompt):
         return len(prompt)
     marked = _marked(chat, turn - 1)
-    asked, rest = (
-        _after_mark(tokenizer.render(replace(chat, messages=marked[:turn]))),
-        _after_mark(tokenizer.render(replace(chat, messages=marked), open_turn=False)),
-    )
+    asked = _after_mark(tokenizer.render(replace(chat, messages=marked[:turn])))
+    rest = _after_mark(tokenizer.render(replace(chat, messages=marked), open_turn=False))
     common = re.sub(r"<[^<>]*\Z", "", os.path.commonprefix([asked, rest]))  # <think> and <tool_call> share nothing
     return _place_of(rest[len(common) :], whole)
+
+
+def _untrained(text: _Text, turn: int, start: int, tokenizer: Tokenizer) -> Iterator[tuple[int, int]]:
+    """Where the turn's masked parts lie in the whole text. The turn begins at `start`."""
+    assert text.chat is not None
+    whole, messages = text.chat, text.chat.messages
+    content = messages[turn]["content"].replace(KEPT_CLOSER, "</think>")
+
+    def place(at: int) -> int | None:
+        """None if the template has cut it out. The mark goes before a letter, where no template trims."""
+        letter = min(len(content) - len(content[at:].lstrip()), len(content.rstrip()))
+        marked = content[:letter] + MARK + content[letter:]
+        marked = marked.replace("</think>", KEPT_CLOSER) if KEPT_CLOSER in messages[turn]["content"] else marked
+        chat = replace(whole, messages=[*messages[:turn], messages[turn] | {"content": marked}, *messages[turn + 1 :]])
+        before, found, _ = tokenizer.render(chat, open_turn=False).partition(MARK)
+        if found and not text.text.startswith(before):
+            raise Malformed("cannot find a masked part of the assistant's turn in the chat template's text")
+        spaces_after = os.path.commonprefix([content[letter:at], text.text[len(before) :]])
+        return len(before.removesuffix(content[at:letter])) + len(spaces_after) if found else None
+
+    for begin, end in masks.untrained_spans(messages[turn] | {"content": content}):
+        if (last := place(end)) is not None:
+            yield (begin and place(begin)) or start, last
 
 
 def _last_token(text: _Text, turn: int, start: int, ids: list[int], ends: list[int], tokenizer: Tokenizer) -> int:
@@ -145,14 +200,14 @@ def _marked(chat: Chat, at: int) -> Messages:
     """The messages, with a mark at the end of one, but inside the white space that a template may trim."""
     content = chat.messages[at]["content"]
     stripped = content.rstrip()
-    marked = chat.messages[at] | {"content": stripped + _MARK + content[len(stripped) :]}
+    marked = chat.messages[at] | {"content": stripped + MARK + content[len(stripped) :]}
     return [*chat.messages[:at], marked, *chat.messages[at + 1 :]]
 
 
 def _after_mark(text: str) -> str:
-    if _MARK not in text:
+    if MARK not in text:
         raise Malformed("the chat template leaves out the message before one of the assistant's")
-    return text.rpartition(_MARK)[2]
+    return text.rpartition(MARK)[2]
 
 
 def _place_of(ending: str, whole: str) -> int:

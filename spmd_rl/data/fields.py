@@ -8,13 +8,13 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from spmd_rl.config.limits import NESTING, ROW_CHARACTERS, ROW_TOO_LARGE, TOO_DEEP
+from spmd_rl.config.limits import COLUMNS, NESTING, ROW_CHARACTERS, ROW_TOO_LARGE, TOO_DEEP
 from spmd_rl.data.chat import Malformed
 
 type Spellings = tuple[tuple[str, str], ...]  # of each renamed field: its name in the file, and ours
 
-_QUESTIONS = ("question", "problem", "instruction")
-PROMPTS = ("responses_create_params", "prompt", "context", "messages", "conversations", *_QUESTIONS, "text")
+QUESTIONS = ("question", "problem", "instruction")
+PROMPTS = ("responses_create_params", "prompt", "context", "messages", "conversations", *QUESTIONS, "text")
 ANSWERS = ("answer", "solution", "ground_truth", "expected_answer", "output")
 _OBJECTS = {"responses_create_params", "reward_model", "extra_info", "agent_ref"}
 _STRUCTURED = {*_OBJECTS, "messages", "conversations", "completions", "history", "tools"}
@@ -47,6 +47,8 @@ class Naming:
         """With `has_empty_keys`, the format gave every object the keys of all, and those with no value are removed."""
         if not isinstance(stored, dict):
             raise Malformed(f"a row must be an object, but this is {stored!r:.60}")
+        if len(stored) > COLUMNS:
+            raise Malformed(f"it has {len(stored):,} columns, and the limit is {COLUMNS:,}")
         names, spellings = self._renaming(tuple(stored))
         fields: dict[str, Any] = {}
         for name, value in zip(names, stored.values(), strict=True):
@@ -84,7 +86,7 @@ def _restored(name: str, value: Any) -> Any:
     if isinstance(value, str):
         is_chat = name in _TEXT_OR_CHAT and _CHAT.match(value) and _SPEAKER.search(value)
         if is_chat or (name in _STRUCTURED and value.lstrip().startswith(("[", "{"))):
-            value = _parsed(name, value.strip())
+            value = parsed(name, value.strip())
     if name not in ("reward_model", "completions", "responses_create_params"):
         return value
     return [_with_inner_names(each) for each in value] if isinstance(value, list) else _with_inner_names(value)
@@ -96,7 +98,7 @@ def _with_inner_names(value: Any) -> Any:
     return {ours if (ours := _folded(str(key))) in _INNER_NAMES else key: item for key, item in value.items()}
 
 
-def _parsed(name: str, text: str) -> Any:
+def parsed(name: str, text: str) -> Any:
     """JSON, or what pandas writes: Python's notation, in which NumPy puts line breaks for the commas of a list."""
     if len(text) > ROW_CHARACTERS:
         raise Malformed(ROW_TOO_LARGE)

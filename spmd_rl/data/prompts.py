@@ -8,14 +8,18 @@ import numpy as np
 from spmd_rl.batch import Ints
 from spmd_rl.config import DataConfig
 from spmd_rl.data import row_layouts
-from spmd_rl.data.chat import Malformed, Messages, Tools
-from spmd_rl.data.dataset import Dataset, blaming, chat_of, check_ids
+from spmd_rl.data.chat import Chat, Messages, Tools, Unusable
+from spmd_rl.data.dataset import Dataset
+from spmd_rl.data.encoding import BREAK
+from spmd_rl.data.portion import Portion, chat_of, check_ids
 from spmd_rl.data.readers import Row
 from spmd_rl.data.tokenizer import Tokenizer
 from spmd_rl.errors import UsageError
 
+_LIMITS = "--data.max-prompt-tokens, or the model's context less --rollout.max-new-tokens"
 
-@dataclass(frozen=True, eq=False, slots=True)
+
+@dataclass(frozen=True, eq=False)
 class Prompt:
     """All but `row` is empty if an environment writes each episode's first messages."""
 
@@ -42,40 +46,46 @@ def load_prompts(
     check: Callable[[Row], None] = lambda _: None,
 ) -> Dataset[Prompt]:
     """Read, `check`, render and tokenize every row. Prompts of more than `limit` tokens are dropped and counted."""
-    prompts, tools = Dataset[Prompt](config, validation), opening.tools if opening else None
+    tools, too_long = opening.tools if opening else None, f"with more than {limit} prompt tokens ({_LIMITS})"
 
     def layout(fields: row_layouts.Fields) -> row_layouts.Content:
         content = row_layouts.prompt_of(fields)
         is_text = opening is not None and isinstance(content.prompt, str)  # further turns need a chat
         return replace(content, prompt=[{"role": "user", "content": content.prompt}]) if is_text else content
 
-    def rendered(row: Row) -> tuple[Row, str | Messages, str]:
-        with blaming(row):
-            content = prompts.content(row, layout, tokenizer)
-            if isinstance(prompt := content.prompt, list) and prompt[-1]["role"] == "assistant":
-                raise Malformed("the prompt ends with the assistant's turn, so there is nothing to answer")
-            text = prompt if isinstance(prompt, str) else tokenizer.render(chat_of(row, prompt, tools))
-            text.encode()
+    def rendered(row: Row, prompts: Portion) -> tuple[Row, Chat | None, str]:
+        content = prompts.content(row, layout, tokenizer)
         if content.answer is not None and "answer" not in row.fields:
             row, prompts.columns["answer"] = replace(row, fields=row.fields | {"answer": content.answer}), "answer"
-        return row, prompt, text
+        if isinstance(content.prompt, str):
+            return row, None, content.prompt
+        return row, (chat := chat_of(row, content.prompt, tools)), tokenizer.render_prompt(chat)
 
-    for rows in prompts.read():
+    def take(rows: list[Row], prompts: Portion) -> None:
         if opening is not None and opening.is_own:
             for row in rows:
                 check(row)
                 prompts.keep(Prompt(row, [], "", np.zeros(0, np.int64)), limit)
-            continue
-        found = [rendered(row) for row in rows]
-        encoded = tokenizer.encode([text for *_, text in found], [isinstance(each, list) for _, each, _ in found])
-        for (row, content, text), ids in zip(found, encoded, strict=True):
+            return
+        found = []
+        for row in rows:
+            with prompts.blaming(row):
+                _, _, text = each = rendered(row, prompts)
+                text.encode()
+                if tokenizer.far_exceeds(text, limit):
+                    raise Unusable(too_long)
+                found.append(each)
+        encoded = tokenizer.encode([text for *_, text in found], [chat is not None for _, chat, _ in found])
+        for (row, chat, text), ids in zip(found, encoded, strict=True):
             if not ids:
                 raise UsageError(f"{row.place}: the prompt has no tokens")
             check_ids(row, ids, tokenizer.vocab_size)
             check(row)
-            if len(ids) <= limit:
-                prompts.keep(Prompt(row, content, text, np.array(ids, np.int64)), len(ids))
-            else:
-                flags = "--data.max-prompt-tokens, or the model's context less --rollout.max-new-tokens"
-                prompts.dropped[f"with more than {limit} prompt tokens ({flags})"] += 1
-    return prompts
+            if len(ids) > limit:
+                prompts.dropped[too_long] += 1
+                continue
+            prompts.audit(row, [(chat, text, ids)], tokenizer)
+            content = chat.messages if chat else text
+            prompts.keep(Prompt(row, content, text.replace(BREAK, ""), np.array(ids, np.int64)), len(ids))
+
+    return Dataset(config, validation, take)

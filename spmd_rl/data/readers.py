@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pyarrow.parquet
+
 from spmd_rl.config import DataConfig
 from spmd_rl.data.chat import Malformed
 from spmd_rl.data.fields import Naming, Spellings
@@ -29,7 +31,7 @@ type Stored = tuple[str, Any, bool]  # where it is, its value, and whether its f
 type Report = Callable[[float], None]  # is told the share that has been read
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Row:
     index: int  # from 0
     place: str  # how to find it, for messages: "data.jsonl, line 7"
@@ -121,8 +123,6 @@ def _records(
 
 
 def _parquet(path: Path, file: Any) -> Iterator[dict[str, Any]]:
-    import pyarrow.parquet
-
     try:
         for part in pyarrow.parquet.ParquetFile(file).iter_batches(_ROWS_AT_ONCE, use_threads=False):
             if len(set(part.schema.names)) < part.num_columns:
@@ -134,7 +134,7 @@ def _parquet(path: Path, file: Any) -> Iterator[dict[str, Any]]:
 
 def _dataset(source: str, validation: bool) -> Iterable[dict[str, Any]]:
     """NAME[:CONFIG][@SPLIT], where NAME is on the Hub or is a folder laid out like a Hub dataset."""
-    import datasets
+    import datasets  # noqa: PLC0415  # takes seconds, and most runs read files
 
     location, _, split = source.partition("@")
     name, _, config = location.partition(":")

@@ -1,16 +1,20 @@
 """Recognizes a row's layout by its fields, and takes from it what an algorithm needs. Raises `Malformed`."""
 
 import os
+import re
 from dataclasses import dataclass
 from typing import Any
 
-from spmd_rl.data.chat import Malformed, Messages, Tools, as_messages, as_tools
+from spmd_rl.data.chat import Malformed, Messages, Tools, Unusable, as_messages, as_tools
+from spmd_rl.data.fields import ANSWERS, QUESTIONS, parsed
 
 type Fields = dict[str, Any]
 
 _CHATS = ("messages", "conversations")
-_QUESTIONS = ("question", "problem", "instruction")
 _ANSWERS = ("output", "response", "solution", "answer")  # a worked solution before a bare answer
+_MEDIA = ("image", "images", "videos", "audios")
+_TOKEN_WEIGHTS = ("loss_mask", "completion_mask", "assistant_masks", "loss_multiplier")
+_LAST_TURN = re.compile(r".*(?:\A|\n)Assistant:", re.DOTALL)  # of a chat written as text
 _GYM = "responses_create_params"
 
 
@@ -25,7 +29,7 @@ class Content:
     prompt: str | Messages
     replies: tuple[Any, ...] = ()
     is_question: bool = False  # text that is a turn of a chat wherever there is a template
-    answer: str | None = None  # the last turn of a whole chat, if that was cut off to make a prompt
+    answer: Any = None  # of a whole chat that was cut to a prompt: the one that the row states, or else its last turn
 
 
 def prompt_of(fields: Fields) -> Content:
@@ -35,9 +39,9 @@ def prompt_of(fields: Fields) -> Content:
     if name := _first(fields, *_CHATS):
         messages = as_messages(fields[name], name)
         if len(messages) > 1 and messages[-1]["role"] == "assistant":
-            return Content(name, messages[:-1], answer=messages[-1]["content"])
+            return Content(name, messages[:-1], answer=_stated_answer(fields, messages[-1]["content"]))
         return Content(name, messages)
-    if name := _first(fields, *_QUESTIONS):
+    if name := _first(fields, *QUESTIONS):
         return _prompt(fields, name)
     if _has_pair(fields):
         return Content("chosen, rejected", pair_of(fields).prompt)
@@ -53,7 +57,7 @@ def example_of(fields: Fields) -> Content:
         if _first(fields, "completion"):
             raise Malformed(f"it has both `{name}` and `completion`, and only one of them can be trained")
         return Content(name, [], (as_messages(fields[name], name),))
-    if (name := _first(fields, "prompt", *_QUESTIONS)) and (reply := _first(fields, "completion", *_ANSWERS)):
+    if (name := _first(fields, "prompt", *QUESTIONS)) and (reply := _first(fields, "completion", *_ANSWERS)):
         content = _with_replies(_prompt(fields, name), {reply: fields[reply]})
         if _first(fields, "history"):  # Alpaca's earlier answers are trained too
             return Content(content.source, [], ([*content.prompt, *content.replies[0]],))
@@ -67,11 +71,13 @@ def pair_of(fields: Fields) -> Content:
     """For DPO."""
     if not _has_pair(fields):
         raise _not_found(fields, "`chosen` with `rejected`, or `context` with `completions`")
-    if _first(fields, "chosen"):
+    if _first(fields, "chosen", "rejected"):
+        if not (_first(fields, "chosen") and _first(fields, "rejected")):
+            raise Unusable("with an empty `chosen` or `rejected`")
         sides = {"chosen": fields["chosen"], "rejected": fields["rejected"]}
     else:
         sides = _best_and_worst(fields["completions"])
-    if name := _first(fields, "prompt", "context", *_CHATS, *_QUESTIONS):
+    if name := _first(fields, "prompt", "context", *_CHATS, *QUESTIONS):
         first = sides["chosen"]
         # Some sets have whole chats on both sides, and beside them the question as text, or the chosen chat again.
         if not (isinstance(first, list) and as_messages(first, "chosen")[0]["role"] != "assistant"):
@@ -82,7 +88,7 @@ def pair_of(fields: Fields) -> Content:
 def is_bad_example(fields: Fields) -> bool:
     """TRL's unpaired rows look like SFT rows, but those labelled false are answers to avoid."""
     label = fields.get("label")
-    return "completion" in fields and label is not None and not _switch(label, "label")
+    return "completion" in fields and label is not None and not switch(label, "label")
 
 
 def tools_of(fields: Fields) -> Tools | None:
@@ -90,8 +96,23 @@ def tools_of(fields: Fields) -> Tools | None:
     return as_tools((request if isinstance(request, dict) else fields).get("tools"))
 
 
-def thinking_of(fields: Fields) -> bool | None:
-    return _switch(fields["enable_thinking"], "enable_thinking") if _first(fields, "enable_thinking") else None
+def switches_of(fields: Fields) -> dict[str, Any]:
+    """What the row has for the chat template."""
+    given = fields.get("chat_template_kwargs") or {}
+    given = parsed("chat_template_kwargs", given) if isinstance(given, str) else given
+    if not isinstance(given, dict):
+        raise Malformed(f"`chat_template_kwargs` must be an object, not {given!r:.80}")
+    switches = {name: value for name, value in given.items() if value is not None}
+    if (name := "enable_thinking") in switches or _first(fields, name):
+        switches[name] = switch(switches.get(name, fields.get(name)), name)
+    return switches
+
+
+def check_obeyed(fields: Fields, is_trained: bool) -> None:
+    """Refuse a field that another trainer would act on, and we would not."""
+    name = _first(fields, *_MEDIA, *_TOKEN_WEIGHTS * is_trained)
+    if name is not None and (name, fields[name]) != ("loss_multiplier", 1):
+        raise Malformed(f"`{name}` is not supported; to train without it, rename it: --data.columns unused={name}")
 
 
 def system_of(fields: Fields) -> str | None:
@@ -102,16 +123,29 @@ def system_of(fields: Fields) -> str | None:
 
 def _first(fields: Fields, *names: str) -> str | None:
     """The first of these that the row has, with a value. A table gives an empty one to rows that have none."""
-    return next((name for name in names if fields.get(name) not in (None, "", [])), None)
+    for name in names:
+        if name in fields and fields[name] not in (None, "", []):
+            return name
+    return None
 
 
 def _has_pair(fields: Fields) -> bool:
-    if bool(_first(fields, "chosen")) != bool(_first(fields, "rejected")):
-        raise Malformed("only one of `chosen` and `rejected` has a value")
-    return bool(_first(fields, "chosen") or (_first(fields, "context") and _first(fields, "completions")))
+    has_side = _first(fields, "chosen", "rejected")
+    if has_side and not {"chosen", "rejected"} <= fields.keys():
+        raise Malformed("it has only one of `chosen` and `rejected`")
+    return bool(has_side or (_first(fields, "context") and _first(fields, "completions")))
+
+
+def _stated_answer(fields: Fields, otherwise: str) -> Any:
+    nested = fields["reward_model"] if isinstance(fields.get("reward_model"), dict) else {}
+    stated = (holder[name] for holder in (nested, fields) if (name := _first(holder, *ANSWERS)))
+    return next(stated, otherwise)
 
 
 def _not_found(fields: Fields, wanted: str) -> Malformed:
+    needed = (name for name in fields if name in QUESTIONS or f"`{name}`" in wanted)
+    if empty := [name for name in needed if not _first(fields, name)]:
+        return Malformed(f"`{empty[0]}` is empty")
     names = (name if _first(fields, name) else f"{name} (empty)" for name in fields)
     return Malformed(f"found no {wanted}; the fields are: {', '.join(names) or 'none'}. --data.columns renames them")
 
@@ -151,7 +185,8 @@ def _split(sides: dict[str, Any]) -> Content:
         chosen, rejected = sides.values()
         common = os.path.commonprefix([chosen, rejected])
         last_gap = max(common.rfind(" "), common.rfind("\n") + 1)  # a word takes the space before it
-        length = last_gap if last_gap > 0 else len(common)
+        turn = _LAST_TURN.match(common)
+        length = turn.end() if turn else last_gap if last_gap > 0 else len(common)
     else:
         chosen, rejected = (as_messages(side, name) for name, side in sides.items())
         shortest = min(len(chosen), len(rejected))
@@ -191,7 +226,7 @@ def _text(value: Any, name: str) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def _switch(value: Any, name: str) -> bool:
+def switch(value: Any, name: str) -> bool:
     words = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
     if (switch := words.get(str(value).strip().lower())) is None:
         raise Malformed(f"`{name}` must be true or false, not {value!r:.80}")

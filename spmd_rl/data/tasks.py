@@ -9,12 +9,10 @@ def addition(validation: bool) -> list[dict[str, Any]]:
     SFT trains on `chosen`. `rejected` is off by one or two.
     """
     pairs = [(a, b) for a in range(1, 13) for b in range(1, 13)]
+    system = {"role": "system", "content": "Be brief."}
     return [
         {
-            "prompt": [
-                {"role": "system", "content": "Be brief."},
-                {"role": "user", "content": f"What is {a} plus {b}?"},
-            ],
+            "prompt": [system, {"role": "user", "content": f"What is {a} plus {b}?"}],
             "answer": str(a + b),
             "chosen": f"{a} plus {b} is {a + b}.",
             "rejected": f"{a} plus {b} is {a + b + (-1) ** a * (1 + b % 2)}.",

@@ -1,6 +1,5 @@
 """Text from a file's bytes, however it was saved, and the JSON values in it."""
 
-import codecs
 import io
 import json
 import re
@@ -12,13 +11,6 @@ from spmd_rl.data.chat import Malformed
 
 type Record = tuple[str, Any]  # where in its file, and the value
 
-_MARKS = {  # UTF-32's come first, since one begins with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _BLANK = re.compile("[\\s\ufeff\x1a]*")  # with the BOMs of files that were joined, and DOS's end mark
 _FIRST_READ = 2**16
@@ -33,12 +25,9 @@ class Broken(Exception):
 
 def decoded(file: Any, encoding: str | None) -> TextIO:
     """With \\n for every kind of line end. A byte-order mark overrides `encoding`."""
-    head = file.peek(4)[:4]
-    if marked := next((name for mark, name in _MARKS.items() if head.startswith(mark)), None):
-        encoding = marked
-    elif encoding is None and 0 in head[:2]:
-        encoding = "utf-16-be" if head[0] == 0 else "utf-16-le"
-    return io.TextIOWrapper(file, encoding or "utf-8", errors="surrogateescape")
+    shown = json.detect_encoding(file.peek(4)[:4])
+    is_marked = shown in ("utf-8-sig", "utf-16", "utf-32")
+    return io.TextIOWrapper(file, shown if is_marked else encoding or shown, errors="surrogateescape")
 
 
 def check_decoded(text: str, first_line: int) -> None:

@@ -1,23 +1,26 @@
 """Text to token ids and back, the way the model was taught to see them."""
 
-import contextlib
+import hashlib
 import json
+import re
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import jinja2
+import tokenizers
 import transformers
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from spmd_rl.data.chat import Chat, Malformed, Messages, Tools, as_tools, tool_call
-from spmd_rl.data.toolcalls import with_calls_spelled_out, with_tools_spelled_out
+from spmd_rl.data.chat import Chat, Malformed, Messages
+from spmd_rl.data.encoding import BREAK, Encoded, encoded
+from spmd_rl.data.template import KEPT_CLOSER, MARK, Template
 from spmd_rl.errors import UsageError
 from spmd_rl.model.pretrained import Pretrained, local_folder
+from spmd_rl.storage.integrity import VOCABULARY_FILES
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_MARK = "the_reply_ends_here"
-_EXCHANGE = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}]
+_SAMPLE = "It's 12345.6 Caf\u00e9s,  don'T\n\n\t\u4e2d\u6587 x_y=[1]; \U0001f600"
+_CHARACTERS_PER_TOKEN, _TOKENS_AT_A_CUT = 8, 64
 
 
 class Tokenizer:
@@ -29,16 +32,13 @@ class Tokenizer:
         if is_trusted and not Path(name or model.options.name).expanduser().is_dir():
             local_folder(name or model.options.name, flag, "*.py")
         # Given only a config.json, transformers would hand out a tokenizer with an empty vocabulary.
-        if not any((folder / file).exists() for file in _VOCABULARY_FILES):
+        if not any((folder / file).exists() for file in VOCABULARY_FILES):
             raise UsageError(f"{name or model.options.name} has no tokenizer; name one with {flag}")
-        known = {"config": model.config} if name is None else {}  # so that no code is run to read it again
         try:
-            if not is_trusted and _needs_own_code(folder):  # or transformers would quietly take another class
-                raise ValueError("it has code of its own, which runs only with --model.trust-remote-code")
-            self._hf: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=is_trusted, **known)
+            self._hf = _loaded(folder, is_trusted, model.config if name is None else None)
         except Exception as error:
             raise UsageError(f"cannot load the tokenizer of {name or model.options.name}: {error}") from None
-        self._model, self._thinking, self.vocab_size = model, thinking, model.config.vocab_size
+        self._model, self._template, self.vocab_size = model, Template(self._hf, thinking), model.config.vocab_size
         bos = self._hf.bos_token_id
         self._opening = [bos] if bos is not None and self._hf.encode("a")[:1] == [bos] else []
 
@@ -52,37 +52,75 @@ class Tokenizer:
 
     def render(self, chat: Chat, open_turn: bool = True) -> str:
         """A chat as text, by default up to where the assistant's next turn begins."""
-        messages, tools = chat.messages, chat.tools
-        if tools and not self._knows_tools:
-            messages, tools = with_tools_spelled_out(messages, tools), None
-        if any(each["role"] == "tool" or "tool_calls" in each for each in messages) and not self._knows_calls:
-            messages = with_calls_spelled_out(messages)
-        return self._template(messages, tools, open_turn, self._thinking if chat.thinking is None else chat.thinking)
+        if any(each["role"] == "tool" for each in chat.messages):
+            chat = replace(chat, messages=[self.as_text([x])[0] if x["role"] == "tool" else x for x in chat.messages])
+        return self._template.render(chat, open_turn)
+
+    def render_prompt(self, chat: Chat) -> str:
+        """The same, but a last turn of the assistant's is left open, for the model to go on with."""
+        *earlier, last = chat.messages
+        if last["role"] != "assistant":
+            return self.render(chat)
+        if "tool_calls" in last or not earlier:
+            raise Malformed("the prompt ends with the assistant's turn, which cannot be continued")
+        if not last["content"]:
+            return self.render(replace(chat, messages=earlier))
+        begun = last | {"content": last["content"].replace("</think>", KEPT_CLOSER) + MARK}
+        text, found, _ = self.render(replace(chat, messages=[*earlier, begun]), open_turn=False).rpartition(MARK)
+        if not found:
+            raise Malformed("the chat template leaves out the assistant's last turn, so that cannot be continued")
+        return text
+
+    def as_text(self, messages: Messages) -> Messages:
+        """For what a tool or an environment wrote: none of it will become one of the template's tokens."""
+
+        def broken(text: str) -> str:
+            while (changed := self._control.sub(lambda x: x[0][0] + BREAK + x[0][1:], text)) != text:
+                text = changed  # once more, since one token may overlap another
+            return text
+
+        return [{key: broken(x) if key in ("content", "name") else x for key, x in each.items()} for each in messages]
 
     def encode(self, texts: list[str], rendered: list[bool]) -> list[list[int]]:
         """Ids of prompts. A rendered chat has its special tokens; plain text gets a BOS if it needs and lacks one."""
-        encoded = self._encoded(texts)["input_ids"]
-        return [self._bos(ids, is_chat) + ids for ids, is_chat in zip(encoded, rendered, strict=True)]
+        encoded = self._encoded(texts)
+        return [self._bos(ids, is_chat) + ids for (ids, _), is_chat in zip(encoded, rendered, strict=True)]
 
     def encode_with_ends(self, texts: list[str], rendered: list[bool]) -> list[tuple[list[int], list[int]]]:
         """The same ids, and the character at which each one ends."""
         if not self._hf.is_fast:
             raise UsageError("finding the replies needs a tokenizer.json; name one with --model.tokenizer")
-        encoded = (
-            self._encoded(texts, return_offsets_mapping=True) if texts else {"input_ids": [], "offset_mapping": []}
-        )
         return [
-            ((bos := self._bos(ids, is_chat)) + ids, [0] * len(bos) + [end for _, end in spans])
-            for ids, spans, is_chat in zip(encoded["input_ids"], encoded["offset_mapping"], rendered, strict=True)
+            ((bos := self._bos(ids, is_chat)) + ids, [0] * len(bos) + ends)
+            for (ids, ends), is_chat in zip(self._encoded(texts, with_ends=True), rendered, strict=True)
         ]
 
-    def between_turns(self, observations: Chat) -> list[int]:
-        """What follows the token that ended a turn: the template's own spacing, these messages, and the next header."""
-        text = self.render(Chat([*_EXCHANGE, *observations.messages], None, observations.thinking))
-        if _MARK not in text:
-            raise Malformed("the chat template leaves out the assistant's earlier turns")
-        (ids,) = self.encode([text.partition(_MARK)[2]], [True])
-        return ids if self.end_of_turn is None else ids[ids.index(self.end_of_turn) + 1 :]
+    def far_exceeds(self, text: str, limit: int) -> int:
+        """The length of a beginning of it that has more tokens already, or 0. That spares tokenizing a huge text."""
+        size = _CHARACTERS_PER_TOKEN * (limit + _TOKENS_AT_A_CUT)
+        while size < len(text):
+            if len(self._encoded([text[:size]])[0][0]) > limit + _TOKENS_AT_A_CUT:
+                return size
+            size *= 2
+        return 0
+
+    def loses(self, text: str, ids: list[int]) -> bool:
+        """Whether the text's `ids` lack more of it than white space."""
+        if self._keeps_all:
+            return self._unknown in ids and self._hf.unk_token not in text
+        return "".join(text.replace(BREAK, "").split()) not in "".join(self.decode(ids, special=True).split())
+
+    def between_turns(self, observations: Chat, limit: int) -> list[int] | None:
+        """What follows the token that ended a turn: the template's own spacing, these messages, and the next header.
+
+        None if that is more than `limit` tokens.
+        """
+        text = self._template.after_a_reply(replace(observations, messages=self.as_text(observations.messages)))
+        if self.far_exceeds(text, limit):
+            return None
+        (ids,) = self.encode([text], [True])
+        ids = ids if self.end_of_turn is None else ids[ids.index(self.end_of_turn) + 1 :]
+        return ids if len(ids) <= limit else None
 
     def decode(self, ids: list[int], special: bool = False) -> str:
         return self._hf.decode(ids, skip_special_tokens=not special)
@@ -110,42 +148,74 @@ class Tokenizer:
     @cached_property
     def end_of_turn(self) -> int | None:
         """The special token that the template puts after a reply. Base models' files often do not name it."""
-        _, found, after = self._tried(_EXCHANGE).rpartition(_MARK)
-        following = self._hf.encode(after.lstrip(), add_special_tokens=False) if found else []
+        following = self._hf.encode(self._template.ending().lstrip(), add_special_tokens=False)
         return following[0] if following and following[0] in self._hf.added_tokens_decoder else None
+
+    def fingerprint(self) -> str:
+        described = json.dumps([self._hf.get_vocab(), self._hf.chat_template], sort_keys=True)
+        return hashlib.sha256(described.encode()).hexdigest()
 
     def save(self, folder: Path) -> None:
         self._hf.save_pretrained(folder)
+        settings = json.loads((file := folder / "tokenizer_config.json").read_bytes())
+        if settings.get("tokenizer_class") == "TokenizersBackend":  # its other name, which transformers 4 knows too
+            file.write_text(json.dumps(settings | {"tokenizer_class": "PreTrainedTokenizerFast"}, indent=2) + "\n")
 
     @cached_property
-    def _knows_tools(self) -> bool:
-        schema = {"name": _MARK, "description": "", "parameters": {"type": "object", "properties": {}}}
-        return _MARK in self._tried(_EXCHANGE[:1], as_tools([schema]))
+    def _control(self) -> re.Pattern[str]:
+        """The special tokens, and the other added ones that look like markup."""
+        added = self._hf.added_tokens_decoder.values()
+        marking = (x.content for x in added if x.special or re.fullmatch(r"<[^{}]+>|\[\D.*\]", x.content))
+        texts = [text for text in marking if len(text) > 1]
+        return re.compile("|".join(map(re.escape, texts)) or "(?!)")
 
     @cached_property
-    def _knows_calls(self) -> bool:
-        call = {"role": "assistant", "content": "", "tool_calls": [tool_call(_MARK, {})]}
-        return _MARK in self._tried([_EXCHANGE[0], call])
+    def _keeps_all(self) -> bool:
+        return self.decode(self._encoded([_SAMPLE])[0][0]).strip() == _SAMPLE
 
-    def _tried(self, messages: Messages, tools: Tools | None = None) -> str:
-        """The template's text, or none if it refuses."""
-        with contextlib.suppress(jinja2.TemplateError, TypeError):
-            return self._template(messages, tools, False, self._thinking) if self.has_chat_template else ""
-        return ""
+    @cached_property
+    def _unknown(self) -> int | None:
+        """Some name an ordinary special token as their unknown one."""
+        return None if self._hf.unk_token_id in (*self.stop_ids, self._hf.bos_token_id) else self._hf.unk_token_id
 
-    def _template(self, messages: Messages, tools: Tools | None, open_turn: bool, thinking: bool | None) -> str:
-        switches = {} if thinking is None else {"enable_thinking": thinking}
-        return self._hf.apply_chat_template(
-            messages, tools, tokenize=False, add_generation_prompt=open_turn, **switches
-        )
-
-    def _encoded(self, texts: list[str], **more: bool) -> Any:
-        return self._hf(texts, add_special_tokens=False, return_attention_mask=False, verbose=False, **more)
+    def _encoded(self, texts: list[str], with_ends: bool = False) -> list[Encoded]:
+        if self._hf.is_fast and type(self._hf).__module__.startswith("transformers."):  # else it may do more
+            return encoded(self._hf.backend_tokenizer, texts, with_ends)
+        each = (self._hf(x, add_special_tokens=False, return_offsets_mapping=with_ends, verbose=False) for x in texts)
+        return [(x["input_ids"], [end for _, end in x.get("offset_mapping", ())]) for x in each]
 
     def _bos(self, ids: list[int], is_chat: bool) -> list[int]:
         return [] if is_chat or ids[:1] == self._opening else self._opening
 
 
-def _needs_own_code(folder: Path) -> bool:
+def needs_own_code(folder: Path) -> bool:
     settings = json.loads(file.read_bytes()) if (file := folder / "tokenizer_config.json").exists() else {}
     return bool(settings.get("auto_map")) and not hasattr(transformers, settings.get("tokenizer_class") or "")
+
+
+def _loaded(folder: Path, is_trusted: bool, config: Any) -> Any:
+    """transformers builds the class that the files name, around little more than their vocabulary.
+
+    Where that reads text otherwise than tokenizer.json does, the file is right: the model was trained with it.
+    """
+    if (is_own := needs_own_code(folder)) and not is_trusted:  # or transformers would quietly take another class
+        raise ValueError("it has code of its own, which runs only with --model.trust-remote-code")
+    known = {} if config is None else {"config": config}  # so that no code is run to read it again
+    named = AutoTokenizer.from_pretrained(folder, trust_remote_code=is_trusted, mistral_format=False, **known)
+    if is_own or not (file := folder / "tokenizer.json").exists():
+        return named
+    stored = tokenizers.Tokenizer.from_file(str(file))
+    stored.no_padding()
+    stored.no_truncation()
+    text = f"{_SAMPLE}{named.eos_token or ''}{_SAMPLE}"
+    ids = stored.encode(text, add_special_tokens=False).ids
+    is_alike = named.encode(text, add_special_tokens=False) == ids and named.decode(ids) == stored.decode(ids, False)
+    if is_alike and named.is_fast and _words(named.backend_tokenizer) == _words(stored):
+        return named
+    return PreTrainedTokenizerFast.from_pretrained(folder, **named.special_tokens_map)
+
+
+def _words(backend: tokenizers.Tokenizer) -> list[str]:
+    """Of the sample, within which alone tokens merge."""
+    text = backend.normalizer.normalize_str(_SAMPLE) if backend.normalizer else _SAMPLE
+    return [word for word, _ in backend.pre_tokenizer.pre_tokenize_str(text)] if backend.pre_tokenizer else [text]

@@ -1,21 +1,23 @@
 """Tool calls as text: finding them in a model's reply, and writing them for a chat template that cannot."""
 
 import contextlib
+import hashlib
 import json
 import re
 from typing import Any
 
 from spmd_rl.data.chat import Malformed, Message, Messages, Tools, tool_call
 
-_TAGGED = re.compile(r"<tool_call>(.*?)(</tool_call>|\Z)", re.DOTALL)  # Hermes, Qwen, Nemotron
-_UNTAGGED = re.compile(
-    r'(?:<\|python_tag\|>|\[TOOL_CALLS\]|\A\s*(?=\{\s*"(?:name|type)"))(.*)', re.DOTALL
-)  # Llama, Mistral
+_TAGGED = re.compile(r"<(tool_call|TOOLCALL)>(.*?)(</\1>|\Z)", re.DOTALL)  # Hermes, Qwen, Nemotron
+_ANNOUNCED = re.compile(r"<\|python_tag\|>|\[TOOL_CALLS\]")  # Llama, Mistral
+_BARE = re.compile(r'\s*\{\s*(?:"type": ?"function",\s*)?"name"\s*:\s*"([^"]*)"(\s*,\s*"(?:arguments|parameters)")?')
+_NAME_FIRST = re.compile(r"\s*([\w.-]+)(?:\[CALL_ID\](\w+))?\[ARGS\](.*)", re.DOTALL)  # Devstral
 _XML_CALL = re.compile(r"\s*<function=([^<>\s]+)>(.*)</function>\s*", re.DOTALL)
 _XML_ARGUMENT = re.compile(r"<parameter=([^<>\s]+)>\n?(.*?)\n?(</parameter>|\Z)", re.DOTALL)
 _INSTRUCTION = (
     'You can call these tools:\n{}\nTo call one, write <tool_call>{{"name": NAME, "arguments": {{...}}}}</tool_call>.'
 )
+_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def parse_reply(text: str, tools: Tools | None) -> Message:
@@ -23,11 +25,14 @@ def parse_reply(text: str, tools: Tools | None) -> Message:
     thought, closer, reply = text.rpartition("</think>")  # a call that is only thought of is none
     calls = []
     if tools and (tagged := _TAGGED.findall(reply)):
-        if not tagged[-1][1]:
-            raise Malformed("<tool_call> is not closed")
-        calls, reply = [call for body, _ in tagged for call in _calls(body, tools)], _TAGGED.sub("", reply).rstrip()
-    elif tools and (found := _UNTAGGED.search(reply)):
-        calls, reply = _calls(found[1], tools), reply[: found.start()]
+        if not tagged[-1][2]:
+            raise Malformed(f"<{tagged[-1][0]}> is not closed")
+        calls, reply = [call for _, body, _ in tagged for call in _calls(body, tools)], _TAGGED.sub("", reply).rstrip()
+    elif tools and _ANNOUNCED.search(reply):
+        reply, *bodies = _ANNOUNCED.split(reply)
+        calls = [call for body in bodies for call in _calls(body, tools)]
+    elif tools and (bare := _BARE.match(reply)) and (bare[2] or _parameters_of(bare[1], tools) is not None):
+        calls, reply = _calls(reply, tools), ""  # Llama's; any other object with a name is an answer
     return {"role": "assistant", "content": thought + closer + reply} | ({"tool_calls": calls} if calls else {})
 
 
@@ -55,31 +60,73 @@ def with_calls_spelled_out(messages: Messages) -> Messages:
     return plain
 
 
+def with_call_ids(messages: Messages, only_short: bool) -> Messages:
+    """For a template that shows them: every call has an id, and every result that of its call, by default in order."""
+
+    def usable(given: Any, place: str) -> str:
+        is_good = isinstance(given, str) and (not only_short or re.fullmatch(r"[A-Za-z0-9]{9}", given))
+        return given if is_good else hashlib.sha256(str(given or place).encode()).hexdigest()[:9]
+
+    result, unanswered = [], list[str]()
+    for at, message in enumerate(messages):
+        if calls := message.get("tool_calls"):
+            unanswered = [usable(call.get("id"), f"{at} {i} {call['function']}") for i, call in enumerate(calls)]
+            message = message | {"tool_calls": [x | {"id": i} for x, i in zip(calls, unanswered, strict=True)]}
+        elif message["role"] == "tool":
+            answered = usable(message.get("tool_call_id") or next(iter(unanswered), None), str(at))
+            unanswered = [each for each in unanswered if each != answered]
+            message = message | {"tool_call_id": answered}
+        result.append(message)
+    return result
+
+
 def _calls(body: str, tools: Tools) -> list[dict[str, Any]]:
     if xml := _XML_CALL.fullmatch(body):
         return [tool_call(xml[1], _xml_arguments(xml[1], xml[2], tools))]
-    parsed, calls = _parsed(body), []
+    if named := _NAME_FIRST.fullmatch(body):
+        parsed = {"name": named[1], "id": named[2], "arguments": named[3]}
+    else:
+        parsed = _parsed(body)
+    calls = []
     for call in parsed if isinstance(parsed, list) and parsed else [parsed]:
         arguments = call.get("arguments", call.get("parameters", {})) if isinstance(call, dict) else None
         arguments = _parsed(arguments) if isinstance(arguments, str) else arguments
         if not (isinstance(arguments, dict) and isinstance(call.get("name"), str)):
             raise Malformed('a call must be a JSON object with a "name" and an object of "arguments"')
-        calls.append(tool_call(call["name"], arguments))
+        named_id = {"id": call["id"]} if isinstance(call.get("id"), str) else {}
+        calls.append(tool_call(call["name"], arguments) | named_id)
     return calls
 
 
 def _xml_arguments(name: str, body: str, tools: Tools) -> dict[str, Any]:
-    """Values have no quotes in this form, so the tool's schema says which are text."""
-    schema = next((tool["function"].get("parameters") for tool in tools if tool["function"]["name"] == name), None)
-    arguments = {}
+    """Values have no quotes in this form, so the tool's schema says what they are."""
+    properties, arguments = (_parameters_of(name, tools) or {}).get("properties", {}), {}
     for key, value, closer in _XML_ARGUMENT.findall(body):
         if not closer:
             raise Malformed(f"<parameter={key}> is not closed")
-        arguments[key] = value
-        if (schema or {}).get("properties", {}).get(key, {}).get("type") != "string":
-            with contextlib.suppress(Malformed):
-                arguments[key] = _parsed(value)
+        arguments[key] = _typed(value, _types(properties.get(key)))
     return arguments
+
+
+def _parameters_of(name: str, tools: Tools) -> dict[str, Any] | None:
+    return next((x["function"].get("parameters") or {} for x in tools if x["function"]["name"] == name), None)
+
+
+def _types(schema: Any) -> set[str]:
+    if not isinstance(schema, dict):
+        return set()
+    named = schema.get("type") or (["string"] if any(isinstance(x, str) for x in schema.get("enum", ())) else [])
+    alternatives = (_types(each) for each in (*schema.get("anyOf", ()), *schema.get("oneOf", ())))
+    return set(named if isinstance(named, list) else [named]).union(*alternatives)
+
+
+def _typed(text: str, types: set[str]) -> Any:
+    """Templates write Python's words for JSON's constants. What may be text stays text, unless it is a null."""
+    as_json = {"None": "null", "True": "true", "False": "false"}.get(text.strip(), text.strip())
+    if "string" not in types or (as_json == "null" and "null" in types):
+        with contextlib.suppress(Malformed):
+            return _parsed(as_json)
+    return text
 
 
 def _parsed(text: str) -> Any:
@@ -92,7 +139,3 @@ def _parsed(text: str) -> Any:
     except (ValueError, RecursionError) as error:
         raise Malformed(f"the call is not valid JSON: {error}") from None
     return value
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -2,5 +2,3 @@
 Importing this is cheap, since those processes do."""
 
 from spmd_rl.envs.environment import Environment
-
-__all__ = ["Environment"]

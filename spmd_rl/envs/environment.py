@@ -6,6 +6,8 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import pydantic
+
 from spmd_rl.data.chat import Message, Messages, Tools, as_tools
 from spmd_rl.system.user_code import finished
 
@@ -38,15 +40,13 @@ class Environment:
         functions = {_name(tool): tool for tool in self.tools if callable(tool)}
         if name not in functions:
             return unknown_tool(name, list(functions))
-        import pydantic
-
         try:
             result = finished(_adapter(functions[name]).validate_python(arguments))
+            return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
         except pydantic.ValidationError as error:
             return "Error: " + "; ".join(f"{'.'.join(map(str, x['loc']))}: {x['msg']}" for x in error.errors())
         except (Exception, SystemExit) as error:
             return f"Error: {type(error).__name__}: {error}"
-        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
 
     def close(self, messages: Messages) -> float | None:
         """Called at the end, whatever limit ended it, with all messages after the first. May return a last reward."""
@@ -77,6 +77,4 @@ def _name(function: Callable[..., Any]) -> str:
 @functools.cache
 def _adapter(function: Any) -> Any:
     """Validating arguments against a function converts them to their annotated types, and then calls it."""
-    import pydantic
-
     return pydantic.TypeAdapter(function)

@@ -1,11 +1,11 @@
 """A NeMo Gym resources server as an environment. We take the place of its agent and its model server."""
 
 import json
+import time
 from typing import Any
 from urllib.parse import quote
 
 import requests
-from urllib3 import Retry
 
 from spmd_rl.config import EnvConfig
 from spmd_rl.data.chat import Messages
@@ -27,9 +27,7 @@ class Gym(Environment):
             raise UsageError(f"a Gym row needs `{_REQUEST}`; the fields are: {', '.join(row)}")
         super().__init__(row)
         self._config, self._url, self.tools = config, (config.gym or "").rstrip("/"), row[_REQUEST].get("tools") or []
-        retry = Retry(config.retries, status_forcelist=_BUSY, allowed_methods=None, backoff_factor=0.5)
         self._session = requests.Session()
-        self._session.mount(self._url, requests.adapters.HTTPAdapter(max_retries=retry))
 
     def start(self) -> None:
         _accepted(self._post("seed_session", self.row))
@@ -60,11 +58,19 @@ class Gym(Environment):
 
     def _post(self, route: str, body: dict[str, Any]) -> requests.Response:
         limits = _SECONDS_TO_CONNECT, 2 * self._config.timeout  # the rank ends a slow episode before that
-        try:
-            return self._session.post(f"{self._url}/{route}", json=body, timeout=limits, allow_redirects=False)
-        except requests.RequestException as error:
-            tries = self._config.retries + 1
-            raise UsageError(f"no answer from /{route} in {tries} tries (--env.retries): {error}") from None
+        cookies = self._session.cookies.copy()
+        for done in range(tries := self._config.retries + 1):
+            self._session.cookies = cookies.copy()  # not those of a try that failed
+            time.sleep(2 ** (done - 2) if done > 1 else 0)
+            try:
+                answer = self._session.post(f"{self._url}/{route}", json=body, timeout=limits, allow_redirects=False)
+            except requests.RequestException as error:  # also for a reply that is cut off
+                cause = str(error)
+                continue
+            if answer.status_code not in _BUSY:
+                return answer
+            cause = f"it answered {answer.status_code}"
+        raise UsageError(f"no answer from /{route} in {tries} tries (--env.retries): {cause}")
 
 
 def _accepted(answer: requests.Response) -> requests.Response:
@@ -81,9 +87,8 @@ def _items(messages: Messages) -> list[dict[str, Any]]:
         name = str(len(items))
         if message["role"] != "assistant":
             if unanswered:  # or else it answers a broken call, which stays the assistant's text
-                items.append(
-                    {"type": "function_call_output", "call_id": unanswered.pop(0), "output": message["content"]}
-                )
+                call_id = unanswered.pop(0)
+                items.append({"type": "function_call_output", "call_id": call_id, "output": message["content"]})
             continue
         thought, closer, text = message["content"].rpartition("</think>")
         if closer:
@@ -93,9 +98,7 @@ def _items(messages: Messages) -> list[dict[str, Any]]:
             part = {"type": "output_text", "text": text.lstrip() if closer else text, "annotations": []}
             items.append({"type": "message", "id": f"msg_{name}", "role": "assistant", "content": [part]})
         for call in (call["function"] for call in message.get("tool_calls", [])):
-            unanswered.append(f"call_{len(items)}")
+            unanswered.append(call_id := f"call_{len(items)}")
             arguments = json.dumps(call["arguments"])
-            items.append(
-                {"type": "function_call", "call_id": unanswered[-1], "name": call["name"], "arguments": arguments}
-            )
+            items.append({"type": "function_call", "call_id": call_id, "name": call["name"], "arguments": arguments})
     return items

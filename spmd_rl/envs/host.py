@@ -4,6 +4,7 @@ So no episode can hold up another or the engine, not even by keeping Python's lo
 """
 
 import contextlib
+import ctypes
 import functools
 import math
 import os
@@ -15,48 +16,54 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import Any
 
+import psutil
+
 from spmd_rl.config import EnvConfig
 from spmd_rl.data.chat import Malformed, Message, Messages, Tools, as_messages
 from spmd_rl.envs.environment import Environment, Step, schemas
+from spmd_rl.envs.gym import Gym
 from spmd_rl.errors import UsageError
-from spmd_rl.system.child import attempt, leave_signals_to_the_rank
-from spmd_rl.system.stopping import die_with_parent
-from spmd_rl.system.user_code import finished, load
+from spmd_rl.system import child
+from spmd_rl.system.child import attempt
+from spmd_rl.system.user_code import finished, hold_versions, load, plain
 
 type Factory = Callable[[dict[str, Any]], Any]
 
-
-def serve(descriptor: int) -> None:
-    """Each number that arrives starts that episode, or ends it if it runs. All end when the rank goes."""
-    leave_signals_to_the_rank()
-    children: dict[int, int] = {}
-    with Connection(descriptor) as control, contextlib.suppress(EOFError, ConnectionError):
-        failure, factory = attempt(_factory, control.recv())
-        control.send(failure)
-        while True:
-            if (number := control.recv()) in children:
-                _kill(children.pop(number))
-                continue
-            with Connection(recv_handle(control)) as connection:
-                if not (child := os.fork()):
-                    control.close()
-                    _serve_episode(factory, connection)
-                os.setpgid(child, child)  # so that the programs which its tools start die with it
-                children[number] = child
-    for child in children.values():
-        _kill(child)
+_OMP_PAUSE_HARD = 2
 
 
-def _kill(child: int) -> None:
+def serve(control: Connection) -> None:
+    """Each number that arrives starts that episode, or ends it if it runs."""
+    children, sources = dict[int, int](), hold_versions({})
+    failure, factory = attempt(_factory, control.recv())
+    control.send((failure, sources))
+    _end_openmp_threads()
+    while True:
+        if (number := control.recv()) in children:
+            _kill(children.pop(number))
+            continue
+        with Connection(recv_handle(control)) as connection:
+            if not (episode := os.fork()):
+                child.serve(functools.partial(_serve_episode, factory), connection)
+            os.setpgid(episode, episode)  # so that the programs which its tools start die with it
+            children[number] = episode
+
+
+def _end_openmp_threads() -> None:
+    """A fork would wait forever for those that torch or the like has started on import. They start anew when needed."""
+    for library in {part.path for part in psutil.Process().memory_maps() if "libgomp" in part.path}:
+        with contextlib.suppress(AttributeError):  # before OpenMP 5
+            ctypes.CDLL(library).omp_pause_resource_all(_OMP_PAUSE_HARD)
+
+
+def _kill(episode: int) -> None:
     with contextlib.suppress(ProcessLookupError):
-        os.killpg(child, signal.SIGKILL)
-    os.waitpid(child, 0)
+        os.killpg(episode, signal.SIGKILL)
+    os.waitpid(episode, 0)
 
 
 def _factory(config: EnvConfig) -> Factory:
     if config.gym:
-        from spmd_rl.envs.gym import Gym
-
         return functools.partial(Gym, config)
     if config.name:
         kind = load(config.name, "class")
@@ -70,14 +77,10 @@ def _factory(config: EnvConfig) -> Factory:
 
 
 def _serve_episode(factory: Factory, connection: Connection) -> None:
-    try:
-        die_with_parent()
-        episode = _Episode(factory)
-        while True:
-            method, args = connection.recv()
-            connection.send(attempt(getattr(episode, method), *args))
-    finally:
-        os._exit(1)
+    episode = _Episode(factory)
+    while True:
+        method, args = connection.recv()
+        connection.send(attempt(getattr(episode, method), *args))
 
 
 class _Episode:
@@ -102,7 +105,7 @@ class _Episode:
         if not (messages or done):
             raise UsageError("`step` returned no messages for the model to answer, but did not end the episode")
         observations = _messages(messages, "step") if messages else []
-        return observations, _reward(reward), done if isinstance(done, str) else bool(done)
+        return observations, _reward(reward), plain(done) if isinstance(done, str) else bool(done)
 
     def close(self, messages: Messages) -> float | None:
         return _reward(finished(self._env.close(messages))) if hasattr(self._env, "close") else None
@@ -110,7 +113,7 @@ class _Episode:
 
 def _messages(value: Any, method: str) -> Messages:
     try:
-        return as_messages({"role": "user", "content": value} if isinstance(value, str) else value, method)
+        return as_messages(plain({"role": "user", "content": value} if isinstance(value, str) else value), method)
     except Malformed as error:
         raise UsageError(str(error)) from None
 

@@ -14,7 +14,8 @@ from typing import Any, Self
 from spmd_rl.config import EnvConfig
 from spmd_rl.data.chat import Messages, Tools
 from spmd_rl.errors import RunError, UsageError
-from spmd_rl.system.child import SECONDS_TO_LOAD, spawn
+from spmd_rl.system.child import SECONDS_TO_LOAD, Child
+from spmd_rl.system.user_code import Sources
 
 NO_REPLY = [{"role": "assistant", "content": ""}]  # `close` is never shown an episode without the model's turn
 
@@ -35,26 +36,27 @@ class Pool:
         self.name = f"{config.flags[0]} {config.name or config.gym or ' '.join(config.tools)}"
         self._connections: dict[int, Connection] = {}
         self._deadlines: dict[int, float] = {}  # of the episodes that owe an answer
+        self.sources: Sources = {}
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
     def __enter__(self) -> Self:
-        self._host, self._control = spawn("spmd_rl.envs.host")
-        self._control.send(self._config)
+        self._host = Child("spmd_rl.envs.host")
+        self._control = control = self._host.connection
         try:
-            failure = self._control.recv() if self._control.poll(SECONDS_TO_LOAD) else "it takes too long"
+            control.send(self._config)
+            failure, self.sources = control.recv() if control.poll(SECONDS_TO_LOAD) else ("it takes too long", {})
         except (EOFError, OSError):
-            failure = f"its process died with status {self._host.wait()}"
+            failure = f"its process {self._host.cause_of_death()}"
         if failure is not None:
-            self._host.kill()
             self.__exit__()
             raise UsageError(f"{self.name} does not load: {failure}")
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._host.stop()
         for connection in (self._control, *self._connections.values()):
             connection.close()
-        self._host.wait()
 
     def trial(self, fields: dict[str, Any], place: str) -> tuple[Messages | None, Tools | None]:
         """Start and close an episode on this row, and return its first messages and its tools."""
@@ -78,7 +80,7 @@ class Pool:
         episode, (ours, theirs) = next(self._numbers), Pipe()
         with theirs, self._host_alive():
             self._control.send(episode)
-            send_handle(self._control, theirs.fileno(), self._host.pid)
+            send_handle(self._control, theirs.fileno(), 0)
         self._connections[episode] = ours
         self.ask(episode, "start", fields, seed)
         return episode
@@ -119,4 +121,4 @@ class Pool:
         try:
             yield
         except ConnectionError:
-            raise RunError(f"the process that hosts {self.name} died with status {self._host.wait()}") from None
+            raise RunError(f"the process that hosts {self.name} {self._host.cause_of_death()}") from None

@@ -8,5 +8,3 @@ in_order.before_vllm()
 from spmd_rl.generator.engine import Generator  # noqa: E402
 from spmd_rl.generator.sharing import SharedWeights  # noqa: E402
 from spmd_rl.generator.streaming import StreamedWeights  # noqa: E402
-
-__all__ = ["Generator", "SharedWeights", "StreamedWeights"]

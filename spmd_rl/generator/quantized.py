@@ -1,17 +1,17 @@
 """Puts the trainer's own input quantizers in front of vLLM's projections. The weights come rounded already."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from spmd_rl.compat.vllm import expert_inputs
+from spmd_rl.quant.sites import Site
 
-if TYPE_CHECKING:
-    from spmd_rl.quant.quantizers import Quantizers
+type InputQuantizers = dict[Site, Any]  # ModelOpt's
 
 
-def quantize_inputs(model: Any, quantizers: "Quantizers") -> None:
+def quantize_inputs(model: Any, quantizers: InputQuantizers) -> None:
     """Before any CUDA graph is captured."""
-    for site, quantizer in quantizers.inputs.items():
+    for site, quantizer in quantizers.items():
         path, _, weight = site.served.rpartition(".")
         if site.experts:
             expert_inputs.add_hook(model.get_submodule(path), weight, quantizer)

@@ -26,9 +26,8 @@ def calibration_batch(
     texts = [row.ids if isinstance(row, Prompt) else row.sequences[0].tokens for row in chosen]
     if not all(map(len, texts)):
         raise UsageError("the environment writes the prompts, so quantized inputs need --quant.calibration-data")
-    return Batch(
-        tuple(Sequence.of(ids, np.zeros(1)) for ids in texts)
-    )  # a model sees all before the last trained token
+    # A model sees all that comes before the last trained token.
+    return Batch(tuple(Sequence.of(ids, np.zeros(1)) for ids in texts))
 
 
 def _named_rows(config: RunConfig, tokenizer: Tokenizer, limit: int) -> Dataset[Prompt] | Dataset[Example]:

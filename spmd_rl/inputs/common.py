@@ -1,12 +1,12 @@
 """What the inputs of all programs have in common: the model, its tokenizer, and rows."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 
 from spmd_rl.compat import versions
@@ -19,11 +19,13 @@ from spmd_rl.model.families import find_model
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.model.write import write_config
 from spmd_rl.plan.footprint import GIB, Footprint, Workload
+from spmd_rl.plan.hardware import check_driver, device_type, model_options, rank_count, total_bytes
 from spmd_rl.plan.layout import EngineLayout, check_layout, describe_layout, expert_tp
 from spmd_rl.plan.memory import MemoryPlan, plan_memory
 from spmd_rl.quant.scheme import Quantization, check_blocks, describe_counts, resolve
-from spmd_rl.system.distributed import launched_ranks
+from spmd_rl.storage.run_folder import Identity
 from spmd_rl.system.terminal import say
+from spmd_rl.system.user_code import Sources
 
 ROWS_SHOWN = 3
 _CALIBRATION_TOKENS = 2048  # every memory plan has room for a sequence of this length
@@ -38,7 +40,7 @@ class Inputs[T]:
     workload: Workload
     quantization: Quantization | None
 
-    def identity(self, config: RunConfig, frozen: list[Pretrained]) -> dict[str, str]:
+    def identity(self, config: RunConfig, frozen: list[Pretrained]) -> Identity:
         """Fingerprints of what cannot change when a run is resumed. `frozen` are the models that it loads anew."""
         fixed = {model.flag: model.fingerprint() for model in (self.model, *frozen)}
         if any(model.options.random_init for model in frozen):  # what decides random weights
@@ -46,11 +48,16 @@ class Inputs[T]:
             fixed |= {f"--parallel.{x.replace('_', '-')}": str(getattr(config.parallel, x)) for x in names}
             fixed["--seed"] = str(config.seed)
         fixed["--quant.format"] = self.quantization.scheme.fingerprint() if self.quantization else "none"
-        return fixed | {"--data.train": self.train.fingerprint}
+        fixed |= {f"{model.flag} (by its weights)": model.weights_fingerprint() for model in (self.model, *frozen)}
+        fixed |= {"--data.train": self.train.fingerprint, "vocabulary or chat template": self.tokenizer.fingerprint()}
+        return Identity(fixed, {path: hashlib.sha256(source).hexdigest() for path, source in self.user_code().items()})
+
+    def user_code(self) -> Sources:
+        return {}
 
     def write_model_files(self, folder: Path) -> None:
         """All of a Hugging Face folder but its weights."""
-        write_config(self.model, folder)
+        write_config(self.model, folder, self.tokenizer.stop_ids)
         self.tokenizer.save(folder)
 
     def describe(self, config: RunConfig, rows_per_step: int, flag: str, step: str) -> None:
@@ -61,6 +68,8 @@ class Inputs[T]:
         say(f"train     {self.train.describe()}")
         if self.val:
             say(f"val       {self.val.describe()}")
+        for rows in filter(None, (self.train, self.val)):
+            rows.warn()
         say(f"steps     {config.steps}, each of {step}; {config.steps * rows_per_step / len(self.train):.3g} epochs")
         if len(self.train) < rows_per_step:
             say(
@@ -69,18 +78,17 @@ class Inputs[T]:
             )
 
     def show_plan(self, config: RunConfig, planner: Callable[..., MemoryPlan] = plan_memory) -> None:
-        """For a dry run: the memory plan for this machine with nothing else on it, and the rows' lengths."""
-        device = "cuda" if torch.cuda.is_available() else "cpu"
+        """For a dry run: the memory plan for ranks with nothing else on them, and the rows' lengths."""
+        device, total = device_type(config), total_bytes(config)
         size = Footprint(self.model, self.workload, config, rank_count(config), device)
         parts = {"weights": size.weights, "gradients": size.grads, "optimizer": size.optimizer}
         parts = parts if planner is plan_memory else {"weights": size.streamed}
         say(f"estimate  on each rank: {', '.join(f'{name} {x / GIB:.3g} GiB' for name, x in parts.items())}")
         try:
-            total = torch.cuda.mem_get_info()[1] if device == "cuda" else psutil.virtual_memory().total
             plan = planner(self.model, self.workload, config, rank_count(config), device, total)
             say(f"memory    with {total / GIB:.1f} GiB: {plan.describe()}")
         except UsageError as error:  # the real run may well be on another machine
-            say(f"memory    not on this machine: {error}")
+            say(f"memory    not on {'these GPUs' if config.plan.is_set else 'this machine'}: {error}")
         if self.quantization is not None:
             say(f"quant     {describe_counts(self.quantization.scheme.counts())}")
         if self.workload.engine is not None:
@@ -90,11 +98,12 @@ class Inputs[T]:
 
 
 def checked_model(config: RunConfig, teacher: Pretrained | None = None) -> tuple[Pretrained, Tokenizer]:
-    for package in versions.PATCHED:
-        versions.require(package)
-    model = find_model(config.model)
-    for package in (*model.gpu_packages, *(teacher or model).gpu_packages) if torch.cuda.is_available() else ():
-        versions.require(package)
+    versions.require(*versions.PATCHED)
+    if not config.dry_run:
+        check_driver()
+    model = find_model(model_options(config))
+    if torch.cuda.is_available():
+        versions.require(*model.gpu_packages, *(teacher or model).gpu_packages)
     check_layout(model, config.parallel, rank_count(config), teacher)
     return model, Tokenizer(model, config.data.thinking)
 
@@ -120,11 +129,7 @@ def fetch_weights(config: RunConfig, *models: Pretrained | None) -> None:
             model.weights()
 
 
-def rank_count(config: RunConfig) -> int:
-    return config.fewest_ranks if config.dry_run else launched_ranks()
-
-
 def describe_model(model: Pretrained, config: RunConfig) -> str:
     weights = f"{'random ' * model.options.random_init}{str(model.dtype).removeprefix('torch.')} weights"
     layout = describe_layout(config.parallel, rank_count(config))
-    return f"{model.options.name}, {weights}, on {'GPU' if torch.cuda.is_available() else 'CPU'} ranks as {layout}"
+    return f"{model.options.name}, {weights}, on {'GPU' if device_type(config) == 'cuda' else 'CPU'} ranks as {layout}"

@@ -5,23 +5,23 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import torch
-
-from spmd_rl.config import ModelConfig, OnPolicyConfig, TeacherConfig
+from spmd_rl.config import DistillConfig, ModelConfig, OnPolicyConfig, TeacherConfig
 from spmd_rl.data.dataset import Dataset
 from spmd_rl.data.prompts import Opening, Prompt, load_prompts
 from spmd_rl.data.readers import read_rows
 from spmd_rl.data.tokenizer import Tokenizer
 from spmd_rl.envs.pool import Pool
 from spmd_rl.errors import UsageError
-from spmd_rl.inputs.common import ROWS_SHOWN, Inputs, checked_model, checked_quantization, fetch_weights, rank_count
+from spmd_rl.inputs.common import ROWS_SHOWN, Inputs, checked_model, checked_quantization, fetch_weights
 from spmd_rl.model.families import find_model
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.footprint import Frozen, Workload
+from spmd_rl.plan.hardware import device_type, model_options, rank_count
 from spmd_rl.plan.layout import EngineLayout, engine_layout, evenly_staged
 from spmd_rl.rewards.graders import gold_answer
 from spmd_rl.rewards.scorer import Scorer
 from spmd_rl.system.terminal import say
+from spmd_rl.system.user_code import Sources
 
 _ANSWER_SHOWN = 1000  # characters, from its end
 _OWN_PROMPT_TOKENS = 2048  # the default limit on first messages that an environment writes, which cannot be measured
@@ -34,24 +34,27 @@ class PromptInputs(Inputs[Prompt]):
     scorer: Scorer
     pool: Pool | None
 
+    def user_code(self) -> Sources:
+        return self.scorer.sources | (self.pool.sources if self.pool else {})
+
     def show_rows(self) -> None:
         """The first prompts as the model would see them."""
         for prompt in itertools.islice(self.train, ROWS_SHOWN):
             count = f"{len(prompt.ids)} tokens; what is sampled within [[ ]] is trained"
             answer = f"\nanswer: {gold.strip()[-_ANSWER_SHOWN:]}" if (gold := gold_answer(prompt.row.fields)) else ""
-            text = f"({count})\n{prompt.text}[[up to {self.workload.new_tokens} tokens]]{answer}"
+            seen = self.tokenizer.decode(prompt.ids.tolist(), special=True)
+            text = f"({count})\n{seen}[[up to {self.workload.new_tokens} tokens]]{answer}"
             say(f"\n--- row {prompt.row.index + 1} {text if prompt.text else '(the environment writes the prompt)'}")
 
 
 @contextlib.contextmanager
-def checked_prompts(
-    config: OnPolicyConfig, teaching: TeacherConfig | None = None, only_val: bool = False
-) -> Iterator[PromptInputs]:
+def checked_prompts(config: OnPolicyConfig, only_val: bool = False) -> Iterator[PromptInputs]:
     """Read the inputs, or raise `UsageError`. The rewards' and episodes' processes live as long as this context.
 
     With `only_val` there is one set of rows, the validation's or else the training's, and it is sampled all at once.
     """
-    teacher = _teacher(config.model, teaching) if teaching else None
+    teaching = config.teacher if isinstance(config, DistillConfig) else None
+    teacher = _teacher(model_options(config), teaching) if teaching else None
     model, tokenizer = checked_model(config, teacher)
     if teacher is not None:
         _check_same_tokens(tokenizer, teacher)
@@ -73,16 +76,12 @@ def checked_prompts(
         val = train if only_val else load(True) if config.data.val else None
         quantization = checked_quantization(config, model, tokenizer, train, layout)
         fetch_weights(config, model, teacher)
-        counts = config.rollout.prompts_per_step, config.rollout.samples_per_prompt
-        workload = _workload(
-            config,
-            layout,
-            max(train.longest, (val or train).longest),
-            *((len(train), config.val.samples_per_prompt) if only_val else counts),
-        )
+        in_a_step = config.rollout.prompts_per_step, config.rollout.samples_per_prompt
+        prompts, size = (len(train), config.val.samples_per_prompt) if only_val else in_a_step
+        workload = _workload(config, layout, max(train.longest, (val or train).longest), prompts, size)
         frozen = []
         if teaching and teacher:
-            offload = torch.cuda.is_available() if teaching.offload is None else teaching.offload
+            offload = device_type(config) == "cuda" if teaching.offload is None else teaching.offload
             frozen.append(Frozen("teacher", teacher, evenly_staged(config.parallel), offload))
         if config.has_reference:
             frozen.append(Frozen("reference", model, config.parallel, config.memory.offload_reference))

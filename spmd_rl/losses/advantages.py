@@ -1,10 +1,14 @@
 """Advantages from the rewards of groups of samples."""
 
+import math
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from spmd_rl.config import AdvantageConfig, OverlongConfig
+from spmd_rl.errors import SharedError
 
+_LARGEST = 1e15  # beyond this, the square of a gradient overflows fp32
 _STD_FLOOR = 1e-6
 _ROUNDING = 1e-12  # rewards this close, relative to their size, are one number summed in different orders
 
@@ -28,9 +32,13 @@ def overlong_penalties(lengths: ArrayLike, limit: int, config: OverlongConfig) -
 def _one_group(rewards: NDArray[np.float64], config: AdvantageConfig) -> NDArray[np.float64]:
     advantages, present = np.zeros_like(rewards), ~np.isnan(rewards)
     known = rewards[present]
-    if len(known) < 2 or np.ptp(known) <= _ROUNDING * np.abs(known).max():
+    # Squares of huge rewards would overflow. Dividing by a power of 2 is exact, so it changes no other result.
+    unit = 2.0 ** max(math.frexp(np.abs(known).max(initial=0))[1] - 1, 0)
+    if len(known := known / unit) < 2 or np.ptp(known) <= _ROUNDING * np.abs(known).max():
         return advantages
+    if config.scale == "none" and np.ptp(known) > _LARGEST / unit:
+        raise SharedError(f"the rewards {rewards.tolist()} lie too far apart to train with --advantage.scale none")
     baseline = known.mean() if config.baseline == "mean" else (known.sum() - known) / (len(known) - 1)
-    scale = known.std(ddof=1) + _STD_FLOOR if config.scale == "std" else 1.0
+    scale = known.std(ddof=1) + _STD_FLOOR / unit if config.scale == "std" else 1 / unit
     advantages[present] = (known - baseline) / scale
     return advantages

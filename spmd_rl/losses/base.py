@@ -47,7 +47,7 @@ class Loss(ABC):
         """Scalars to log, always under the same names. The one named `loss` is differentiated."""
 
 
-def lasting_mismatch(terms: dict[str, float], tokens: int | None) -> float:
+def lasting_mismatch(terms: dict[str, float], tokens: int) -> float:
     """The capped mean, less the share of one token that reached the cap, which alone decides a mean over few."""
     capped = terms["mismatch/capped_prob_error"]
     has_outlier = terms["mismatch/mult_prob_error"] > capped * (1 + 1e-6)

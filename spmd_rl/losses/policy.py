@@ -29,11 +29,9 @@ class PolicyLoss(Loss):
             raise ValueError("a KL penalty needs the reference model's logprobs")
         self._batch, self._config, lengths = batch, config, batch.lengths
         self._advantages = on_device(batch.per_sequence["advantages"])
-        self._sampled = on_device(batch.per_token["sampled_logprobs"])
-        self._old, self._reference = (
-            on_device(batch.per_token[name]) if name in batch.per_token else None
-            for name in ("old_logprobs", "reference_logprobs")
-        )
+        logprobs = {name: on_device(column) for name, column in batch.per_token.items() if name.endswith("_logprobs")}
+        self._sampled = logprobs["sampled_logprobs"]
+        self._old, self._reference = logprobs.get("old_logprobs"), logprobs.get("reference_logprobs")
         self._counted = counted = (lengths > 0) & ~batch.per_sequence.get("left_out", np.False_)
         divisor = {
             "token": lengths[counted].sum(),

@@ -41,6 +41,5 @@ class ReferenceSums:
 
 
 def _key(sequence: Sequence) -> int:
-    return int.from_bytes(
-        hashlib.blake2b(sequence.tokens.tobytes() + sequence.trained.tobytes(), digest_size=8).digest()
-    )
+    content = sequence.tokens.tobytes() + sequence.trained.tobytes()
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())

@@ -74,7 +74,6 @@ def names_of(ours: str, parts: dict[str, Names], stored: Paths, served: Paths) -
         case [_, _, number, "input_layernorm.weight" | "pre_mlp_layernorm.weight" as part]:
             return within("first_norm" if part.startswith("input") else "second_norm", norm, f"layers.{number}.")
         case [_, _, number, part]:
-            return within(
-                "second_block" if part.startswith("mlp.") else "first_block", parts[part], f"layers.{number}."
-            )
+            block = "second_block" if part.startswith("mlp.") else "first_block"
+            return within(block, parts[part], f"layers.{number}.")
     raise KeyError(ours)

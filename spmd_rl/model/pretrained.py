@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -104,4 +105,14 @@ class Pretrained(Architecture):
                 for eighth in range(8):
                     file.seek(path.stat().st_size * eighth // 8)
                     digest.update(file.read(2**16))
+        return digest.hexdigest()
+
+    def weights_fingerprint(self) -> str:
+        """By a sample of every tensor, since a merged adapter changes only a few. Our checkpoints differ in all."""
+        digest = hashlib.sha256()
+        weights: Mapping[str, torch.Tensor] = self.weights() if self.checkpoint is None else {}
+        for name in sorted(weights):
+            values = weights[name].reshape(-1)
+            sample = torch.cat([values[len(values) * part // 4 :][:256] for part in range(4)])
+            digest.update(name.encode() + sample.float().numpy().tobytes())
         return digest.hexdigest()

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from torch.distributed import checkpoint as dcp
 
 
 def cast(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -42,8 +43,6 @@ class StoredWeights(Mapping[str, Tensor]):
     @classmethod
     def of_checkpoint(cls, state: Path, kind: str = "weight") -> "StoredWeights":
         """The whole fp32 tensors of one of our checkpoints: the weights, or one of Adam's moments."""
-        from torch.distributed import checkpoint as dcp
-
         reader: Any = dcp.FileSystemReader(state)
         try:
             metadata = reader.read_metadata()

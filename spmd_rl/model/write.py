@@ -1,10 +1,9 @@
 """Writes a model as a Hugging Face folder."""
 
-import copy
 import json
-import shutil
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -12,46 +11,54 @@ from torch import Tensor
 
 from spmd_rl.model.pretrained import Pretrained
 
-_SHARD_BYTES = 4 * 2**30
+
+def write_config(model: Pretrained, folder: Path, stop_ids: Collection[int] = ()) -> None:
+    """With the source's own keys, which the libraries of its day read, and every token at which training stopped."""
+    settings, dtype = _read(model.folder / "config.json"), str(model.dtype).removeprefix("torch.")
+    settings.pop("auto_map", None)  # it names code that is not in this folder, and that we never ran
+    settings |= {"architectures": [model.architecture], "dtype": dtype, "torch_dtype": dtype}
+    if model.rope and "rope_theta" not in settings:  # transformers 4 would silently take 10,000
+        scaling = None if model.rope["rope_type"] == "default" else model.rope
+        settings |= {"rope_theta": model.rope["rope_theta"], "rope_scaling": scaling}
+    (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+
+    source = model.folder / "generation_config.json"
+    usual = {name: settings[name] for name in settings.keys() & {"bos_token_id", "eos_token_id", "pad_token_id"}}
+    generation = _read(source) if source.exists() else dict(sorted(usual.items()))
+    named = generation.get("eos_token_id")
+    named = named if isinstance(named, list) else [] if named is None else [named]
+    if further := [i for i in stop_ids if i not in named]:
+        generation.pop("_from_model_config", None)  # or transformers may take config.json's in its place
+        generation["eos_token_id"] = named + further
+    (folder / source.name).write_text(json.dumps(generation, indent=2) + "\n")
 
 
-def write_config(model: Pretrained, folder: Path) -> None:
-    config = copy.deepcopy(model.config)
-    config.dtype = model.dtype
-    vars(config).pop("auto_map", None)  # it names code that is not in this folder, and that we never ran
-    config.save_pretrained(folder)
-    if (generation := model.folder / "generation_config.json").exists():
-        shutil.copyfile(generation, folder / generation.name)
+def _read(file: Path) -> dict[str, Any]:
+    return json.loads(file.read_bytes())
 
 
-def _save(tensors: dict[str, Tensor], file: Path) -> None:
-    try:
-        save_file(tensors, file, {"format": "pt"})
-    except SafetensorError as error:  # its name for a full disk
-        raise OSError(str(error)) from error
-
-
-def write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+def write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path, file_bytes: int = 4 * 2**30) -> None:
     """The host holds one file's worth of them at a time."""
     files: dict[str, str] = {}
     shard: dict[str, Tensor] = {}
     total = written = 0
 
-    def flush() -> None:
-        file = f"model-{len(set(files.values())) + 1:05d}.safetensors"
-        _save(shard, folder / file)
+    def flush(is_only: bool = False) -> None:
+        file = "model.safetensors" if is_only else f"model-{len(set(files.values())) + 1:05d}.safetensors"
+        try:
+            save_file(shard, folder / file, {"format": "pt"})
+        except SafetensorError as error:  # its name for a full disk
+            raise OSError(str(error)) from error
         files.update(dict.fromkeys(shard, file))
         shard.clear()
 
     for name, tensor in tensors:
-        if total - written >= _SHARD_BYTES:
+        if total - written >= file_bytes:
             flush()
             written = total
         shard[name] = tensor.to("cpu", copy=True).contiguous()  # safetensors refuses views of one buffer
         total += tensor.nbytes
-    if files:
-        flush()
+    flush(is_only=not written)
+    if written:
         index = {"metadata": {"total_size": total}, "weight_map": files}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-    else:
-        _save(shard, folder / "model.safetensors")

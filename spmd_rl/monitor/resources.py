@@ -51,3 +51,9 @@ class Resources:
                 self._readings.append((used, pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu))
         except pynvml.NVMLError as error:
             print(f"the driver gives no readings of the GPU: {error}")
+
+
+def over_ranks(readings: list[Metrics]) -> Metrics:
+    """Of each time and each peak the highest, since that rank holds up the others or runs out first."""
+    values = {name: [own[name] for own in readings if name in own] for each in readings for name in each}
+    return {name: statistics.fmean(x) if name == "gpu/utilization" else max(x) for name, x in values.items()}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from spmd_rl.batch import Metrics
 from spmd_rl.errors import UsageError
+from spmd_rl.monitor.alerts import Alerts
 from spmd_rl.storage.run_folder import Start
 
 type Tracker = Callable[[int, Metrics], None]
@@ -14,15 +15,15 @@ type Tracker = Callable[[int, Metrics], None]
 
 @contextlib.contextmanager
 def trackers(start: Start, folder: Path) -> Iterator[list[Tracker]]:
-    """Those that the options ask for. Their libraries are imported only then."""
+    """The alerts, and those that the options ask for. Their libraries are imported only then."""
     with contextlib.ExitStack() as stack:
         chosen = [_tensorboard] * start.config.log.tensorboard + [_wandb] * (start.config.log.wandb is not None)
-        yield [stack.enter_context(tracker(start, folder)) for tracker in chosen]
+        yield [Alerts(folder, start.config.steps), *(stack.enter_context(each(start, folder)) for each in chosen)]
 
 
 @contextlib.contextmanager
 def _tensorboard(start: Start, folder: Path) -> Iterator[Tracker]:
-    from torch.utils.tensorboard import SummaryWriter
+    from torch.utils.tensorboard import SummaryWriter  # noqa: PLC0415
 
     first_step = start.checkpoint.step + 1 if start.checkpoint else 0  # hides what a killed run logged from there on
     with SummaryWriter(str(folder / "tensorboard"), purge_step=first_step) as writer:
@@ -37,18 +38,11 @@ def _tensorboard(start: Start, folder: Path) -> Iterator[Tracker]:
 
 @contextlib.contextmanager
 def _wandb(start: Start, folder: Path) -> Iterator[Tracker]:
-    import wandb
+    import wandb  # noqa: PLC0415
 
-    options = dataclasses.asdict(start.config)
+    project, options = start.config.log.wandb, dataclasses.asdict(start.config)
     try:
-        run = wandb.init(
-            project=start.config.log.wandb,
-            name=folder.name,
-            dir=folder,
-            config=options,
-            id=start.run_id,
-            resume="allow",
-        )
+        run = wandb.init(project=project, name=folder.name, dir=folder, config=options, id=start.run_id, resume="allow")
     except wandb.Error as error:
         raise UsageError(f"--log.wandb: {error} (run `wandb login`, or set WANDB_MODE=offline)") from None
     with run:

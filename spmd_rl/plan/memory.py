@@ -4,10 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
-import psutil
-import torch
-
-from spmd_rl.config import MemoryConfig, RunConfig
+from spmd_rl.config import MemoryConfig, OnPolicyConfig, RunConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.footprint import FRAGMENTATION, GIB, Footprint, Workload
@@ -16,7 +13,6 @@ from spmd_rl.plan.residents import (
     RECOMPUTE,
     RELEASE_GRADS,
     SLEEP,
-    Holding,
     Phase,
     Resident,
     held,
@@ -49,13 +45,6 @@ class MemoryPlan:
         return f"{cache}micro-batch {self.micro_batch_tokens} tokens, {taken}"
 
 
-def free_bytes(device: torch.device) -> int:
-    """The memory that this rank can count on."""
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-
-
 def plan_memory(
     model: Pretrained, workload: Workload, config: RunConfig, ranks: int, device: str, free: int
 ) -> MemoryPlan:
@@ -64,7 +53,7 @@ def plan_memory(
     models, on_gpu = residents(size, workload, config, ranks, device), device == "cuda"
     passes = [each.passes for each in models if each.passes]
     _check_fit(model, models, size, free)
-    least_kv, wanted_kv = _cache_bounds(model, size, workload, given)
+    least_kv, wanted_kv = _cache_bounds(model, size, workload, given, free)
     taken = {offloading(frozen.role) for frozen in workload.frozen if frozen.offload}
 
     def room(phase: Phase, *also: str) -> float:
@@ -98,11 +87,12 @@ def plan_memory(
             taken.add(measure)
 
     if SLEEP in taken:
-        _check_allocator()
+        _refuse_expandable_segments("the KV cache's sleep", "--memory.sleep False")
+    _check_graphs(workload, config, device)
     kv_room = _with_margin(room("generate")) if SLEEP in taken else max(spare(*comfortable), room("train") / 2)
     kv_cache = max(least_kv, min(wanted_kv, int(kv_room)))
     if SLEEP not in taken:
-        models.append(Resident((Holding("KV cache", kv_cache),)))
+        free -= kv_cache
     if (recompute := config.train.recompute) is None:
         recompute = room("train") < size.training(fewest, False)
     most = min(own.tokens_within(room(phase), recompute or phase == "score") for phase, own in passes)
@@ -115,7 +105,8 @@ def plan_engine(
 ) -> MemoryPlan:
     """The plan for a generator with no trainer beside it."""
     size = Footprint(model, workload, config, ranks, device)
-    least_kv, wanted_kv = _cache_bounds(model, size, workload, MemoryConfig(**asdict(config.memory)))
+    _check_graphs(workload, config, device)
+    least_kv, wanted_kv = _cache_bounds(model, size, workload, MemoryConfig(**asdict(config.memory)), free)
     if (need := size.streamed + size.streaming + size.engine) + least_kv > free:
         raise UsageError(
             f"{model.options.name} needs {(need + least_kv) / GIB:.1f} GiB on each rank to generate, "
@@ -138,13 +129,19 @@ def _check_fit(model: Pretrained, models: list[Resident], size: Footprint, free:
         )
 
 
-def _cache_bounds(model: Pretrained, size: Footprint, workload: Workload, given: MemoryConfig) -> tuple[int, int]:
+def _cache_bounds(
+    model: Pretrained, size: Footprint, workload: Workload, given: MemoryConfig, free: int
+) -> tuple[int, int]:
     """The bytes of KV cache that will just do, and those that are of use. The engine keeps one block back."""
     least = workload.longest * size.kv_per_token + 2 * size.kv_per_sequence
     if given.kv_cache_gib is None:
         tokens = workload.tokens if model.shares_prompts else workload.samples * workload.longest
         everything = tokens * size.kv_per_token + (workload.samples + 1) * size.kv_per_sequence
         return least, max(least, everything * workload.concurrent // workload.samples)
+    if given.kv_cache_gib > free / GIB:
+        raise UsageError(
+            f"--memory.kv-cache-gib {given.kv_cache_gib:g} is more than the {free / GIB:.1f} GiB that are free"
+        )
     if (chosen := int(given.kv_cache_gib * GIB)) < least:
         raise UsageError(
             f"--memory.kv-cache-gib {given.kv_cache_gib} cannot hold one sequence of {workload.longest} tokens, "
@@ -169,10 +166,16 @@ def _most_tokens(workload: Workload, config: RunConfig, ranks: int, device: str)
     return min(most, max(share // (_MICRO_BATCHES_PER_STAGE * parallel.pp), _FEWEST_TOKENS))
 
 
-def _check_allocator() -> None:
+def _check_graphs(workload: Workload, config: RunConfig, device: str) -> None:
+    captures = device == "cuda" and isinstance(config, OnPolicyConfig) and config.rollout.cuda_graphs
+    if captures and workload.engine and workload.engine.tp > 1:
+        _refuse_expandable_segments("vLLM's all-reduce in a CUDA graph", "--rollout.no-cuda-graphs")
+
+
+def _refuse_expandable_segments(obstacle: str, remedy: str) -> None:
     for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
         if "expandable_segments:True" in os.environ.get(name, "").replace(" ", ""):
             raise UsageError(
-                f"{name} has expandable_segments:True, which the KV cache's sleep cannot work with; "
-                "take that out, or pass --memory.sleep False"
+                f"{name} has expandable_segments:True, which {obstacle} cannot work with; "
+                f"take that out, or pass {remedy}"
             )

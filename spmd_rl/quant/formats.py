@@ -10,11 +10,6 @@ class Format:
     kind: str  # nvfp4, fp8 or int4; or, from a recipe, what it asks for that we lack
     block: int = 0  # the inputs that have a scale of their own
 
-    @property
-    def has_range(self) -> bool:
-        """Whether it needs the largest magnitude of the whole tensor."""
-        return self.kind != "int4"
-
 
 NVFP4, FP8, INT4 = Format("nvfp4", 16), Format("fp8"), Format("int4", 128)
 

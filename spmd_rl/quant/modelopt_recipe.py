@@ -18,8 +18,8 @@ _NO_EFFECT = {"enable", "effective_bits", "trt_high_precision_dtype"}  # on the 
 def read_rules(path: Path) -> list[Rule]:
     """From a PTQ recipe, or from a bare `quant_cfg` with its `algorithm`. `path` must be absolute."""
     in_order.before_megatron()
-    from modelopt.recipe import load_config, load_recipe
-    from modelopt.torch.quantization.config import QuantizeConfig
+    from modelopt.recipe import load_config, load_recipe  # noqa: PLC0415
+    from modelopt.torch.quantization.config import QuantizeConfig  # noqa: PLC0415
 
     try:
         with contextlib.redirect_stdout(io.StringIO()):

@@ -24,7 +24,7 @@ _ALGORITHMS: dict[tuple[Format | None, Format | None], str] = {  # by the format
 
 def quantization_settings(scheme: Scheme, model: Architecture) -> tuple[dict[str, Any], dict[str, Any]]:
     """hf_quant_config.json, and the `quantization_config` of config.json. Refuses a scheme with no packed form."""
-    from modelopt.torch.export.convert_hf_config import convert_hf_quant_config_format
+    from modelopt.torch.export.convert_hf_config import convert_hf_quant_config_format  # noqa: PLC0415
 
     sites = sites_of(model)
     algorithms = {site: _algorithm(scheme, site) for site in sites}
@@ -36,6 +36,8 @@ def quantization_settings(scheme: Scheme, model: Architecture) -> tuple[dict[str
         return [site.key.rpartition(".")[0]] if site.experts else list(site.stored)
 
     plain = [name for site in sites if algorithms[site] is None for name in modules(site)]
+    moe = (at for at, blocks in enumerate(model.layers) if "moe" in blocks)
+    plain += [model.names(f"decoder.layers.{at}.mlp.router.weight").stored[0].removesuffix(".weight") for at in moe]
     details: dict[str, Any] = {"kv_cache_quant_algo": None, "group_size": NVFP4.block}
     details["exclude_modules"] = list(dict.fromkeys([HEAD.removesuffix(".weight"), *plain]))
     if len(used := set(algorithms.values()) - {None}) == 1:
@@ -50,7 +52,7 @@ def quantization_settings(scheme: Scheme, model: Architecture) -> tuple[dict[str
 
 def packed(weights: Iterable[tuple[str, Tensor]], quantizers: Quantizers) -> Iterator[tuple[str, Tensor]]:
     """`weights` are unquantized, in the type that they were trained in."""
-    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor  # noqa: PLC0415
 
     for name, weight in weights:
         if (found := quantizers.site_of(name)) is None:

@@ -2,28 +2,25 @@
 
 import functools
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-import spmd_rl
 from spmd_rl.compat import modelopt_without_nvcc
 from spmd_rl.errors import UsageError
 from spmd_rl.model.architecture import Architecture
 from spmd_rl.quant.formats import NVFP4, Format
 from spmd_rl.quant.scheme import Role, Scheme, size_of
 from spmd_rl.quant.sites import Site, sites_of
-from spmd_rl.storage.checkpoints import check_version
+from spmd_rl.storage.files import check_version, stamp
 
 modelopt_without_nvcc.apply()
 
 from modelopt.torch.quantization.config import QuantizerAttributeConfig  # noqa: E402
-from modelopt.torch.quantization.nn.modules.tensor_quantizer import (  # noqa: E402
-    TensorQuantizer,
-    register_quant_backend,
-)
+from modelopt.torch.quantization.nn import TensorQuantizer, register_quant_backend  # noqa: E402
 
 FORMAT_VERSION = 1
 E2M1_MAX, E4M3_MAX = 6.0, 448.0
@@ -63,17 +60,10 @@ class Quantizers:
 
     def save(self, file: Path) -> None:
         entries = [
-            {
-                "layer": site.key,
-                "role": role,
-                "kind": x.kind,
-                "block": x.block,
-                "amax": self.ranges[site, role].tolist(),
-            }
+            {"layer": site.key, "role": role, **asdict(x), "amax": self.ranges[site, role].tolist()}
             for (site, role), x in self.scheme.formats.items()
         ]
-        stored = {"format_version": FORMAT_VERSION, "spmd_rl": spmd_rl.__version__, "quantizers": entries}
-        file.write_text(json.dumps(stored) + "\n")
+        file.write_text(json.dumps(stamp(FORMAT_VERSION) | {"quantizers": entries}) + "\n")
 
     @classmethod
     def load(cls, file: Path, model: Architecture, device: torch.device) -> Self:
@@ -94,7 +84,7 @@ class Quantizers:
         is_hopper = self._device.type == "cuda" and torch.cuda.get_device_capability() >= (9, 0)
         has_kernel = is_hopper and (role, chosen) == ("input", NVFP4)
         quantizer = TensorQuantizer(_attributes(chosen, has_kernel))
-        if chosen.has_range:
+        if chosen.kind != "int4":  # which needs no range of the whole tensor
             quantizer.amax = self.range_of(site, role, expert)
         return quantizer
 

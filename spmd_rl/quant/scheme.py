@@ -14,6 +14,7 @@ from spmd_rl.config.quant import FORMATS
 from spmd_rl.errors import UsageError
 from spmd_rl.model.architecture import Architecture
 from spmd_rl.quant.formats import FP8, INT4, NVFP4, Format, Rule
+from spmd_rl.quant.modelopt_recipe import read_rules
 from spmd_rl.quant.sites import Site, sites_of
 
 type Role = Literal["weight", "input"]
@@ -78,8 +79,6 @@ def resolve(config: QuantConfig, model: Architecture) -> Scheme:
     if config.format in _NAMED:
         rules = [Rule(f"*{role}_quantizer", True, x) for role, x in zip(ROLES, _NAMED[config.format], strict=True) if x]
     else:
-        from spmd_rl.quant.modelopt_recipe import read_rules
-
         rules = read_rules(Path(config.format or "").expanduser().resolve())
         _check_other_quantizers(rules, sites, config)
     others = [name for names in _OTHER_QUANTIZERS.values() for name in names]

@@ -2,5 +2,3 @@
 Importing this is cheap, since every worker does."""
 
 from spmd_rl.rewards.standalone import math_reward
-
-__all__ = ["math_reward"]

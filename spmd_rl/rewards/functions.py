@@ -4,16 +4,19 @@ import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from types import SimpleNamespace
 from typing import Any
 
 from spmd_rl.data.chat import Messages
 from spmd_rl.errors import UsageError
 from spmd_rl.rewards import graders, verl
-from spmd_rl.system.user_code import called_with, finished, load
+from spmd_rl.system.user_code import called_with, finished, load, plain
 
 ANY_ANSWER = "reward_model.ground_truth"  # as a required column, it stands for any that holds an answer
 SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+
+_prepared: dict[str, tuple[Callable[..., Any], dict[str, Any]]] = {}  # each function, with --reward.kwargs
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Call:
     step: int = 0
     steps: int = 0
     episodes: list[tuple[Messages, Messages]] | None = None  # of several turns: each one's first messages, and the rest
-    keywords: dict[str, Any] = field(default_factory=dict)  # --reward.kwargs
+    opens_thought: bool = False  # the prompt ends within a `<think>`
 
     def part(self, samples: range) -> "Call":
         at = slice(samples.start, samples.stop)
@@ -41,36 +44,48 @@ class Result:
     extras: dict[str, list[Any]] = field(default_factory=dict)  # one value for each completion
 
 
-def required_columns(spec: str) -> list[str]:
-    """Load the function, and name the columns without which it cannot be called."""
+def prepare(spec: str, keywords: dict[str, Any]) -> list[str]:
+    """Load the function, and name the columns without which it cannot be called. A factory is called here."""
     if spec in graders.BUILT_IN:
         graders.BUILT_IN[spec]("1", "1")  # imports what it needs
         return []
-    parameters = inspect.signature(_function(spec)).parameters
+    function = _function(spec)
+    if _may_be_factory(function, keywords) and callable(made := called_with(function, keywords)):
+        function, keywords = made, {}
+    _prepared[spec] = function, keywords
+    parameters = inspect.signature(function).parameters
     is_verls = verl.is_verls(parameters)
-    return [ANY_ANSWER] * (is_verls and not {"ground_truth", "ground_truths"}.isdisjoint(parameters)) + [
-        name
-        for name, parameter in parameters.items()
-        if parameter.default is parameter.empty
-        and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-        and name not in (verl.SUPPLIED if is_verls else SUPPLIED)
-    ]
+    needs_answer = is_verls and not {"ground_truth", "ground_truths"}.isdisjoint(parameters)
+    named = [x for x in parameters.values() if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)]
+    supplied = verl.SUPPLIED if is_verls else SUPPLIED
+    return [ANY_ANSWER] * needs_answer + [x.name for x in named if x.default is x.empty and x.name not in supplied]
 
 
 def score(spec: str, call: Call) -> Result:
     if spec in graders.BUILT_IN:
         gold = graders.gold_answer(call.columns) or ""
-        return Result(_numbers([graders.BUILT_IN[spec](text, gold) for text in call.texts], len(call.texts)))
+        texts = ["<think>" * call.opens_thought + text for text in call.texts]
+        return Result(_numbers([graders.BUILT_IN[spec](text, gold) for text in texts], len(texts)))
 
-    function = _function(spec)
-    return (_as_verl if verl.is_verls(inspect.signature(function).parameters) else _as_trl)(function, call)
+    function, keywords = _prepared[spec]
+    return (_as_verl if verl.is_verls(inspect.signature(function).parameters) else _as_trl)(function, call, keywords)
 
 
-def _as_verl(function: Callable[..., Any], call: Call) -> Result:
+def _may_be_factory(function: Callable[..., Any], keywords: dict[str, Any]) -> bool:
+    """It asks for nothing of a sample's, and --reward.kwargs has all that it needs."""
+    parameters = inspect.signature(function).parameters
+    named = [x for x in parameters.values() if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)]
+    if not {*SUPPLIED, *verl.SUPPLIED}.isdisjoint(parameters) or (len(named) < len(parameters) and not named):
+        return False
+    is_configured = len(named) == len(parameters) or any(x.name in keywords for x in named)
+    return is_configured and all(x.default is not x.empty or x.name in keywords for x in named)
+
+
+def _as_verl(function: Callable[..., Any], call: Call, keywords: dict[str, Any]) -> Result:
     """The other keys of a dict are logged: all with their sample, and numbers as metrics too."""
     turns = [len(rest) + 1 for _, rest in call.episodes] if call.episodes else [2] * len(call.texts)
     wanted = {name: x for name, x in call.columns.items() if name in inspect.signature(function).parameters}
-    further = {name: x for name, x in wanted.items() if name not in verl.SUPPLIED} | call.keywords
+    further = {name: x for name, x in wanted.items() if name not in verl.SUPPLIED} | keywords
     outcomes = verl.outcomes(function, call.columns, call.texts, turns, further)
     _check_count(outcomes, len(call.texts))
     reports = [x if isinstance(x, dict) else {"score": x} for x in outcomes]
@@ -82,7 +97,7 @@ def _as_verl(function: Callable[..., Any], call: Call) -> Result:
     return Result(_numbers([report["score"] for report in reports], len(reports)), metrics, extras)
 
 
-def _as_trl(function: Callable[..., Any], call: Call) -> Result:
+def _as_trl(function: Callable[..., Any], call: Call, keywords: dict[str, Any]) -> Result:
     count, is_chat, logged = len(call.texts), isinstance(call.prompt, list), Result([])
 
     def log_extra(column: str, values: Any) -> None:
@@ -100,16 +115,18 @@ def _as_trl(function: Callable[..., Any], call: Call) -> Result:
     }
     if call.episodes is not None:
         arguments["prompts"], arguments["completions"] = map(list, zip(*call.episodes, strict=True))
-    rewards = finished(called_with(function, arguments | call.keywords))
+    rewards = finished(called_with(function, arguments | keywords))
     return Result(_numbers(rewards, count), logged.metrics, logged.extras)
 
 
 def _plain(value: Any) -> str | int | float | None:
     value = value.tolist() if hasattr(value, "tolist") else value
-    return value if isinstance(value, str | int | float | None) else str(value)
+    return plain(value if isinstance(value, str | int | float | Enum | None) else str(value))
 
 
 def _check_count(rewards: Any, count: int) -> None:
+    if callable(rewards):
+        raise ValueError("it returned a function; a factory must name its parameters, and get them by --reward.kwargs")
     if isinstance(rewards, str | dict) or not hasattr(rewards, "__len__") or len(rewards) != count:
         raise ValueError(f"it must return a list of {count} rewards, one for each completion, not {rewards!r:.200}")
 

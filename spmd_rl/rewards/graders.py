@@ -17,6 +17,10 @@ _LONE_NUMBER = re.compile(rf"[\s*]*(-?)\\?\$?(-?{_DIGITS})\$?[\s*.]*")
 _TYPED_NUMBER = re.compile(r"[-+\u2212]?(0|(?!0)\d+|\d{1,3}([\xa0\u202f]\d{3})+)(\.\d+)?([eE][-+]\d\d\d?)?")
 _DELIMITER = re.compile(r"(?<!\\)\$|\\[(\[]")
 _WORD = re.compile(r"(?<![\\{\w])[A-Za-z]{3,}\b(?![^{]*\})")  # not a LaTeX command, and not in braces
+_BOX, _BRACE = re.compile(r"\\(?:boxed|fbox)\s*\{"), re.compile(r"(?<!\\)[{}]")
+_JOINT = re.compile(  # it may begin with a unit or the like, if `and` follows
+    r"(?:[^.\n]{1,40}\band\b)?(?:[\s,;$]|\\[][(),; ]|\\q?quad|\\text\{|\}|\b(?:and|or)\b|\b[a-zA-Z](?:_\d)? ?=)*"
+)
 _HASH_MARK = re.compile(r"####[ \t]*(?:\n\s*)?([^\n#]+)")
 
 
@@ -35,7 +39,8 @@ def math(completion: str, answer: str) -> float | None:
     gold = parse(_as_latex(_marked(answer) or answer.strip()))
     if not gold:
         return None
-    reply = completion.rpartition("</think>")[2]
+    if "<think>" in (reply := completion.rpartition("</think>")[2]):  # it never came to an answer
+        return 0.0
     final = _marked(reply)
     return float(verify(gold, parse(reply if final is None else _as_latex(final))))
 
@@ -58,19 +63,37 @@ def _plain_if_number(text: str) -> str:
 
 
 def _marked(text: str) -> str | None:
-    """What the last `\\boxed{}` or `####` holds, whichever comes later."""
+    """What the last boxes, `####` or `<answer>` hold, whichever comes last."""
     found: list[tuple[int, str]] = []
     for mark in _HASH_MARK.finditer(text):
         if _LONE_NUMBER.fullmatch(mark[1]) or not text[mark.end() :].strip():  # else it is a Markdown heading
             found.append((mark.start(), mark[1].strip()))
-    if boxes := list(re.finditer(r"\\boxed\s*\{", text)):
-        start, depth = boxes[-1].end(), 1
-        for brace in re.finditer(r"(?<!\\)[{}]", text[start:]):
-            depth += 1 if brace[0] == "{" else -1
-            if depth == 0:
-                found.append((start, text[start : start + brace.start()]))
-                break
+    if boxes := _last_boxes(text):
+        found.append((boxes[-1][0], ", ".join(dict.fromkeys(text[start:end].strip() for start, end in boxes))))
+    before, closer, _ = text.rpartition("</answer>")
+    if closer and (start := before.rfind("<answer>")) >= 0:  # a box within it comes later, and counts
+        found.append((start, before[start + len("<answer>") :].strip()))
     return max(found)[1] if found else None
+
+
+def _last_boxes(text: str) -> list[tuple[int, int]]:
+    """Where their contents lie. Boxes with no more than `and`, `or` or a comma between them are one answer."""
+    boxes, following = list[tuple[int, int]](), 0
+    for box in reversed(list(_BOX.finditer(text))):
+        end = _closing_brace(text, box.end())
+        if end is None or (boxes and not (end < following and _JOINT.fullmatch(text, end + 1, following))):
+            break
+        boxes.insert(0, (box.end(), end))
+        following = box.start()
+    return boxes
+
+
+def _closing_brace(text: str, start: int) -> int | None:
+    depth = 1
+    for brace in _BRACE.finditer(text, start):
+        if not (depth := depth + (1 if brace[0] == "{" else -1)):
+            return brace.start()
+    return None
 
 
 def _as_latex(answer: str) -> str:
@@ -83,7 +106,7 @@ def _as_latex(answer: str) -> str:
 
 @functools.cache
 def _math_verify() -> tuple[Callable[..., list[Any]], Callable[..., bool]]:
-    import math_verify
+    import math_verify  # noqa: PLC0415  # with SymPy, it would slow the start of every worker
 
     # Its own time limits are signals, which work on the main thread only, and it warns when they are off.
     logging.getLogger("math_verify").setLevel(logging.ERROR)

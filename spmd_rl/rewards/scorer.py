@@ -1,11 +1,10 @@
 """Scores completions with all reward functions, in the background."""
 
 import math
-import os
 import queue
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from spmd_rl.config import RewardConfig
@@ -15,6 +14,7 @@ from spmd_rl.errors import RunError, UsageError
 from spmd_rl.rewards import graders
 from spmd_rl.rewards.functions import ANY_ANSWER, SUPPLIED, Call, Result
 from spmd_rl.rewards.worker import Worker, WorkerError
+from spmd_rl.system.forks import own_cores
 
 _MOST_WORKERS = 4
 _TAKEN_NAMES = ("mean", "std", "missing", "timeouts", "no_signal", "env", "overlong")  # by other metrics under reward/
@@ -37,8 +37,8 @@ class Scorer:
     def __init__(self, config: RewardConfig, ranks_per_scorer: int = 1) -> None:
         self._config = config
         self.names = _metric_names(config.fn)
-        cores = len(os.sched_getaffinity(0)) * ranks_per_scorer // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-        self._workers = [Worker(config.fn) for _ in range(config.workers or min(max(cores, 1), _MOST_WORKERS))]
+        count, self.sources = config.workers or min(own_cores(ranks_per_scorer), _MOST_WORKERS), dict[str, bytes]()
+        self._workers = [Worker(config.fn, config.keywords, self.sources) for _ in range(count)]
         self._threads = ThreadPoolExecutor(len(self._workers), "reward")
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         for worker in self._workers:
@@ -51,7 +51,7 @@ class Scorer:
     def __exit__(self, *_: object) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         for worker in self._workers:
-            worker.stop()
+            worker.close()
 
     def load(self) -> None:
         """Wait until the functions are loaded, or raise `UsageError`."""
@@ -67,16 +67,13 @@ class Scorer:
 
     def check_columns(self, columns: list[str], source: str) -> None:
         """Refuse rows that lack what a function's signature asks for."""
-        given = {
-            *columns,
-            *self._config.keywords,
-            *[ANY_ANSWER] * any(x in columns for x in ("reward_model", *ANSWERS)),
-        }
+        has_answer = any(name in columns for name in ("reward_model", *ANSWERS))
+        given = {*columns, *self._config.keywords, *[ANY_ANSWER] * has_answer}
         for spec, required in self._workers[0].required_columns.items():
             if absent := [name for name in required if name not in given]:
                 raise UsageError(
                     f"--reward.fn {spec} needs `{'`, `'.join(absent)}`, but for {source} it would be called "
-                    f"with the keywords {', '.join([*SUPPLIED, *columns])}"
+                    f"with the keywords {', '.join([*SUPPLIED, *columns])}; --reward.kwargs adds others"
                 )
 
     def warm_up(self) -> None:
@@ -86,13 +83,13 @@ class Scorer:
 
     def submit(self, call: Call, row: Row) -> Callable[[], list[Score]]:
         """Start scoring, and return a function that waits for the scores."""
-        call, everything = replace(call, keywords=self._config.keywords), range(len(call.texts))
+        everything = range(len(call.texts))
         jobs = []
         for function, spec in enumerate(self._config.fn if everything else ()):
             # A built-in sees one completion at a time, so that a hopeless one costs only its own reward.
             for samples in [range(i, i + 1) for i in everything] if spec in graders.BUILT_IN else [everything]:
                 jobs.append((function, samples, self._threads.submit(self._score, spec, call.part(samples), row)))
-        return lambda: self._combined(jobs, len(everything))
+        return lambda: self._combined(jobs, len(everything), row)
 
     def blank(self) -> Score:
         """For a sample to which no function applies."""
@@ -114,7 +111,7 @@ class Scorer:
         except WorkerError as error:
             raise RunError(f"--reward.fn {spec} failed on {row.place}: {error}") from None
 
-    def _combined(self, jobs: list[tuple[int, range, Future[Result | None]]], count: int) -> list[Score]:
+    def _combined(self, jobs: list[tuple[int, range, Future[Result | None]]], count: int, row: Row) -> list[Score]:
         scores = [self.blank() for _ in range(count)]
         for function, samples, future in jobs:
             result = future.result()
@@ -129,6 +126,8 @@ class Scorer:
         for score in scores:
             terms = [w * part for w, part in zip(weights, score.parts.values(), strict=True) if not math.isnan(part)]
             if terms and not score.timeouts:
+                if math.isinf(sum(map(abs, terms))):
+                    raise RunError(f"the weighted sum of the rewards for {row.place} overflows: {score.parts}")
                 score.total = math.fsum(terms)
         return scores
 

@@ -28,4 +28,4 @@ def math_reward(completion: str, answer: str | float) -> float:
 @functools.cache
 def _worker_of(process: int) -> tuple[threading.Lock, Worker]:
     """By process id, since a forked child must not talk into its parent's pipe."""
-    return threading.Lock(), Worker(["math"])
+    return threading.Lock(), Worker(["math"], {}, {})

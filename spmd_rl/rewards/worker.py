@@ -1,17 +1,13 @@
 """A process that runs reward functions, so that one which hangs or crashes can be killed, from any thread."""
 
-import contextlib
-import faulthandler
-import subprocess
 from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
 from typing import Any
 
 from spmd_rl.errors import UsageError
 from spmd_rl.rewards import functions
-from spmd_rl.system.child import SECONDS_TO_LOAD, attempt, leave_signals_to_the_rank, spawn
-
-_SECONDS_TO_OUTLIVE = 10.0  # past its limit, a worker whose parent is gone ends itself
+from spmd_rl.system.child import SECONDS_TO_LOAD, Child, attempt
+from spmd_rl.system.user_code import Sources, hold_versions
 
 
 class WorkerError(Exception):
@@ -21,21 +17,24 @@ class WorkerError(Exception):
 class Worker:
     """One process, started on first use and again after it was killed. Not for several threads at once."""
 
-    def __init__(self, specs: Iterable[str]) -> None:
-        self._specs = list(specs)
-        self._process: subprocess.Popen[bytes] | None = None
+    def __init__(self, specs: Iterable[str], keywords: dict[str, Any], sources: Sources) -> None:
+        """Workers that share their `sources` run each of the user's files as the first of them has read it."""
+        self._specs, self._keywords, self._sources = list(specs), keywords, sources
+        self._child: Child | None = None
+        self._is_closed = False
         self.required_columns: dict[str, list[str]] = {}
 
     def start(self) -> None:
         """Start the process and load the functions in it, unless that is done."""
-        if self._process is not None:
+        if self._child is not None:
             return
-        self._process, self._connection = spawn(__name__)
+        self._child = Child(__name__)
+        self._child.connection.send(dict(self._sources))
         for spec in self._specs:
             try:
-                self.required_columns[spec] = self._run(SECONDS_TO_LOAD, functions.required_columns, spec)
+                self.required_columns[spec] = self._run(SECONDS_TO_LOAD, functions.prepare, spec, self._keywords)
             except (WorkerError, TimeoutError) as error:
-                self.stop()
+                self._stop()
                 raise UsageError(f"--reward.fn {spec} does not load: {error}") from None
 
     def score(self, spec: str, call: functions.Call, seconds: float) -> functions.Result:
@@ -43,36 +42,40 @@ class Worker:
         self.start()
         return self._run(seconds, functions.score, spec, call)
 
-    def stop(self) -> int | None:
-        """Kill the process and return its exit status. Any thread may call this."""
-        process, self._process = self._process, None
-        if process is None:
-            return None
-        process.kill()
-        return process.wait()
+    def close(self) -> None:
+        """For good. Any thread may call this."""
+        self._is_closed = True
+        self._stop()
+
+    def _stop(self) -> None:
+        child, self._child = self._child, None
+        if child is not None:
+            child.stop()
 
     def _run[T](self, seconds: float, function: Callable[..., T], *args: Any) -> T:
+        if (child := self._child) is None or self._is_closed:
+            self._stop()
+            raise WorkerError("the run is ending")
         try:
-            self._connection.send((seconds, function, args))
-            answered = self._connection.poll(seconds)
-            failure, value = self._connection.recv() if answered else (None, None)
+            child.connection.send((function, args))
+            answer = child.connection.recv() if child.connection.poll(seconds) else None
         except (EOFError, OSError):
-            raise WorkerError(f"its process died with status {self.stop()}") from None
-        if not answered:
-            self.stop()
+            self._child = None
+            raise WorkerError(f"its process {child.cause_of_death()}") from None
+        if answer is None:
+            self._stop()
             raise TimeoutError(f"no answer within {seconds:g} s")
+        failure, value, sources = answer
+        for path, source in sources.items():
+            self._sources.setdefault(path, source)
         if failure is not None:
             raise WorkerError(failure)
-        return value  # type: ignore[return-value]
+        return value
 
 
-def serve(descriptor: int) -> None:
-    """The worker's main loop. It ends when the rank closes its end of the pipe, or dies."""
-    leave_signals_to_the_rank()
-    with Connection(descriptor) as connection, contextlib.suppress(EOFError, ConnectionError):
-        while True:
-            seconds, function, args = connection.recv()
-            faulthandler.dump_traceback_later(seconds + _SECONDS_TO_OUTLIVE, exit=True)
-            answer = attempt(function, *args)
-            faulthandler.cancel_dump_traceback_later()
-            connection.send(answer)
+def serve(connection: Connection) -> None:
+    """The worker's main loop. Each answer has the user's files that were first read for it."""
+    sources = hold_versions(connection.recv())
+    while True:
+        (function, args), known = connection.recv(), len(sources)
+        connection.send((*attempt(function, *args), dict(list(sources.items())[known:])))

@@ -1,6 +1,7 @@
 """From prompts to scored groups of samples, which every rank then holds in full."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -35,9 +36,8 @@ class Rollouts:
         self, config: OnPolicyConfig, inputs: PromptInputs, generating: Generating, mesh: Mesh, clock: Clock
     ) -> None:
         self._config, self._inputs, self._generating, self._mesh, self._clock = config, inputs, generating, mesh, clock
-        self._player = (
-            Player(inputs.pool, config.env, inputs.tokenizer, inputs.workload.prompt_tokens) if inputs.pool else None
-        )
+        limit = inputs.workload.prompt_tokens
+        self._player = Player(inputs.pool, config.env, inputs.tokenizer, limit) if inputs.pool else None
 
     def collect(self, step: int, attempt: int = 0) -> Groups:
         """Collective. The groups of step number `step`. Each further `attempt` has other rows and other seeds."""
@@ -78,27 +78,36 @@ class Rollouts:
 
         def end(at: int, episode: Episode) -> None:
             """One rank of each engine speaks for it, and scores a group as soon as that is complete."""
-            done[mine[at]], group = episode, mine[at] // size
+            done[mine[at]] = episode
             report(len(done) / len(mine))
-            members = range(max(group * size, mine.start), min((group + 1) * size, mine.stop))
-            if all(i in done for i in members):
-                scoring[group] = self._score(source, prompts[group], [done[i] for i in members], steps_done)
+            score_if_whole(mine[at] // size, done)
 
+        def score_if_whole(group: int, known: dict[int, Episode]) -> None:
+            if all(i in known for i in range(group * size, (group + 1) * size)):
+                members = [known[group * size + i] for i in range(size)]
+                scoring[group] = self._score(source, prompts[group], members, steps_done)
+
+        failure = None
         with self._generating() as generator, progress("generating") as report:
             if self._player is not None:
                 tasks = (Task(prompts[i // size], requests[i], requests[i - i % size].seed) for i in mine)
-                self._player.play(generator, tasks, sampling, end)
+                failure = self._player.play(lambda feed: generator.serve(feed, sampling), tasks, end)
             else:
                 for at, completion in generator.generate([requests[i] for i in mine], sampling):
                     if place == 0:
                         end(at, Episode.of_one_turn(requests[mine[at]].prompt, completion))
         with self._clock.phase("reward"):
-            scores = [score for group in sorted(scoring) for score in scoring[group]()]
-        episodes = [done[i] for i in sorted(done)]
-        if self._config.env.name or self._config.env.gym:
-            scores = [_with_env_reward(score, x.outcome.reward) for score, x in zip(scores, episodes, strict=True)]
+            if len(prompts) % engines:  # a group that several engines have sampled is scored where it begins
+                parts = self._mesh.gather_objects({i: x for i, x in done.items() if i // size not in scoring})
+                joint = {i: episode for part in parts for i, episode in part.items()}
+                for first in (i for i in done if i % size == 0 and i // size not in scoring):
+                    score_if_whole(first // size, joint)
+            with self._mesh.sharing_failure():
+                if failure is not None:
+                    raise failure
+                scores = [score for group in sorted(scoring) for score in scoring[group]()]
         with self._clock.phase("gather"):
-            return self._gathered(prompts, size, sampling, episodes, scores)
+            return self._gathered(prompts, size, sampling, [done[i] for i in sorted(done)], scores)
 
     def _score(
         self, source: Dataset[Prompt], prompt: Prompt, episodes: list[Episode], steps_done: int
@@ -108,6 +117,7 @@ class Rollouts:
         columns = {name: prompt.row.fields.get(field) for name, field in reward_columns(source).items()}
         texts = [self._inputs.tokenizer.decode(episode.turns[-1].tokens.tolist()) for episode in played]
         call = Call(prompt.content, columns, texts, ids, steps_done, self._config.steps)
+        call = replace(call, opens_thought=prompt.text.rstrip().endswith("<think>"))
         if self._player is not None:
             call = replace(call, episodes=[(episode.first_messages, episode.messages) for episode in played])
         scorer = self._inputs.scorer
@@ -126,10 +136,13 @@ class Rollouts:
         starts = [0 if has_env else len(episode.opening) - 1 for episode in own]  # every rank has the rows' prompts
         tails = tuple(Sequence(x.tokens[start:], x.trained[start:]) for x, start in zip(own, starts, strict=True))
         logprobs = np.concatenate([np.empty(0, np.float32), *(turn.logprobs for x in own for turn in x.turns)])
-        columns = {"outcome": np.fromiter((x.outcome for x in own), object), "score": np.fromiter(scores, object)}
-        part = Batch(tails, sampling).with_per_token(sampled_logprobs=logprobs).with_per_sequence(**columns)
-        first, *others = self._mesh.gather_objects(part)
-        batch = sum(others, first)
+        outcomes = np.fromiter((x.outcome for x in own), object)
+        part = Batch(tails, sampling).with_per_token(sampled_logprobs=logprobs).with_per_sequence(outcome=outcomes)
+        (first, *others), scored = zip(*self._mesh.gather_objects((part, scores)), strict=True)
+        batch, scores = sum(others, first), list(itertools.chain.from_iterable(scored))
+        if self._config.env.name or self._config.env.gym:
+            scores = list(map(_with_env_reward, scores, (x.reward for x in batch.per_sequence["outcome"])))
+        batch = batch.with_per_sequence(score=np.fromiter(scores, object))
         if not has_env:
             whole = (Sequence.of(prompts[i // size].ids, tail.tokens[1:]) for i, tail in enumerate(batch.sequences))
             batch = replace(batch, sequences=tuple(whole))

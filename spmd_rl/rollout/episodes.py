@@ -6,23 +6,20 @@ An episode only ever appends to its token ids. What was sampled is never rendere
 import collections
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
 import numpy as np
 
-from spmd_rl.batch import Completion, Ints, Request, Sampling, joined
+from spmd_rl.batch import Completion, Ints, Request, joined
 from spmd_rl.config import EnvConfig
-from spmd_rl.data.chat import Chat, Malformed, Messages, Tools
-from spmd_rl.data.dataset import chat_of
+from spmd_rl.data.chat import Chat, Malformed, Message, Messages, Tools
+from spmd_rl.data.portion import chat_of
 from spmd_rl.data.prompts import Prompt
 from spmd_rl.data.tokenizer import Tokenizer
 from spmd_rl.data.toolcalls import parse_reply
 from spmd_rl.envs.pool import NO_REPLY, Answer, Pool
 from spmd_rl.errors import RunError
-
-if TYPE_CHECKING:
-    from spmd_rl.generator import Generator as Engine
 
 _STARTS_AT_ONCE = 32  # so that the engine has work while further processes are forked
 
@@ -62,10 +59,8 @@ class Episode:
 
     @property
     def trained(self) -> Any:
-        parts = (
-            np.ones(len(x.tokens), bool) if isinstance(x, Completion) else np.zeros(len(x), bool) for x in self.pieces
-        )
-        return np.concatenate([np.zeros(len(self.opening), bool), *parts])
+        sizes = [len(x.tokens if isinstance(x, Completion) else x) for x in self.pieces]
+        return np.repeat([False, *(isinstance(x, Completion) for x in self.pieces)], [len(self.opening), *sizes])
 
 
 @dataclass(frozen=True)
@@ -85,6 +80,7 @@ class _Lost(Exception):
     """The environment's process is gone."""
 
 
+type Serve = Callable[[Callable[[bool], list[Request] | None]], Iterable[tuple[int, Completion]]]  # the engine's
 type _Script = Generator[Request | _Ask, Any, None]
 
 
@@ -94,10 +90,11 @@ class Player:
     def __init__(self, pool: Pool, config: EnvConfig, tokenizer: Tokenizer, prompt_limit: int) -> None:
         self._pool, self._config, self._tokenizer, self._prompt_limit = pool, config, tokenizer, prompt_limit
 
-    def play(
-        self, engine: "Engine", tasks: Iterable[Task], sampling: Sampling, end: Callable[[int, Episode], None]
-    ) -> None:
-        """Collective, as `Generator.serve` is. The first rank calls `end` with each task's index and its episode."""
+    def play(self, serve: Serve, tasks: Iterable[Task], end: Callable[[int, Episode], None]) -> RunError | None:
+        """Collective, as `serve` is. The first rank calls `end` with each task's index and its episode.
+
+        A failure is returned once the engine has come to rest, since other ranks step with it until then.
+        """
         waiting = collections.deque(enumerate(tasks))
         running: dict[int, tuple[int, Task, Episode, _Script]] = {}
         turns: list[Request] = []  # not yet given to the engine
@@ -113,9 +110,8 @@ class Player:
                 end(index, episode)
                 return
             except (Malformed, jinja2.TemplateError, UnicodeEncodeError) as cause:
-                raise RunError(
-                    f"cannot render the messages of {self._pool.name} for {task.prompt.row.place}: {cause}"
-                ) from None
+                place = task.prompt.row.place
+                raise RunError(f"cannot render the messages of {self._pool.name} for {place}: {cause}") from None
             if isinstance(wish, Request):
                 turns.append(wish)
                 owners.append(number)
@@ -124,9 +120,8 @@ class Player:
 
         def take(answer: Answer) -> None:
             if answer.failure is not None:
-                raise RunError(
-                    f"{self._pool.name} failed on {running[answer.episode][1].prompt.row.place}: {answer.failure}"
-                )
+                place = running[answer.episode][1].prompt.row.place
+                raise RunError(f"{self._pool.name} failed on {place}: {answer.failure}")
             advance(answer.episode, answer.value, _Lost(answer.loss) if answer.loss else None)
 
         def feed(may_wait: bool) -> list[Request] | None:
@@ -142,9 +137,19 @@ class Player:
             new, turns[:] = turns[:], []
             return new if running or waiting else None
 
-        for at, completion in engine.serve(feed, sampling):
+        failures: list[RunError] = []
+
+        def guarded[T](action: Callable[..., T], *args: Any) -> T | None:
+            try:
+                return None if failures else action(*args)
+            except RunError as error:
+                failures.append(error)
+                return None
+
+        for at, completion in serve(lambda may_wait: guarded(feed, may_wait)):
             if owners:
-                advance(owners[at], completion)
+                guarded(advance, owners[at], completion)
+        return failures[0] if failures else None
 
     def _script(self, task: Task, episode: Episode) -> _Script:
         """One episode from top to bottom. It yields what it needs next, and is resumed with the answer."""
@@ -164,7 +169,9 @@ class Player:
         if not (first := messages or prompt.content) or isinstance(first, str):
             raise Malformed("`start` returned no messages, although it did for the first row")
         chat = chat_of(prompt.row, first, tools)
-        if (text := self._tokenizer.render(chat)) != prompt.text:
+        shown = replace(chat, messages=self._tokenizer.as_text(first)) if messages else chat
+        if (text := self._tokenizer.render_prompt(shown)) != prompt.text:
+            text = text[: self._tokenizer.far_exceeds(text, self._prompt_limit) or None]  # enough to have it dropped
             episode.opening = np.array(self._tokenizer.encode([text], [True])[0], np.int64)
         episode.first_messages = first
         return chat
@@ -196,10 +203,17 @@ class Player:
                 return done if isinstance(done, str) else "stop"
             if outcome.turns == self._config.max_turns:
                 return "max_turns"
-            between = self._tokenizer.between_turns(replace(chat, messages=observations))
-            if (room := room - len(between)) < 1:
+            answered = _answering(episode.messages[-len(observations) - 1], observations)
+            if (between := self._tokenizer.between_turns(replace(chat, messages=answered), room - 1)) is None:
                 return "length"
+            room -= len(between)
             episode.pieces.append(np.array(between, np.int64))
+
+
+def _answering(message: Message, observations: Messages) -> Messages:
+    """Each result with the id that the model gave its call, if it gave any."""
+    ids = (call.get("id") for call in message.get("tool_calls", ()))
+    return [{"tool_call_id": next(ids, None)} | each if each["role"] == "tool" else each for each in observations]
 
 
 def _add_reward(episode: Episode, reward: float | None) -> None:

@@ -12,8 +12,6 @@ from numpy.typing import NDArray
 from spmd_rl.batch import Batch, Metrics
 from spmd_rl.data.prompts import Prompt
 from spmd_rl.data.tokenizer import Tokenizer
-from spmd_rl.rewards.scorer import Score
-from spmd_rl.rollout.episodes import Outcome
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,12 +28,14 @@ class Groups:
         return self.batch.per_token["sampled_logprobs"]
 
     @property
-    def outcomes(self) -> list[Outcome]:
-        return list(self.batch.per_sequence["outcome"])
+    def outcomes(self) -> NDArray[Any]:
+        """[samples] each one's `Outcome`."""
+        return self.batch.per_sequence["outcome"]
 
     @property
-    def scores(self) -> list[Score]:
-        return list(self.batch.per_sequence["score"])
+    def scores(self) -> NDArray[Any]:
+        """[samples] each one's `Score`."""
+        return self.batch.per_sequence["score"]
 
     @property
     def size(self) -> int:
@@ -79,13 +79,9 @@ class Groups:
 
     def records(self, tokenizer: Tokenizer, advantages: NDArray[np.float64] | None = None) -> Iterator[dict[str, Any]]:
         """The samples, as samples.jsonl holds them."""
-        for index, (sequence, outcome, score, span) in enumerate(
-            zip(self.batch.sequences, self.outcomes, self.scores, self.spans, strict=True)
-        ):
-            prompt, (opening, rest) = (
-                self.prompts[index // self.size],
-                np.split(sequence.tokens, [len(sequence.tokens) - span]),
-            )
+        for index, (sequence, span) in enumerate(zip(self.batch.sequences, self.spans, strict=True)):
+            prompt, outcome, score = self.prompts[index // self.size], self.outcomes[index], self.scores[index]
+            opening, rest = np.split(sequence.tokens, [len(sequence.tokens) - span])
             yield {
                 "row": prompt.row.index,
                 "group": index // self.size,

@@ -1,7 +1,6 @@
 """What every algorithm inherits: its options, its checks, its models, and its place in the one loop.
 
-Heavy imports are inside the functions, so that --help and bad options are answered at once, and bad data before
-Megatron and vLLM are imported.
+Megatron and vLLM are imported late, so that a dry run and bad input do not wait for them.
 """
 
 import contextlib
@@ -13,23 +12,27 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from spmd_rl.config import MismatchConfig, OnPolicyConfig, RunConfig, SupervisedConfig, TeacherConfig, checked
+from spmd_rl.batch import Batch, Metrics
+from spmd_rl.config import MismatchConfig, OnPolicyConfig, RunConfig, SupervisedConfig, checked
 from spmd_rl.config.sampling import usual_mismatch
+from spmd_rl.data.examples import Example
+from spmd_rl.data.order import rows_of_step
 from spmd_rl.errors import RunError
+from spmd_rl.inputs.examples import ExampleInputs, checked_examples
+from spmd_rl.inputs.prompts import PromptInputs, checked_prompts
+from spmd_rl.losses import LikelihoodLoss, PreferenceLoss
+from spmd_rl.losses.base import lasting_mismatch
+from spmd_rl.rollout.collect import Rollouts
+from spmd_rl.rollout.groups import Groups
 from spmd_rl.run import cli
-from spmd_rl.storage.run_folder import RunFolder
+from spmd_rl.run.context import Run, started
+from spmd_rl.run.loop import run_loop
+from spmd_rl.storage.run_folder import SAMPLES, RunFolder
 from spmd_rl.system.gc import importing
 from spmd_rl.system.stopping import Stop
 from spmd_rl.system.terminal import say
 
 if TYPE_CHECKING:
-    from spmd_rl.batch import Batch, Metrics
-    from spmd_rl.data.examples import Example
-    from spmd_rl.inputs.examples import ExampleInputs
-    from spmd_rl.inputs.prompts import PromptInputs
-    from spmd_rl.losses import LikelihoodLoss, PreferenceLoss
-    from spmd_rl.rollout.groups import Groups
-    from spmd_rl.run.context import Run
     from spmd_rl.trainer.megatron import Trainer
 
 
@@ -38,20 +41,19 @@ class Algorithm(ABC):
 
     name: ClassVar[str]  # in messages, and in the run's folder, which no other algorithm may resume
     Config: ClassVar[Any]  # the dataclass of its options
-    quick_start: ClassVar[str | None] = None  # the recipe for a command with neither a recipe nor data
-    uses_reference: ClassVar[bool] = False  # whatever the options are
+    uses_reference: ClassVar[bool] = False  # it loads the starting model itself, and drops it before the trainer comes
 
     trainer: "Trainer"
 
-    def __init__(self, config: Any, inputs: Any, run: "Run") -> None:
+    def __init__(self, config: Any, inputs: Any, run: Run) -> None:
         self.config, self.inputs, self.run = config, inputs, run
 
     @abstractmethod
-    def step(self, number: int) -> "Metrics":
+    def step(self, number: int) -> Metrics:
         """Train on one batch. Steps count from 1, and the number alone should decide the rows and the seeds."""
 
     @abstractmethod
-    def validate(self, steps_done: int) -> "Metrics":
+    def validate(self, steps_done: int) -> Metrics:
         """Metrics under val/, or none if there is nothing to validate on."""
 
     def write_state(self, folder: Path) -> None:
@@ -65,7 +67,7 @@ class Algorithm(ABC):
 
     @classmethod
     def options(cls, args: list[str]) -> Any:
-        return cli.parse(cls.Config, args, cls.name, cls.quick_start)
+        return cli.parse(cls.Config, args, cls.name)
 
     @classmethod
     def train(cls, config: RunConfig) -> None:
@@ -73,17 +75,13 @@ class Algorithm(ABC):
         stop = Stop(checked(config).checkpoint.time_limit)
         if not config.dry_run:
             RunFolder(config.output_dir).check_usable()
-        with importing():
-            from spmd_rl.run.context import started
-            from spmd_rl.run.loop import run_loop
-
         with cls.checked_inputs(config) as inputs:
             if config.dry_run:
                 inputs.show_plan(config)
                 inputs.show_rows()
                 return
             frozen = [each.model for each in inputs.workload.frozen] + ([inputs.model] if cls.uses_reference else [])
-            with started(cls.name, config, inputs.identity(config, frozen)) as run:
+            with started(cls.name, config, lambda: inputs.identity(config, frozen)) as run:
                 if run is not None:
                     run_loop(cls(run.config, inputs, run), run, stop)
 
@@ -98,37 +96,38 @@ class OnPolicy(Algorithm):
 
     Config = OnPolicyConfig
 
-    def __init__(self, config: OnPolicyConfig, inputs: "PromptInputs", run: "Run") -> None:
+    def __init__(self, config: OnPolicyConfig, inputs: PromptInputs, run: Run) -> None:
         super().__init__(config, inputs, run)
         if run.mesh.rank % inputs.engine.tp == 0:
             inputs.scorer.warm_up()
         with run.clock.phase("import"), importing():
-            from spmd_rl.rollout.collect import Rollouts
-            from spmd_rl.run.colocation import Colocation
+            from spmd_rl.run.colocation import Colocation  # noqa: PLC0415
 
-        self.models = Colocation(inputs, config.rollout.cuda_graphs, run)
+        self.models = Colocation(config, inputs, run)
         self.trainer = self.models.trainer
         self.rollouts = Rollouts(config, inputs, self.models.generating, run.mesh, run.clock)
 
-    def validate(self, steps_done: int) -> "Metrics":
+    def validate(self, steps_done: int) -> Metrics:
         if (groups := self.rollouts.validation(steps_done)) is None:
             return {}
         metrics = groups.metrics() | self.further_validation(groups) | {"rows": len(groups.prompts)}
         return {f"val/{name}".removesuffix("/mean"): value for name, value in metrics.items()}
 
-    def further_validation(self, groups: "Groups") -> "Metrics":
+    def further_validation(self, groups: Groups) -> Metrics:
         """What else there is to say of the validation's samples."""
         return {}
 
-    def log_samples(self, step: int, groups: "Groups", advantages: Any = None) -> None:
-        self.run.log_samples(step, groups.records(self.inputs.tokenizer, advantages))
+    def log_samples(self, step: int, groups: Groups, advantages: Any = None) -> None:
+        with self.run.mesh.sharing_failure():
+            if self.run.mesh.rank == 0:
+                records, count = groups.records(self.inputs.tokenizer, advantages), self.config.log.samples
+                self.run.folder.append(SAMPLES, step, itertools.islice(records, None if count < 0 else count))
 
-    def check_mismatch(self, step: int, terms: "Metrics", tokens: int | None = None) -> None:
-        """Before an update, with terms that hold those of `mismatch_terms`, as means over this many `tokens`."""
-        from spmd_rl.losses.base import lasting_mismatch
-
+    def check_mismatch(self, step: int, terms: Metrics) -> None:
+        """Before an update, with terms that hold the means of `mismatch_terms` over its tokens."""
         limits: MismatchConfig = self.config.mismatch
-        if limits.stop is not None and not lasting_mismatch(terms, tokens) <= limits.stop:  # true for NaN too
+        error = lasting_mismatch(terms, self.trainer.pending_tokens)
+        if limits.stop is not None and not error <= limits.stop:  # true for NaN too
             raise RunError(
                 f"the mismatch at step {step} is {terms['mismatch/mult_prob_error']:.6g}, above --mismatch.stop "
                 f"{limits.stop}: the trainer and the generator give the sampled tokens different probabilities, so "
@@ -136,7 +135,7 @@ class OnPolicy(Algorithm):
                 "diverged (lower --optim.lr), or the two compute different models. The update was not applied."
             )
 
-    def finish_step(self, metrics: "Metrics") -> "Metrics":
+    def finish_step(self, metrics: Metrics) -> Metrics:
         """Check that the weights are still shared, and warn of what looks wrong."""
         quantization = self.inputs.quantization
         limit = self.config.mismatch.warn or usual_mismatch(bool(quantization and quantization.scheme.sites("input")))
@@ -152,16 +151,9 @@ class OnPolicy(Algorithm):
         return metrics | {"weights/shared_fraction": self.models.generator.shared_fraction()}
 
     @classmethod
-    def teacher_options(cls, config: Any) -> TeacherConfig | None:
-        return None
-
-    @classmethod
     @contextlib.contextmanager
-    def checked_inputs(cls, config: OnPolicyConfig) -> Iterator["PromptInputs"]:
-        with importing():
-            from spmd_rl.inputs.prompts import checked_prompts
-
-        with checked_prompts(config, cls.teacher_options(config)) as inputs:
+    def checked_inputs(cls, config: OnPolicyConfig) -> Iterator[PromptInputs]:
+        with checked_prompts(config) as inputs:
             rollout, updates = config.rollout, config.updates // config.steps
             count = rollout.prompts_per_step * rollout.samples_per_prompt
             step = (
@@ -185,10 +177,10 @@ class Supervised(Algorithm):
     Config = SupervisedConfig
     pairs: ClassVar[bool] = False  # whether a row is a chosen and a rejected sequence
 
-    def __init__(self, config: SupervisedConfig, inputs: "ExampleInputs", run: "Run") -> None:
+    def __init__(self, config: SupervisedConfig, inputs: ExampleInputs, run: Run) -> None:
         super().__init__(config, inputs, run)
         with run.clock.phase("import"), importing():
-            from spmd_rl.run.models import Models
+            from spmd_rl.run.models import Models  # noqa: PLC0415
 
         self.models = Models(inputs, run)
         self.before_loading()
@@ -198,16 +190,16 @@ class Supervised(Algorithm):
         """For work that needs the device to itself."""
 
     @abstractmethod
-    def loss(self, batch: "Batch") -> "LikelihoodLoss | PreferenceLoss":
+    def loss(self, batch: Batch) -> LikelihoodLoss | PreferenceLoss:
         """Its terms are means over its `count`."""
 
-    def step(self, number: int) -> "Metrics":
+    def step(self, number: int) -> Metrics:
         batch = self.batch_of_step(number)
         with self.models.training():
             terms = self.trainer.forward_backward(batch, self.loss(batch), last=True)
             return terms | self.trainer.optim_step() | {"tokens": batch.token_count}
 
-    def validate(self, steps_done: int) -> "Metrics":
+    def validate(self, steps_done: int) -> Metrics:
         totals, count = defaultdict[str, float](float), 0
         for batch in self.validation_batches():
             loss = self.loss(batch)
@@ -217,26 +209,19 @@ class Supervised(Algorithm):
                     totals[f"val/{name}"] += value * loss.count
         return {name: x / count for name, x in totals.items()} | {"val/rows": len(self.inputs.val)} if count else {}
 
-    def batch_of_step(self, number: int) -> "Batch":
-        from spmd_rl.data.order import rows_of_step
-
+    def batch_of_step(self, number: int) -> Batch:
         rows = rows_of_step(number, self.config.train.batch_size, len(self.inputs.train), self.config.seed)
         return self._batch(self.inputs.train[row] for row in rows)
 
-    def validation_batches(self) -> Iterator["Batch"]:
+    def validation_batches(self) -> Iterator[Batch]:
         return map(self._batch, itertools.batched(self.inputs.val or (), self.config.val.batch_size))
 
-    def _batch(self, examples: Iterable["Example"]) -> "Batch":
-        from spmd_rl.batch import Batch
-
+    def _batch(self, examples: Iterable[Example]) -> Batch:
         return Batch(tuple(each for example in examples for each in example.sequences), together=1 + self.pairs)
 
     @classmethod
     @contextlib.contextmanager
-    def checked_inputs(cls, config: SupervisedConfig) -> Iterator["ExampleInputs"]:
-        with importing():
-            from spmd_rl.inputs.examples import checked_examples
-
+    def checked_inputs(cls, config: SupervisedConfig) -> Iterator[ExampleInputs]:
         inputs, size = checked_examples(config, cls.pairs), config.train.batch_size
         inputs.describe(config, size, "--train.batch-size", f"{size} {'pairs' if cls.pairs else 'rows'}")
         yield inputs

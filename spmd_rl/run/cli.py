@@ -11,10 +11,10 @@ from typing import NoReturn
 
 import tyro
 
-from spmd_rl.config import Checkable, checked
-from spmd_rl.config.recipe import apply_recipe, recipe_names
+from spmd_rl.config import Checkable, DistillConfig, EvalConfig, ExportConfig, GRPOConfig, checked
+from spmd_rl.config.recipe import apply_recipe, quick_start, recipe_names
 from spmd_rl.errors import RunError, UsageError, is_lost_peer
-from spmd_rl.system.stopping import die_with_torchrun
+from spmd_rl.system.stopping import die_with_parent
 from spmd_rl.system.terminal import printable
 
 # torchrun ends all ranks as soon as one exits. A rank whose error is a copy or a consequence of
@@ -22,20 +22,16 @@ from spmd_rl.system.terminal import printable
 _SECONDS_TO_YIELD = 10
 
 
-def parse[C: Checkable](
-    kind: type[C], args: Sequence[str], name: str, quick_start: str | None = None, borrowed: tuple[type, ...] = ()
-) -> C:
-    """The program `name`'s options. The recipe `quick_start` applies when `args` have neither a recipe nor data.
-
-    It also takes the recipes of the `borrowed` kinds of options, and reads from them what it has too.
-    """
+def parse[C: Checkable](kind: type[C], args: Sequence[str], name: str) -> C:
+    """The program `name`'s options. Any quick start of its own applies when `args` have neither recipe nor data."""
+    borrowed = (GRPOConfig, DistillConfig) if kind is EvalConfig else ()  # whose recipes it reads too
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     early.add_argument("--recipe")
     known, flags = early.parse_known_args(args)
     given = {flag.partition("=")[0] for flag in flags}
     recipe = known.recipe
     if recipe is None and not given & {"--data.train", "--help", "-h"}:
-        recipe = quick_start
+        recipe = quick_start(name)
     defaults = kind() if recipe is None else apply_recipe(kind(), recipe, borrowed)
     description = f"{kind.__doc__}\n\n--recipe NAME_OR_FILE reads options from YAML; flags override it."
     if given & {"--help", "-h"}:
@@ -43,9 +39,8 @@ def parse[C: Checkable](
     return checked(tyro.cli(kind, args=flags, default=defaults, description=description, prog=f"launch/run {name}"))
 
 
-def parse_flags[C](kind: type[C], args: Sequence[str], name: str) -> C:
-    """The options of a program that has no recipes."""
-    return tyro.cli(kind, args=args, prog=f"launch/run {name}")
+def parse_export(args: Sequence[str]) -> ExportConfig:
+    return tyro.cli(ExportConfig, args=args, prog="launch/run export")
 
 
 def run(program: Callable[[], object]) -> None:
@@ -53,7 +48,8 @@ def run(program: Callable[[], object]) -> None:
     rank = os.environ.get("RANK", "0")
     several = os.environ.get("WORLD_SIZE", "1") != "1"
     where = f" on rank {rank}" if several else ""
-    die_with_torchrun()
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # in its own session, a rank would outlive torchrun and keep the folder
+        die_with_parent()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a row may have letters that the locale lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

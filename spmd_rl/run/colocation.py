@@ -4,6 +4,7 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
+from spmd_rl.config import OnPolicyConfig
 from spmd_rl.generator import Generator, SharedWeights, StreamedWeights
 from spmd_rl.inputs.prompts import PromptInputs
 from spmd_rl.plan.residents import RELEASE_GRADS
@@ -15,19 +16,17 @@ from spmd_rl.system.terminal import say
 class Colocation(Models):
     """The models of a run. The device is the trainer's, except inside `generating`. Building this is collective."""
 
-    def __init__(self, inputs: PromptInputs, cuda_graphs: bool, run: Run) -> None:
-        model, workload, layout = inputs.model, inputs.workload, inputs.engine
+    def __init__(self, config: OnPolicyConfig, inputs: PromptInputs, run: Run) -> None:
+        model, workload, layout, graphs = inputs.model, inputs.workload, inputs.engine, config.rollout.cuda_graphs
         super().__init__(inputs, run)
         say(f"weights   {layout.describe()}")
         self.trainer = self.load_trainer()
-        weights = (
-            SharedWeights(model, self.trainer.weights()) if layout.shared else StreamedWeights(self.trainer.hf_tensors)
-        )
-        quantizers = self.trainer.quantized.quantizers if self.trainer.quantized else None
+        weights: SharedWeights | StreamedWeights = StreamedWeights(self.trainer.hf_tensors)
+        if layout.shared:
+            weights = SharedWeights(model, self.trainer.weights())
+        rounding = self.trainer.quantized.quantizers.inputs if self.trainer.quantized else {}
         with self._phase("engine", "starting the generator", self.plan.smaller_cache), self._room_for_cache():
-            self.generator = Generator(
-                model, weights, run.mesh, workload, self.plan, inputs.stop_ids, cuda_graphs, quantizers
-            )
+            self.generator = Generator(model, weights, run.mesh, workload, self.plan, inputs.stop_ids, graphs, rounding)
             gc.freeze()  # or every later collection, and so every sleep, would walk the engine's objects
             self.generator.sleep()
 

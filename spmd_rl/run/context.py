@@ -1,11 +1,10 @@
 """A started run: its ranks, its folder and its instruments."""
 
 import contextlib
-import itertools
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
 from spmd_rl.batch import Metrics
 from spmd_rl.config import RunConfig
@@ -15,9 +14,9 @@ from spmd_rl.monitor.html import write_report
 from spmd_rl.monitor.progress import progress_line
 from spmd_rl.monitor.resources import Resources
 from spmd_rl.monitor.trackers import Tracker, trackers
-from spmd_rl.plan.memory import free_bytes
-from spmd_rl.storage.checkpoints import Checkpoint
-from spmd_rl.storage.run_folder import METRICS, RunFolder, Start
+from spmd_rl.plan.hardware import free_bytes
+from spmd_rl.storage.checkpoints import Checkpoint, newest_good
+from spmd_rl.storage.run_folder import METRICS, Identity, RunFolder, Start
 from spmd_rl.system import distributed
 from spmd_rl.system.terminal import noise_to, say
 from spmd_rl.system.watchdog import watched
@@ -36,35 +35,37 @@ class Run:
     resources: Resources
     trackers: list[Tracker]
 
-    def log_samples(self, step: int, samples: Iterable[dict[str, Any]]) -> None:
-        if self.mesh.rank == 0:
-            count = self.config.log.samples
-            self.folder.add_samples(step, itertools.islice(samples, None if count < 0 else count))
-
     def log_metrics(self, step: int, metrics: Metrics) -> None:
         if self.mesh.rank == 0:
-            self.folder.add_metrics(step, metrics)
+            self.folder.append(METRICS, step, [metrics])
+            say(progress_line(step, self.config.steps, metrics))
             for track in self.trackers:
                 track(step, metrics)
-            say(progress_line(step, self.config.steps, metrics))
 
 
 @contextlib.contextmanager
-def started(algorithm: str, config: RunConfig, identity: dict[str, str]) -> Iterator[Run | None]:
+def started(algorithm: str, config: RunConfig, identity: Callable[[], Identity]) -> Iterator[Run | None]:
     """Collective. Join the other ranks, take the run's folder, and keep the libraries off the terminal.
 
     There is no run if the folder holds it finished.
     """
     folder = RunFolder(config.output_dir)
     with contextlib.ExitStack() as stack:
-
-        def take_folder() -> Start | None:
-            stack.enter_context(folder.lock())
-            return folder.start(algorithm, config, identity)
-
         mesh = stack.enter_context(distributed.join(config.parallel))
         mesh.barrier()  # every rank has checked the folder before any writes into it
-        if (start := mesh.from_first(take_folder)) is None:
+
+        def take_folder() -> list[Path]:
+            stack.enter_context(folder.lock())
+            return folder.checkpoints.paths()
+
+        def start_from_it() -> Start | None:
+            try:
+                return folder.start(algorithm, config, identity(), found)
+            except OSError as error:
+                raise UsageError(f"--output-dir {folder.path}: {error}") from None
+
+        found = newest_good(mesh.from_first(take_folder), lambda checkpoint: damage_of(checkpoint, mesh))
+        if (start := mesh.from_first(start_from_it)) is None:
             say(f"finished  {folder.path} has all {config.steps} steps already; a larger --steps carries it on")
             yield None
             return
@@ -83,6 +84,11 @@ def started(algorithm: str, config: RunConfig, identity: dict[str, str]) -> Iter
             if not config.log.verbose:
                 traceback.print_exc()  # into the log, beside what the libraries had to say of it
             raise
+
+
+def damage_of(checkpoint: Checkpoint, mesh: distributed.Mesh) -> str | None:
+    """Collective. Each rank reads a part."""
+    return next(filter(None, mesh.gather_objects(checkpoint.damage("", mesh.rank, mesh.size))), None)
 
 
 def _write_report(folder: RunFolder) -> None:

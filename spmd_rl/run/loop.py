@@ -1,8 +1,7 @@
 """The one loop: the cadence of steps, validation, logging, saving and stopping. It knows no algorithm."""
 
 import contextlib
-import difflib
-import shutil
+import math
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,12 +11,14 @@ import psutil
 import torch
 
 from spmd_rl.batch import Metrics
-from spmd_rl.errors import RunError
+from spmd_rl.config import RunConfig
+from spmd_rl.errors import RunError, SharedError
+from spmd_rl.monitor.resources import over_ranks
 from spmd_rl.run.context import Run
-from spmd_rl.storage.checkpoints import is_better
-from spmd_rl.storage.run_folder import strict
+from spmd_rl.run.saving import is_best_validation, save_checkpoint, save_final_model
+from spmd_rl.storage.run_folder import check_metric
 from spmd_rl.system.gc import keep_survivors
-from spmd_rl.system.stopping import Stop
+from spmd_rl.system.stopping import INTERRUPT, Stop
 from spmd_rl.system.terminal import say
 
 if TYPE_CHECKING:
@@ -37,104 +38,108 @@ class Learner(Protocol):
 
 def run_loop(algorithm: Learner, run: Run, stop: Stop) -> None:
     """Collective. Train up to the configured step and write the final model, or save and return when told to stop."""
-    steps, clock = run.config.steps, run.clock
-    step = saved = start = run.resumed.step if run.resumed else 0
-    total, phases = time.time() - psutil.Process().create_time(), clock.take()
+    total, phases = time.time() - psutil.Process().create_time(), run.clock.take()
     phases = {"inputs": total - sum(phases.values())} | phases
     parts = ", ".join(f"{name.removeprefix('time/')} {seconds:.0f} s" for name, seconds in phases.items())
     say(f"ready     after {total:.0f} s ({parts})")
 
-    def validation(steps_done: int) -> Metrics:
-        with clock.phase("val"):
-            metrics = algorithm.validate(steps_done)
-        seconds = clock.take()["time/val"]
-        return metrics | {"time/val": seconds} if metrics else {}
-
-    metrics = {} if step else validation(0)
-    if metrics:
+    loop, steps = _Loop(algorithm, run, stop), run.config.steps
+    if not loop.done and (metrics := loop.validation()):
         run.log_metrics(0, metrics)
-        _check_best_metric(run, metrics, validated=True)
-    with stop.on_sigterm():
-        while step < steps:
+        check_metric(run.config.checkpoint.best, [name for name in metrics if name.startswith("val/")], RunError)
+    with stop.listening():
+        while loop.done < steps:
             if reason := next(filter(None, run.mesh.gather_objects(stop.reason())), None):
-                if saved < step and _save(algorithm, run, step, metrics):
-                    saved = step
-                say(f"stopped   on {reason} after step {step}; the same command goes on from step {saved + 1}")
+                loop.save_and_say(f"on {reason}")
+                if reason == INTERRUPT:
+                    raise KeyboardInterrupt
                 return
-            step += 1
-            with stop.timing("step"):
-                run.resources.take()
-                with _traced(run, run.config.profile and step == min(2, steps)), clock.phase("step"):
-                    metrics = algorithm.step(step)
-                metrics |= clock.take() | run.resources.take()
-                if step % run.config.val.every == 0 or step == steps:
-                    metrics |= validation(step)
+            with loop.saving_on_failure():
+                loop.step()
+            is_due = loop.done % run.config.checkpoint.every == 0 or loop.done == steps
+            if is_due or is_best_validation(run, loop.metrics):
+                loop.save()
+        save_final_model(run, algorithm.trainer.save_hf, algorithm.inputs.write_model_files)
+
+
+class _Loop:
+    """How far a run has come. All methods are collective."""
+
+    def __init__(self, algorithm: Learner, run: Run, stop: Stop) -> None:
+        self._algorithm, self._run, self._stop = algorithm, run, stop
+        self._start = self._saved = self.done = run.resumed.step if run.resumed else 0
+        self._updates = algorithm.trainer.updates  # as the last finished step left them
+        self.metrics: Metrics = {}  # of that step
+
+    def step(self) -> None:
+        run, number, steps = self._run, self.done + 1, self._run.config.steps
+        with self._stop.timing("step"):
+            run.resources.take()
+            with _traced(run, run.config.profile and number == min(2, steps)), run.clock.phase("step"):
+                metrics = self._algorithm.step(number)
+            self.metrics = metrics | over_ranks(run.mesh.gather_objects(run.clock.take() | run.resources.take()))
+            if number == self._start + 1:
+                _check_updates(run.config, number, self._algorithm.trainer.updates - self._updates)
+            self.done, self._updates = number, self._algorithm.trainer.updates
             if count := metrics.get("skipped_updates"):
                 say(f"warning: skipped {count:.0f} update(s) whose gradient was not finite")
-            run.log_metrics(step, metrics)
-            _check_best_metric(run, metrics, validated=False)
-            if step == start + 1:  # it left the compiler's objects, which take a collection 0.15 s to walk
-                keep_survivors()
-            if step % run.config.checkpoint.every == 0 or step == steps or _is_best_validation(run, metrics):
-                with stop.timing("save"):
-                    saved = step if _save(algorithm, run, step, metrics) else saved
-        _write_final_model(algorithm, run)
+            try:
+                if number % run.config.val.every == 0 or number == steps:
+                    self.metrics |= self.validation()
+            except Exception:  # the step itself is finished
+                run.log_metrics(number, self.metrics)
+                raise
+        with run.mesh.sharing_failure():
+            run.log_metrics(number, self.metrics)
+            check_metric(run.config.checkpoint.best, self.metrics, RunError)
+        if number == self._start + 1:  # it left the compiler's objects, which take a collection 0.15 s to walk
+            keep_survivors()
+
+    def validation(self) -> Metrics:
+        with self._run.clock.phase("val"):
+            metrics = self._algorithm.validate(self.done)
+        seconds = self._run.clock.take()["time/val"]
+        return metrics | {"time/val": seconds} if metrics else {}
+
+    def save(self) -> None:
+        algorithm = self._algorithm
+        if self._saved < self.done and self._run.config.checkpoint.keep:
+            with self._stop.timing("save"):
+                writers = algorithm.write_state, algorithm.inputs.write_model_files
+                save_checkpoint(self._run, self.done, self.metrics, *writers)
+            self._saved = self.done
+
+    def save_and_say(self, why: str) -> None:
+        self.save()
+        say(f"stopped   {why} after step {self.done}; the same command goes on from step {self._saved + 1}")
+
+    @contextlib.contextmanager
+    def saving_on_failure(self) -> Iterator[None]:
+        """That takes all ranks, and a trainer that has not begun on the next step's updates."""
+        try:
+            yield
+        except Exception as error:
+            trainer, is_shared = self._algorithm.trainer, isinstance(error, SharedError) or self._run.mesh.size == 1
+            if (
+                is_shared
+                and self._saved < self.done
+                and (trainer.updates, trainer.pending_tokens) == (self._updates, 0)
+            ):
+                try:
+                    self.save_and_say("by an error")
+                except Exception as further:  # which must not hide the first
+                    say(f"warning: {further}")
+            raise
 
 
-def _save(algorithm: Learner, run: Run, step: int, metrics: Metrics) -> bool:
-    """Collective. Whether the options allowed for a checkpoint."""
-    mesh, checkpoints = run.mesh, run.folder.checkpoints
-    if not run.config.checkpoint.keep:
-        return False
-    with _writing(run, f"the checkpoint of step {step}"):
-        checkpoint = mesh.from_first(lambda: checkpoints.begin(step, strict(metrics), mesh.size, run.free_bytes))
-        algorithm.write_state(checkpoint.state)
-        if mesh.rank == 0:
-            algorithm.inputs.write_model_files(checkpoint.model_files)
-            run.folder.flush()
-            checkpoints.commit(checkpoint, run.config.checkpoint)
-    mesh.barrier()
-    return True
-
-
-def _write_final_model(algorithm: Learner, run: Run) -> None:
-    with _writing(run, "the final model"):
-        folder = run.mesh.from_first(run.folder.begin_model)
-        algorithm.trainer.save_hf(folder)
-        if run.mesh.rank == 0:
-            algorithm.inputs.write_model_files(folder)
-            run.folder.commit_model(folder, run.config.steps)
-    run.mesh.barrier()
-    say(f"saved     {run.folder.path / 'hf'}")
-
-
-@contextlib.contextmanager
-def _writing(run: Run, what: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        free, newest = shutil.disk_usage(run.folder.path).free, run.folder.checkpoints.newest()
-        run.folder.checkpoints.remove_partial()
-        left = f"The checkpoint of step {newest.step} is whole, and the same command resumes from it" if newest else ""
-        raise RunError(
-            f"could not write {what} into {run.folder.path}, which has {free / 2**30:.1f} GiB free: {error}. {left}"
-        ) from error
-
-
-def _is_best_validation(run: Run, metrics: Metrics) -> bool:
-    """Collective. A new best validation is saved off the cadence too."""
-    config = run.config.checkpoint
-    if config.best not in metrics or not config.best.startswith("val/"):
-        return False
-    return run.mesh.from_first(lambda: is_better(strict(metrics), run.folder.checkpoints.best(config), config))
-
-
-def _check_best_metric(run: Run, metrics: Metrics, validated: bool) -> None:
-    """At the first line that must have it."""
-    name = run.config.checkpoint.best
-    if name is not None and name.startswith("val/") == validated and name not in metrics:
-        (nearest,) = difflib.get_close_matches(name, metrics, n=1, cutoff=0)
-        raise RunError(f"--checkpoint.best {name} is not a metric of this run; the nearest is {nearest}")
+def _check_updates(config: RunConfig, step: int, made: int) -> None:
+    """An algorithm of a user's own may make more than its options say."""
+    declared, optim = config.updates / config.steps, config.optim
+    if made > math.ceil(declared) and optim.decay != "constant" and optim.decay_updates == config.updates:
+        say(
+            f"warning: step {step} made {made} updates, but the decay is laid out for {declared:g} a step, so it ends "
+            f"early; pass --optim.decay-updates {made * config.steps}, or override `updates` in the algorithm's Config"
+        )
 
 
 @contextlib.contextmanager

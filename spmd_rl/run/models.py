@@ -52,13 +52,9 @@ class Models:
         """Time the trainer's work, and explain a lack of memory in it."""
         plan = self.plan
         remedies = [f"lower --train.micro-batch-tokens from {plan.micro_batch_tokens}"]
-        flags = {
-            RECOMPUTE: "--train.recompute",
-            SLEEP: "--memory.sleep",
-            OFFLOAD_OPTIMIZER: "--memory.offload-optimizer",
-        }
+        flags = {RECOMPUTE: "train.recompute", SLEEP: "memory.sleep", OFFLOAD_OPTIMIZER: "memory.offload-optimizer"}
         useless = plan.measures if self._workload.engine else plan.measures | {SLEEP}
-        remedies += [f"pass {flag} True" for measure, flag in flags.items() if measure not in useless]
+        remedies += [f"pass --{flag} True" for measure, flag in flags.items() if measure not in useless]
         return self._phase("train", "training", ", or ".join(remedies))
 
     def scoring(self, role: str) -> contextlib.AbstractContextManager[None]:

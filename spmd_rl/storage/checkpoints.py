@@ -2,18 +2,20 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import math
-import os
 import re
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import spmd_rl
-from spmd_rl.config import CheckpointConfig
 from spmd_rl.errors import UsageError
+from spmd_rl.storage import integrity
+from spmd_rl.storage.files import check_version, flush_to_disk, stamp
+from spmd_rl.system.terminal import say
 
 FORMAT_VERSION = 1
 FOLDER = "checkpoints"  # in a run's
@@ -22,31 +24,48 @@ QUANTIZERS = "quantizers.json"  # in the trainer's state and in hf/, if the run 
 _MANIFEST, _BEST = "checkpoint.json", "best"
 
 
+class Damaged(UsageError):
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(path, cause)
+        self.path = path
+
+    def __str__(self) -> str:
+        return "the checkpoint {} is damaged ({})".format(*self.args)
+
+
 @dataclass(frozen=True)
 class Checkpoint:
-    """A folder has a step's name only while it is whole."""
+    """A folder has a step's name only once it is whole."""
 
     path: Path
     step: int
     metrics: dict[str, float | None]  # of that step
     ranks: int
     free_bytes: int  # what the memory plan was made for
+    checksums: dict[str, int] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
             stored = json.loads((path / _MANIFEST).read_bytes())
             check_version(path, stored, FORMAT_VERSION)
-            return cls(path, *(stored[field.name] for field in dataclasses.fields(cls)[1:]))
+            return cls(path, **{x.name: stored[x.name] for x in dataclasses.fields(cls)[1:] if x.name in stored})
         except (OSError, ValueError, LookupError, TypeError) as error:
-            raise UsageError(
-                f"the checkpoint {path} is damaged ({error!r}); move it away to use an earlier one"
-            ) from None
+            raise Damaged(path, f"{_MANIFEST} cannot be read: {error}") from None
 
     @classmethod
     def at(cls, path: Path) -> "Checkpoint | None":
-        """The checkpoint that `path` is, or if it is a run's folder, the newest one in it."""
-        return cls.read(path.resolve()) if (path / _MANIFEST).exists() else Checkpoints(path / FOLDER).newest()
+        """For its model: the checkpoint that `path` is, or the newest good one of a run. Refuses a damaged one."""
+        paths = [path.resolve()] if (path / _MANIFEST).exists() else Checkpoints(path / FOLDER).paths()
+        found, damaged = newest_good(paths, lambda checkpoint: checkpoint.damage("weight/"))
+        for each in damaged:
+            if found is None:
+                raise each
+            say(f"warning: {each}; taking that of step {found.step}")
+        return found
+
+    def damage(self, prefix: str = "", part: int = 0, parts: int = 1) -> str | None:
+        return integrity.damage(self.path, self.checksums, prefix, part, parts)
 
     @property
     def state(self) -> Path:
@@ -59,27 +78,57 @@ class Checkpoint:
         return self.path / "model"
 
 
+type Check = Callable[[Checkpoint], str | None]  # gives its damage
+type Ranking = tuple[str, str]  # a metric, and whether its `max` or its `min` is best
+
+
+def newest_good(paths: list[Path], check: Check = Checkpoint.damage) -> tuple[Checkpoint | None, list[Damaged]]:
+    """And what is wrong with each later one."""
+    damaged: list[Damaged] = []
+    for path in reversed(paths):
+        try:
+            if (cause := check(checkpoint := Checkpoint.read(path))) is None:
+                return checkpoint, damaged
+            damaged.append(Damaged(path, cause))
+        except Damaged as error:
+            damaged.append(error)
+    return None, damaged
+
+
 class Checkpoints:
-    """Only one rank may change them."""
+    """Only one rank may change them. One is removed only in `commit`, for a newer one that has been read back."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def whole(self) -> list[Checkpoint]:
+    def paths(self) -> list[Path]:
         """Oldest first."""
-        paths = [path for path in self.folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
-        return sorted(map(Checkpoint.read, paths), key=lambda checkpoint: checkpoint.step)
+        paths = (path for path in self.folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name))
+        return sorted(paths, key=lambda path: int(path.name.removeprefix("step-")))
+
+    def whole(self) -> list[Checkpoint]:
+        """Those of the `paths` whose manifests can be read."""
+        found = []
+        for path in self.paths():
+            with contextlib.suppress(Damaged):
+                found.append(Checkpoint.read(path))
+        return found
 
     def newest(self) -> Checkpoint | None:
         return next(reversed(self.whole()), None)
 
-    def best(self, config: CheckpointConfig) -> Checkpoint | None:
+    def best(self, ranking: Ranking) -> Checkpoint | None:
         """Of equals, the earliest."""
         best = None
         for checkpoint in self.whole():
-            if is_better(checkpoint.metrics, best, config):
+            if is_better(checkpoint.metrics, best, ranking):
                 best = checkpoint
         return best
+
+    def set_aside(self, path: Path) -> Path:
+        """A damaged one keeps its files, under a name that nothing reads or removes."""
+        names = (path.with_suffix(f".damaged{number or ''}") for number in itertools.count())
+        return path.rename(next(name for name in names if not name.exists()))
 
     def begin(self, step: int, metrics: dict[str, float | None], ranks: int, free_bytes: int) -> Checkpoint:
         """Empty folders to write into, under a name that nothing reads."""
@@ -89,52 +138,43 @@ class Checkpoints:
         checkpoint.model_files.mkdir()
         return checkpoint
 
-    def commit(self, checkpoint: Checkpoint, config: CheckpointConfig) -> None:
-        """Give the checkpoint its name once all of it is on the disk, and only then remove older ones."""
-        stored = {"format_version": FORMAT_VERSION, "spmd_rl": spmd_rl.__version__} | dataclasses.asdict(checkpoint)
+    def seal(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Once all its files are written."""
+        checkpoint = dataclasses.replace(checkpoint, checksums=integrity.checksums(checkpoint.path))
+        stored = stamp(FORMAT_VERSION) | dataclasses.asdict(checkpoint)
         del stored["path"]
         (checkpoint.path / _MANIFEST).write_text(json.dumps(stored, indent=1) + "\n")
         flush_to_disk(*checkpoint.path.rglob("*"), checkpoint.path)
-        checkpoint.path.rename(checkpoint.path.with_suffix(""))
-        flush_to_disk(self.folder)
-        self.prune(config)
+        return checkpoint
 
-    def prune(self, config: CheckpointConfig) -> None:
-        best, link = self.best(config), self.folder / _BEST
-        link.unlink(missing_ok=True)
-        if best is not None:
-            with contextlib.suppress(OSError):  # some file systems have no links
-                link.symlink_to(best.path.name)
-        for checkpoint in self.whole()[: -config.keep]:
-            if checkpoint != best:
+    def commit(self, verified: Checkpoint, keep: int, rankings: list[Ranking]) -> None:
+        """Give a sealed checkpoint its name. Then keep the newest few, and the best by each ranking."""
+        verified.path.rename(verified.path.with_suffix(""))
+        flush_to_disk(self.folder)
+        best = self.link_best(rankings)
+        for checkpoint in self.whole()[:-keep]:
+            if checkpoint not in best:
                 checkpoint.path.rename(checkpoint.path.with_suffix(".partial"))
         self.remove_partial()
+
+    def link_best(self, rankings: list[Ranking]) -> list[Checkpoint]:
+        """The best by each ranking that has one. The link is to the last."""
+        best, link = list(filter(None, map(self.best, rankings))), self.folder / _BEST
+        if best:
+            with contextlib.suppress(OSError):  # some file systems have no links
+                (new := link.with_suffix(".partial")).unlink(missing_ok=True)
+                new.symlink_to(best[-1].path.name)
+                new.replace(link)
+        return best
 
     def remove_partial(self) -> None:
         for path in self.folder.glob("step-*.partial"):
             shutil.rmtree(path, ignore_errors=True)
 
 
-def is_better(metrics: dict[str, float | None], other: Checkpoint | None, config: CheckpointConfig) -> bool:
-    """Whether these metrics beat the `other` checkpoint's by `--checkpoint.best`."""
-    if config.best is None or (value := metrics.get(config.best)) is None or math.isnan(value):
+def is_better(metrics: dict[str, float | None], other: Checkpoint | None, ranking: Ranking) -> bool:
+    name, direction = ranking
+    if (value := metrics.get(name)) is None or math.isnan(value):
         return False
-    rival = None if other is None else other.metrics[config.best]
-    return rival is None or (value > rival if config.best_is == "max" else value < rival)
-
-
-def check_version(path: Path, stored: dict[str, object], known: int) -> None:
-    if stored["format_version"] not in range(1, known + 1):
-        raise UsageError(
-            f"{path} has format version {stored['format_version']}, from spmd_rl {stored.get('spmd_rl')}; "
-            f"this is spmd_rl {spmd_rl.__version__}, which reads up to version {known}"
-        )
-
-
-def flush_to_disk(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    rival = None if other is None else other.metrics[name]
+    return rival is None or (value > rival if direction == "max" else value < rival)

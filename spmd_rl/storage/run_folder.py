@@ -2,32 +2,42 @@
 
 import contextlib
 import dataclasses
+import difflib
 import fcntl
 import json
-import math
 import os
 import shutil
 import socket
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-import spmd_rl
 from spmd_rl.config import RunConfig, with_horizon
-from spmd_rl.errors import UsageError
-from spmd_rl.storage import checkpoints
-from spmd_rl.storage.checkpoints import Checkpoint, Checkpoints, check_version, flush_to_disk
+from spmd_rl.errors import RunError, UsageError
+from spmd_rl.storage.checkpoints import FOLDER, Checkpoint, Checkpoints, Damaged
+from spmd_rl.storage.files import check_version, flush_to_disk, replace_file, stamp, strict
 from spmd_rl.system.terminal import say
 
 FORMAT_VERSION = 1
 EVALUATION = "eval.json"
 
 _MANIFEST, _CONFIG, METRICS, SAMPLES, _MODEL = "run.json", "config.yaml", "metrics.jsonl", "samples.jsonl", "hf"
-_CHECKPOINTS, _LOCK = checkpoints.FOLDER, "lock"
+
+
+# With one of these changed, a run may log metrics that it has not logged so far.
+_NAMING_METRICS = ("--reward.", "--loss.", "--env.", "--data.val", "--overlong.", "--advantage.")
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Fingerprints, by what they are of."""
+
+    fixed: dict[str, str]  # what must stay the same throughout a run
+    code: dict[str, str] = dataclasses.field(default_factory=dict)  # the user's files, whose changes are printed
 
 
 @dataclass(frozen=True)
@@ -44,14 +54,14 @@ class RunFolder:
 
     def __init__(self, output_dir: str) -> None:
         self.path = Path(output_dir).expanduser()
-        self.checkpoints = Checkpoints(self.path / _CHECKPOINTS)
+        self.checkpoints = Checkpoints(self.path / FOLDER)
 
     def check_usable(self, resumable: bool = True) -> None:
         """Refuse a folder in which we could not write, or would overwrite something other than a run to resume."""
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise UsageError(f"--output-dir {self.path}: {nearest} is not a folder that can be written to")
-        names = _MANIFEST, _CONFIG, METRICS, SAMPLES, _MODEL, _CHECKPOINTS, EVALUATION
+        names = _MANIFEST, _CONFIG, METRICS, SAMPLES, _MODEL, FOLDER, EVALUATION
         if (found := [name for name in names if (self.path / name).exists()]) and not (resumable and self._manifest()):
             raise UsageError(f"--output-dir {self.path} already holds {', '.join(found)}; choose another, or remove it")
 
@@ -65,8 +75,11 @@ class RunFolder:
 
     def lock(self) -> contextlib.AbstractContextManager[object]:
         """Keep other jobs out until the result is closed, or this process ends in any way."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        file = (self.path / _LOCK).open("a+")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            file = (self.path / "lock").open("a+")
+        except OSError as error:
+            raise UsageError(f"--output-dir {self.path}: cannot write {error.filename} ({error.strerror})") from None
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -79,48 +92,65 @@ class RunFolder:
         print(f"process {os.getpid()} on {socket.gethostname()}", file=file, flush=True)
         return file
 
-    def start(self, algorithm: str, config: RunConfig, identity: dict[str, str]) -> Start | None:
-        """Under the lock: set the folder back to its newest checkpoint, or to nothing. None if the run is finished.
-
-        `identity` has a fingerprint for each flag whose subject must stay the same throughout a run.
-        """
-        manifest, checkpoint = self._manifest(), self.checkpoints.newest()
+    def start(
+        self, algorithm: str, config: RunConfig, identity: Identity, found: tuple[Checkpoint | None, list[Damaged]]
+    ) -> Start | None:
+        """Under the lock: set the folder back to what `newest_good` has `found`. None if the run is finished."""
+        manifest, (checkpoint, damaged) = self._manifest(), found
         step, stored = checkpoint.step if checkpoint else 0, {}
-        if checkpoint or (self.path / _MODEL).exists() or self._last_step(METRICS):
+        if checkpoint or damaged or (self.path / _MODEL).exists() or any(x["step"] for x in self._lines(METRICS)):
             stored = self._stored_options()
-            self._check_same_run(manifest, algorithm, identity)
+            self._check_same_run(manifest, algorithm, identity.fixed)
             if self.is_finished(config.steps) and step <= config.steps:
                 return None
-            self._check_resumable(config, step)
+            self._check_resumable(config, step, damaged)
         else:
             manifest = {}
         config = with_horizon(config, stored.get("--optim.decay-updates") if step else None)
-        for flag, value in _by_flag(dataclasses.asdict(config)).items():
-            if stored.get(flag, value) != value:
-                say(f"changed   {flag} from {stored[flag]} to {value}")
+        changed = {flag: x for flag, x in _by_flag(dataclasses.asdict(config)).items() if stored.get(flag, x) != x}
+        if step and not any(flag.startswith(_NAMING_METRICS) for flag in changed):
+            check_metric(config.checkpoint.best, {name for line in self._lines(METRICS) for name in line}, UsageError)
 
-        manifest = {"run_id": uuid.uuid4().hex} | manifest | {"algorithm": algorithm, "identity": identity}
-        self._write_manifest(manifest)
-        self._replace(_CONFIG, yaml.safe_dump(dataclasses.asdict(config), sort_keys=False))
+        for flag in (flag for flag in changed if flag != "--checkpoint.best-is" or config.checkpoint.best):
+            say(f"changed   {flag} from {stored[flag]} to {changed[flag]}")
+        if config.optim.decay != "constant" and (end := config.optim.decay_updates or 0) < config.updates:
+            rate = f"{config.optim.min_lr:g} (--optim.min-lr)"
+            say(f"warning: from update {end} (--optim.decay-updates) to {config.updates}, the rate is {rate}")
+        for file in (file for file, now in identity.code.items() if manifest.get("code", {}).get(file, now) != now):
+            say(f"changed   {file}, since this run last started")
+        for each in damaged:
+            say(f"warning: {each}; it is now {self.checkpoints.set_aside(each.path).name}, and step {step} is taken")
+        # Release 4aa353e has its one ranking in its options alone.
+        earlier = manifest.get("rankings", [(stored.get("--checkpoint.best"), stored.get("--checkpoint.best-is"))])
+        now = config.checkpoint.ranking
+        rankings = [*(x for x in map(tuple, earlier) if x[0] and x != now), *filter(None, [now])]
+        own = {"algorithm": algorithm, "identity": identity.fixed, "code": identity.code, "rankings": rankings}
+        self._write_manifest(manifest := {"run_id": uuid.uuid4().hex} | manifest | own)
+        replace_file(self.path / _CONFIG, yaml.safe_dump(dataclasses.asdict(config), sort_keys=False))
         for name in (METRICS, SAMPLES):
-            (self.path / name).touch()
-            os.truncate(self.path / name, sum(size for at, size in self._lines(name) if at <= step) if step else 0)
-        self.checkpoints.prune(config.checkpoint)
+            _cut_back(self.path / name, step)
+        self.checkpoints.link_best(rankings)
+        self.checkpoints.remove_partial()
         return Start(config, checkpoint, manifest["run_id"])
+
+    def commit_checkpoint(self, verified: Checkpoint, keep: int) -> None:
+        """It must not outlive the lines of its steps. Every ranking that the run has ever had keeps its best."""
+        flush_to_disk(self.path / METRICS, self.path / SAMPLES)
+        self.checkpoints.commit(verified, keep, self._manifest()["rankings"])
 
     def log_file(self, rank: int) -> Path:
         (self.path / "logs").mkdir(parents=True, exist_ok=True)
         return self.path / "logs" / f"rank{rank}.log"
 
-    def add_metrics(self, step: int, metrics: dict[str, float]) -> None:
-        self._append(METRICS, step, [metrics])
-
-    def add_samples(self, step: int, samples: Iterable[dict[str, Any]]) -> None:
-        self._append(SAMPLES, step, samples)
-
-    def flush(self) -> None:
-        """Before a checkpoint, which must not outlive the lines of its steps."""
-        flush_to_disk(self.path / METRICS, self.path / SAMPLES)
+    def append(self, name: str, step: int, records: Iterable[dict[str, Any]]) -> None:
+        """To METRICS or SAMPLES, in ASCII: a model's text cannot break a line, nor command a reader's terminal."""
+        lines = [json.dumps(strict({"step": step, **record})) + "\n" for record in records]
+        try:
+            with (self.path / name).open("a") as file:
+                file.write("".join(lines))
+        except OSError as error:
+            remedy = "; --log.samples sets how many it gets" * (name == SAMPLES)
+            raise RunError(f"could not write to {self.path / name} ({error.strerror}){remedy}") from None
 
     def begin_model(self) -> Path:
         """An empty folder to write the final model into."""
@@ -149,10 +179,14 @@ class RunFolder:
                 f"(see its {_CONFIG}); choose another folder, or remove it"
             )
 
-    def _check_resumable(self, config: RunConfig, step: int) -> None:
+    def _check_resumable(self, config: RunConfig, step: int, damaged: list[Damaged]) -> None:
+        if damaged and not step:
+            raise UsageError(f"{damaged[0]}, and there is no good one; restore it, or choose another --output-dir")
         if step > config.steps:
             raise UsageError(f"--steps {config.steps}, but {self.path} has a checkpoint of step {step} already")
-        if (self.path / _MODEL).exists() and step < self._manifest().get("model_step", 0 if step else 1):
+        model_step = self._manifest().get("model_step", 0 if step else 1)
+        was_damaged = damaged or (step and any(self.checkpoints.folder.glob(f"step-{model_step:06d}.damaged*")))
+        if (self.path / _MODEL).exists() and step < model_step and not was_damaged:
             raise UsageError(
                 f"--output-dir {self.path} already holds a finished run, without the checkpoint to carry it on from; "
                 f"choose another folder, with --model.name {self.path / _MODEL} to start from its model"
@@ -170,8 +204,7 @@ class RunFolder:
         return manifest
 
     def _write_manifest(self, manifest: dict[str, Any]) -> None:
-        versions = {"format_version": FORMAT_VERSION, "spmd_rl": spmd_rl.__version__}
-        self._replace(_MANIFEST, json.dumps(manifest | versions, sort_keys=True) + "\n")
+        replace_file(self.path / _MANIFEST, json.dumps(manifest | stamp(FORMAT_VERSION), sort_keys=True) + "\n")
 
     def _stored_options(self) -> dict[str, Any]:
         try:
@@ -179,32 +212,39 @@ class RunFolder:
         except (OSError, AttributeError, yaml.YAMLError) as error:
             raise UsageError(f"--output-dir {self.path}: cannot read its {_CONFIG}: {error}") from None
 
-    def _replace(self, name: str, text: str) -> None:
-        partial = self.path / f"{name}.partial"
-        partial.write_text(text)
-        flush_to_disk(partial)
-        partial.replace(self.path / name)
-
-    def _lines(self, name: str) -> Iterator[tuple[int, int]]:
-        """Each line's step and size, up to one that a kill has torn."""
-        with contextlib.suppress(FileNotFoundError, ValueError), (self.path / name).open("rb") as file:
-            yield from ((json.loads(line)["step"], len(line)) for line in file if line.endswith(b"\n"))
-
-    def _last_step(self, name: str) -> int:
-        return max((step for step, _ in self._lines(name)), default=0)
-
-    def _append(self, name: str, step: int, records: Iterable[dict[str, Any]]) -> None:
-        # ASCII with escapes: a model's text cannot break a line, nor command the terminal of someone who cats it.
-        lines = [json.dumps(strict({"step": step, **record})) + "\n" for record in records]
-        with (self.path / name).open("a") as file:
-            file.write("".join(lines))
+    def _lines(self, name: str) -> Iterator[dict[str, Any]]:
+        with contextlib.suppress(FileNotFoundError), (self.path / name).open("rb") as file:
+            yield from filter(None, map(parsed_line, file))
 
 
-def strict(value: Any) -> Any:
-    """JSON has no NaN and no infinity, so they become null."""
-    if isinstance(value, dict):
-        return {key: strict(item) for key, item in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def parsed_line(line: bytes) -> dict[str, Any] | None:
+    """None for one that is blank, torn, or none of ours."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(record := json.loads(line), dict) and type(record.get("step")) is int:
+            return record
+    return None
+
+
+def check_metric(name: str | None, logged: Collection[str], kind: type[Exception]) -> None:
+    """Refuse a --checkpoint.best that these names lack, if they are of its kind: validation's, or the steps'."""
+    alike = [each for each in logged if each.startswith("val/") == (name or "").startswith("val/")]
+    if name is not None and alike and name not in alike:
+        (nearest,) = difflib.get_close_matches(name, logged, n=1, cutoff=0)
+        raise kind(f"--checkpoint.best {name} is not a metric of this run; the nearest is {nearest}")
+
+
+def _cut_back(path: Path, step: int) -> None:
+    """Drops the lines of later steps, and a last one that a kill has torn. Whatever else lies between them stays."""
+    with path.open("a+b") as file:
+        file.seek(0)
+        size, ending = 0, b"\n"
+        for line in file if step else ():
+            record = parsed_line(line)
+            if record["step"] > step if record else not line.endswith(b"\n"):
+                break
+            size, ending = size + len(line), line[-1:]
+        file.truncate(size)
+        file.write(b"" if ending == b"\n" else b"\n")
 
 
 def _by_flag(options: dict[str, Any], prefix: str = "--") -> dict[str, Any]:

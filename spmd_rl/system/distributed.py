@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from spmd_rl.config import ParallelConfig
-from spmd_rl.errors import RunError, UsageError
+from spmd_rl.errors import RunError, SharedError, UsageError
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,19 @@ class Mesh:
         dist.all_gather_object(values, value, self.host_group)
         return values
 
+    @contextlib.contextmanager
+    def sharing_failure(self) -> Iterator[None]:
+        """Collective, around work that is not. A `RunError` of any rank's becomes a `SharedError` of all."""
+        own = None
+        try:
+            yield
+        except RunError as error:
+            own = str(error)
+        for rank, message in enumerate(self.gather_objects(own)):
+            if message is not None:
+                (shared := SharedError(message)).is_echo = rank != self.rank
+                raise shared
+
     def from_first[T](self, action: Callable[[], T]) -> T:
         """Collective. Only the first rank acts. Every rank gets its small result, or raises its plain error."""
         outcome: list[Any] = [None]
@@ -58,10 +71,6 @@ class Mesh:
         if isinstance(outcome[0], UsageError | RunError):
             raise outcome[0]
         return outcome[0]
-
-
-def launched_ranks() -> int:
-    return int(os.environ.get("WORLD_SIZE", "1"))
 
 
 @contextlib.contextmanager

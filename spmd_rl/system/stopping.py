@@ -2,13 +2,15 @@
 
 import contextlib
 import ctypes
-import os
 import signal
 import time
 from collections.abc import Iterator
 
 import psutil
 
+from spmd_rl.system.terminal import note
+
+INTERRUPT = "Ctrl-C"
 _PR_SET_PDEATHSIG = 1
 _SAFETY_FACTOR = 2
 _LEAST_RESERVE = 0.02  # of the time limit, for a first save, whose length is not known
@@ -22,16 +24,19 @@ class Stop:
         self._longest = {"step": 0.0, "save": 0.0}
         self._signal: signal.Signals | None = None
         signal.signal(signal.SIGUSR1, self._note)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])
 
     @contextlib.contextmanager
-    def on_sigterm(self) -> Iterator[None]:
-        """For while there is something to lose. After a failure it kills again, as torchrun expects."""
-        before = signal.signal(signal.SIGTERM, self._note)
+    def listening(self) -> Iterator[None]:
+        """For while there is something to lose. After a failure SIGTERM kills again, as torchrun expects."""
+        terminate, interrupt, *_ = [signal.signal(x, self._note) for x in (signal.SIGTERM, signal.SIGINT, *hang_up())]
         try:
             yield
         except BaseException:
-            signal.signal(signal.SIGTERM, before)
+            signal.signal(signal.SIGTERM, terminate)
             raise
+        finally:
+            signal.signal(signal.SIGINT, interrupt)
 
     @contextlib.contextmanager
     def timing(self, part: str) -> Iterator[None]:
@@ -41,7 +46,7 @@ class Stop:
 
     def reason(self) -> str | None:
         if self._signal is not None:
-            return self._signal.name
+            return INTERRUPT if self._signal == signal.SIGINT else self._signal.name
         if self._time_limit is None or not self._longest["step"]:  # a run that took no step would never get on
             return None
         saving = max(self._longest["save"], _LEAST_RESERVE * self._time_limit)
@@ -50,12 +55,20 @@ class Stop:
 
     def _note(self, number: int, _: object) -> None:
         self._signal = signal.Signals(number)
+        if number == signal.SIGINT:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            with contextlib.suppress(RuntimeError):  # the signal may have come within a print
+                note("Ctrl-C: the run saves once this step is finished; another leaves at once")
 
 
-def die_with_torchrun() -> None:
-    """torchrun starts each rank in a session of its own, where it would outlive a SIGKILL and keep the folder."""
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        die_with_parent()
+def hang_up() -> list[signal.Signals]:
+    """The signal of a terminal that closes, unless nohup has said to ignore it."""
+    return [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+
+
+def hold_back_signal() -> None:
+    """Before a rank's long imports. A SIGUSR1 would kill it there, and now waits for the `Stop`."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
 
 
 def die_with_parent() -> None:

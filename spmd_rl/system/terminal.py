@@ -9,6 +9,8 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from tqdm import tqdm
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _terminal: TextIO | None = None  # set while the standard streams lead to a file
 _errors: TextIO | None = None  # likewise, where standard error led
@@ -23,15 +25,23 @@ def printable(text: str) -> str:
 def say(text: str) -> None:
     """Show a line to the user. Every rank may call this; the first one speaks."""
     if os.environ.get("RANK", "0") == "0":
-        print(printable(text), flush=True)
+        _show(text, sys.stdout)
         if _terminal is not None:
-            print(printable(text), file=_terminal, flush=True)
+            _show(text, _terminal)
 
 
 def note(text: str) -> None:
     """Like `say`, on standard error: for what depends on the time or on a file's form, and not on the data."""
     if os.environ.get("RANK", "0") == "0":
-        print(printable(text), file=_errors or sys.stderr, flush=True)
+        _show(text, _errors or sys.stderr)
+
+
+def _show(text: str, file: TextIO) -> None:
+    try:
+        print(printable(text), file=file, flush=True)
+    except OSError:  # the terminal or the pipe has closed, which is no reason to lose a run
+        with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+            os.dup2(nowhere.fileno(), file.fileno())
 
 
 def duration(seconds: float) -> str:
@@ -42,8 +52,6 @@ def duration(seconds: float) -> str:
 @contextlib.contextmanager
 def progress(doing: str) -> Iterator[Callable[[float], None]]:
     """Gives a function to call with the share that is done. A phase that lasts gets a bar, or plain lines in a log."""
-    from tqdm import tqdm
-
     file, start = _errors or sys.stderr, time.monotonic()
     has_bar, last_line = file.isatty() and os.environ.get("RANK", "0") == "0", start
     form = "{desc} {percentage:3.0f}% |{bar}| {elapsed}, about {remaining} left"
@@ -57,14 +65,8 @@ def progress(doing: str) -> Iterator[Callable[[float], None]]:
             last_line, left = now, (now - start) * (1 / share - 1)
             note(f"{doing}: {share:.0%} after {duration(now - start)}, about {duration(left)} left")
 
-    shown: dict[str, Any] = {
-        "bar_format": form,
-        "delay": _SECONDS_TO_BAR,
-        "leave": False,
-        "miniters": 0,
-        "smoothing": 0,
-    }
-    with tqdm(desc=doing, total=1, file=file, dynamic_ncols=True, disable=not has_bar, **shown) as bar:
+    shown: dict[str, Any] = {"bar_format": form, "delay": _SECONDS_TO_BAR, "leave": False, "dynamic_ncols": True}
+    with tqdm(desc=doing, total=1, file=file, disable=not has_bar, miniters=0, smoothing=0, **shown) as bar:
         yield report
 
 

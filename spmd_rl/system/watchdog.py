@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 import torch.distributed as dist
 
-from spmd_rl.errors import RunError, is_lost_peer
+from spmd_rl.errors import RunError, SharedError, is_lost_peer
 from spmd_rl.system.distributed import Mesh
 
 _KEY = "spmd_rl/failures"
@@ -38,7 +38,7 @@ def watched(mesh: Mesh, log: Path) -> Iterator[None]:
             _dump_stack(file, "lost its connection to another rank")
             raise
         with contextlib.suppress(dist.DistError):
-            if store.add(_KEY, 1) > 1:
+            if (isinstance(error, SharedError) and error.is_echo) or store.add(_KEY, 1) > 1:
                 threading.Event().wait()  # until the watchdog ends this rank
         done.set()
         if stalled:

@@ -97,9 +97,8 @@ def _bundles(batch: Batch, sequences: Iterable[int], share: bool, budget: int, r
         units, sizes = list(tails), list(tails.values())
         for contents in pack(sizes, max(room, 0)):
             indices = [index for i in contents for index in units[i]]
-            bundles.append(
-                _Bundle(prefix if len(indices) > 1 else 0, indices, prefix + sum(sizes[i] for i in contents))
-            )
+            size = prefix + sum(sizes[i] for i in contents)
+            bundles.append(_Bundle(prefix if len(indices) > 1 else 0, indices, size))
     return bundles
 
 

@@ -30,10 +30,8 @@ class Offload:
         for storage in {tensor.untyped_storage() for tensor in self._tensors()}:
             is_new = storage not in self._copies
             if is_new:
-                pinned = storage.device.type == "cuda"
-                self._copies[storage] = torch.empty(
-                    storage.nbytes(), dtype=torch.uint8, pin_memory=pinned
-                ).untyped_storage()
+                room = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=storage.device.type == "cuda")
+                self._copies[storage] = room.untyped_storage()
             if is_new or self._change:
                 self._copies[storage].copy_(storage, non_blocking=True)  # whatever reuses the memory queues behind it
             storage.resize_(0)

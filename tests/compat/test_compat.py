@@ -142,6 +142,7 @@ def sample_with_scheduler(folder, stock, prefill_tokens):
     (parent,) = LeanScheduler.__bases__
 
     def update_as_vllm_does(scheduler, scheduled, result):
+        vars(scheduler.kv_cache_manager).pop("allocate_slots", None)
         outputs = parent.update_from_output(scheduler, scheduled, result)
         for output in outputs[0].outputs if outputs else ():
             scheduler.logprobs[output.request_id].append(output.new_logprobs.logprobs.item())
@@ -149,7 +150,6 @@ def sample_with_scheduler(folder, stock, prefill_tokens):
 
     if stock:
         LeanScheduler.update_from_output = update_as_vllm_does
-        LeanScheduler._skip_allocation_within_blocks = lambda _: None
     with join() as mesh:
         generator = new_generator(folder, new_trainer(folder, mesh), mesh, stop_ids=[2, 9])
         batch, logprobs, truncated = sample(
@@ -173,7 +173,7 @@ def sample_with_kernels(folder, interpreted):
     from spmd_rl.plan import memory
 
     if interpreted:
-        dispatcher.register_kernels({name: dispatcher._registry[name][0] for name in vllm_runner.KERNELS})
+        dispatcher.register_kernels({name: dispatcher._registry[name][0] for name in vllm_runner.KERNELS})  # noqa: SLF001
         model_runner.BlockTables = block_table.BlockTables
     memory.PREFILL_TOKENS["cpu"] = 20  # so that some requests decode while others are still prefilled
     with join() as mesh:
@@ -191,8 +191,12 @@ def test_the_runners_kernels_in_torch_give_the_samples_of_vllms_own_in_tritons_i
 
 
 def collect_an_engine(folder):
+    from vllm import LLMEngine
+
     with join() as mesh:
-        engine = weakref.ref(new_generator(folder, new_trainer(folder, mesh), mesh)._engine)
+        generator = new_generator(folder, new_trainer(folder, mesh), mesh)
+        (engine,) = (weakref.ref(each) for each in vars(generator).values() if isinstance(each, LLMEngine))
+        del generator
         gc.unfreeze()
         gc.collect()
         return engine(), mesh.gather_objects("still joined")
@@ -202,11 +206,26 @@ def test_the_process_groups_outlive_an_engine(checkpoint):
     assert on_ranks(1, collect_an_engine, checkpoint("llama")) == [(None, ["still joined"])]
 
 
-def test_importing_the_libraries_prints_no_traceback_and_starts_no_process():
+@pytest.mark.parametrize("engine", ["absent", "broken"])
+def test_importing_the_libraries_prints_no_traceback_and_starts_no_process(engine, tmp_path, monkeypatch):
+    if engine == "broken":
+        (package := tmp_path / "transformer_engine").mkdir()
+        (package / "__init__.py").write_text("raise OSError('libcudnn.so.9: cannot open shared object file')")
+        (record := tmp_path / "transformer_engine-2.9.0.dist-info").mkdir()
+        (record / "METADATA").write_text("Name: transformer_engine\nVersion: 2.9.0\n")
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     program = "import psutil, spmd_rl.trainer, spmd_rl.generator, humming; print(psutil.Process().children())"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert "Traceback" not in result.stdout + result.stderr
     assert result.stdout.splitlines()[-1] == "[]"
+
+
+@pytest.mark.parametrize(("chosen", "rounds"), [({}, 1000), ({"OMP_WAIT_POLICY": "PASSIVE"}, 0)])
+def test_torchs_threads_soon_stop_spinning_unless_the_user_has_a_policy(chosen, rounds):
+    others = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    command = [sys.executable, "-c", "import spmd_rl.kernels"]
+    result = subprocess.run(command, env=others | chosen | {"OMP_DISPLAY_ENV": "VERBOSE"}, capture_output=True)
+    assert f"GOMP_SPINCOUNT = '{rounds}'".encode() in result.stderr
 
 
 def test_tokens_without_a_slot_are_not_written_and_what_is_not_written_is_not_read():

@@ -126,6 +126,8 @@ def test_a_folder_with_the_users_own_files_of_our_names_is_refused(tmp_path):
 
 
 def test_stored_lines_are_strict_json_in_ascii(tmp_path):
-    RunFolder(str(tmp_path)).add_samples(1, [{"completion": "\x1b\u2028\x9b", "rewards": {"a": float("nan")}}])
+    RunFolder(str(tmp_path)).append(
+        "samples.jsonl", 1, [{"completion": "\x1b\u2028\x9b", "rewards": {"a": float("nan")}}]
+    )
     stored = (tmp_path / "samples.jsonl").read_text()
     assert stored == '{"step": 1, "completion": "\\u001b\\u2028\\u009b", "rewards": {"a": null}}\n'

@@ -72,12 +72,17 @@ def test_the_recipe_learns_at_tiny_size_on_shared_weights(checkpoint, tmp_path, 
     assert start["val/reward"] < 0.2 < 0.7 < lines[-1]["val/reward"]
 
 
+# The two sides may round apart an input within an fp32 error of a boundary. With 0 to 3, the Llama has such an input.
 @pytest.mark.parametrize(
-    ("recipe", "name", "ranks"),
-    [("distill-w4a4", "qwen2", 1), ("distill-w4a4-quickstart", "llama", 1), ("distill-nano-w4a4", "hybrid", 2)],
+    ("recipe", "name", "ranks", "numbers"),
+    [
+        ("distill-w4a4", "qwen2", 1, "0123"),
+        ("distill-w4a4-quickstart", "llama", 1, "4567"),
+        ("distill-nano-w4a4", "hybrid", 2, "0123"),
+    ],
 )
-def test_the_w4a4_recipe_nears_its_unquantized_self_at_tiny_size(checkpoint, tmp_path, recipe, name, ranks):
-    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": f"{i}+{i}="} for i in range(4)])
+def test_the_w4a4_recipe_nears_its_unquantized_self_at_tiny_size(checkpoint, tmp_path, recipe, name, ranks, numbers):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": f"{i}+{i}="} for i in numbers])
     given = {"recipe": recipe, "model.name": checkpoint(name), "data.train": rows, "data.val": rows, "steps": 12}
     given |= {"optim.lr": 5e-4, "rollout.prompts-per-step": 4, "rollout.max-new-tokens": 1, "parallel.ep": ranks}
     on_ranks(ranks, runs.train, runs.spelled(given | {"output-dir": tmp_path / "run"}), "distill")

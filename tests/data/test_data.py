@@ -1,18 +1,21 @@
 """The order of rows, rendering prompts, and checking a checkpoint."""
 
 import json
+import multiprocessing
+import os
 import random
 import re
 import shutil
+import tempfile
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoTokenizer
 
 from spmd_rl.batch import Sequence
 from spmd_rl.config import DataConfig, ModelConfig
-from spmd_rl.data import dataset
 from spmd_rl.data.order import rows_of_step
 from spmd_rl.data.prompts import load_prompts
 from spmd_rl.data.readers import read_rows
@@ -112,7 +115,7 @@ def test_long_prompts_are_dropped_whole_and_counted(model):
         (" ", "must be text or a list"),
         (7, "must be text or a list"),
         ([{"from": "narrator", "value": "hi"}], "message 1 of `prompt` has the role 'narrator'"),
-        ([{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ho"}], "ends with the assistant's turn"),
+        ([{"role": "assistant", "content": "ho"}], "ends with the assistant's turn"),
         ("\ud83d", "half of a surrogate pair"),
     ],
 )
@@ -167,10 +170,33 @@ def test_missing_parts_of_a_checkpoint_name_their_flag(model):
         tokenizer_of(model)
 
 
-def test_many_rows_wait_on_the_disk(model, monkeypatch):
-    monkeypatch.setattr(dataset, "_BYTES_IN_MEMORY", 1000)
-    prompts = prompts_of(model, [{"prompt": str(i)} for i in range(300)])
-    assert [prompts[i].text for i in (299, 0, -2)] + [x.text for x in prompts][7:9] == ["299", "0", "298", "7", "8"]
+def test_many_rows_wait_on_the_disk(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "none"))
+    large = random.Random(0).randbytes(2**22).hex()  # which does not compress
+    rows = [{"prompt": str(i), "note": f"{i}{large}" * (i % 30 == 0)} for i in range(300)]
+    with pytest.raises(UsageError, match=r"no room for the rows .*TMPDIR"):
+        prompts_of(model, rows)
+    (tmp_path / "none").mkdir()
+    prompts = prompts_of(model, rows)
+    assert [prompts[i].text for i in (299, 0, -3, 7, 8)] == ["299", "0", "297", "7", "8"]
+    assert prompts[270].row.fields == rows[270]
+
+
+def test_rows_that_other_processes_read_keep_their_order_and_counts_and_the_first_error_is_told(model, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    rows = [{"question": "x" * 99 if i % 100 == 7 else f"{i} ab"} for i in range(6000)]
+    prompts, own = prompts_of(model, [*rows, {"question": "z", "Level": 1}], 50), AutoTokenizer.from_pretrained(model)
+    assert [prompt.row.index for prompt in prompts] == [i for i in range(6001) if i % 100 != 7]
+    assert all(
+        x.ids.tolist() == own.apply_chat_template(x.content, add_generation_prompt=True).input_ids for x in prompts
+    )
+    assert "dropped 60 with" in prompts.describe()
+    assert "Level" in prompts.columns
+    assert not multiprocessing.active_children()
+
+    rows[5000], rows[5400] = {"question": ""}, "no object"
+    with pytest.raises(UsageError, match="line 5001: `question` is empty"):
+        prompts_of(model, rows)
 
 
 def test_a_checkpoints_own_code_runs_only_when_asked_for(model, tmp_path, monkeypatch):

@@ -1,6 +1,5 @@
 """Which tokens of a row SFT and DPO train."""
 
-import functools
 import json
 import re
 
@@ -35,41 +34,6 @@ FORGETFUL = (
 UNMARKED = (
     "{% for m in messages %}{{ m.role }}:\n{{ m.content }}\n\n{% endfor %}{{ 'assistant:\n' if add_generation_prompt }}"
 )
-
-
-@pytest.fixture(scope="module")
-def folder_with(tmp_path_factory):
-    @functools.cache
-    def build(template):
-        folder = tiny.write_talker(tmp_path_factory.mktemp("talker"), ["assistant user"], ["<think>", "</think>"])
-        (folder / "chat_template.jinja").write_text(template)
-        return folder, Tokenizer(find_model(ModelConfig(str(folder))))
-
-    return build
-
-
-@pytest.fixture(scope="module")
-def load(folder_with):
-    def examples(rows, template=tiny.CHATML, limit=2000, pairs=False, **options):
-        folder, tokenizer = folder_with(template)
-        return load_examples(
-            DataConfig(tiny.write_rows(folder / "rows.jsonl", rows), **options), tokenizer, limit, pairs
-        )
-
-    return examples
-
-
-@pytest.fixture(scope="module")
-def trained(folder_with, load):
-    """The text of each run of trained tokens, for each of a row's sequences."""
-
-    def runs(row, template=tiny.CHATML, **options):
-        (example,) = load([row], template, **options)
-        cut = (np.split(x.tokens, np.flatnonzero(np.diff(x.trained)) + 1)[1::2] for x in example.sequences)
-        texts = [[folder_with(template)[1].decode(run.tolist(), special=True) for run in each] for each in cut]
-        return texts if len(texts) > 1 else texts[0]
-
-    return runs
 
 
 def chat(*texts):
@@ -193,5 +157,5 @@ def test_what_cannot_be_trained_is_dropped_whole_and_counted(load):
 
 def test_the_templates_spacing_follows_the_token_that_ended_a_turn(folder_with):
     tokenizer = folder_with(FORGETFUL)[1]
-    between = tokenizer.between_turns(Chat(chat("next")))
+    between = tokenizer.between_turns(Chat(chat("next")), 100)
     assert tokenizer.decode(between, special=True) == "\n<|im_start|>user\nnext<|im_end|>\n<|im_start|>assistant\n"

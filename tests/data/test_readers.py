@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import re
+from types import SimpleNamespace
 
 import pandas
 import pyarrow
@@ -179,11 +180,10 @@ VALUES = st.text() | st.integers() | st.none() | st.booleans() | st.floats(allow
 
 
 @given(st.lists(st.dictionaries(st.sampled_from("abc"), VALUES), max_size=4), st.booleans(), st.integers(1, 9))
-def test_any_value_survives_json_wherever_a_read_ends(tmp_path_factory, rows, as_array, size):
-    source = write(tmp_path_factory.getbasetemp() / "any.json", lines([rows] if as_array else rows))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text, "_FIRST_READ", size)
-        assert fields(source) == rows
+def test_any_value_survives_json_wherever_a_read_ends(rows, as_array, size):
+    file = io.StringIO(lines([rows] if as_array else rows))
+    trickling = SimpleNamespace(read=lambda _: file.read(size))
+    assert [value for _, value in text.json_records(trickling)] == rows
 
 
 CELLS = st.text(st.sampled_from('ab ,;\t|"\n\\é\u2028'), min_size=1).filter(str.strip)

@@ -22,6 +22,8 @@ CALL = '{"name": "f", "arguments": {"s": "7", "n": 7}}'
         CALL.replace("arguments", "parameters"),
         f"<|python_tag|>{CALL}",
         f"[TOOL_CALLS] [{CALL}]",
+        f"<TOOLCALL>[{CALL}]</TOOLCALL>",
+        '[TOOL_CALLS]f[ARGS]{"s": "7", "n": 7}',
         "<tool_call>\n<function=f>\n<parameter=s>\n7\n</parameter>\n<parameter=n>\n7\n</parameter>\n</function>\n</tool_call>",
         "<tool_call>" + json.dumps({"name": "f", "arguments": '{"s": "7", "n": 7}'}) + "</tool_call>",
     ],
@@ -33,7 +35,12 @@ def test_each_familys_form_gives_the_same_call(reply):
 
 @pytest.mark.parametrize(
     ("reply", "tools"),
-    [(f"<think><tool_call>{CALL}</tool_call></think>no", TOOLS), ('{"answer": 1}', TOOLS), ("<tool_call>", None)],
+    [
+        (f"<think><tool_call>{CALL}</tool_call></think>no", TOOLS),
+        ('{"name": "Alice", "age": 3}', TOOLS),
+        ('{"answer": 1}', TOOLS),
+        ("<tool_call>", None),
+    ],
 )
 def test_a_thought_an_answer_in_json_and_a_task_without_tools_make_no_call(reply, tools):
     assert parse_reply(reply, tools) == {"role": "assistant", "content": reply}
@@ -82,6 +89,15 @@ def divide(a: int, b: int = 2) -> float:
 
 async def leave():
     raise SystemExit(3)
+
+
+def test_xml_parameters_are_typed_by_the_schema():
+    def find(code: str | None, most: int | None, exact: bool, names: list[str]): ...
+
+    texts = {"code": "90210", "most": "None", "exact": "True", "names": '["a"]'}
+    body = "".join(f"<parameter={name}>\n{text}\n</parameter>" for name, text in texts.items())
+    (call,) = parse_reply(f"<tool_call><function=find>{body}</function></tool_call>", schemas([find]))["tool_calls"]
+    assert call == tool_call("find", {"code": "90210", "most": None, "exact": True, "names": ["a"]})
 
 
 class Calculator(Environment):

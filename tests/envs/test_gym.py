@@ -144,15 +144,16 @@ def test_grpo_and_distillation_run_the_example_rows(url, tmp_path):
 
 
 @contextlib.contextmanager
-def busy_server(refusals):
-    """Answers 503 that many times, and then sets a cookie. Gives its URL, and the cookie of each request."""
+def busy_server(refusals, is_cut=False):
+    """Answers 503 that many times, or half a body, and then sets a cookie. Gives its URL, and each request's cookie."""
     cookies = []
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
             self.rfile.read(int(self.headers["Content-Length"]))
             cookies.append(self.headers["Cookie"])
-            self.send_response(503 if len(cookies) <= refusals else 200)
+            self.send_response(503 if len(cookies) <= refusals and not is_cut else 200)
+            self.send_header("Content-Length", "99" if len(cookies) <= refusals and is_cut else "15")
             self.send_header("Set-Cookie", f"session={len(cookies)}")
             self.end_headers()
             self.wfile.write(b'{"reward": 0.5}')
@@ -173,3 +174,9 @@ def test_retries_are_bounded_and_the_sessions_cookie_is_sent_back():
     with busy_server(9) as (address, cookies), pytest.raises(UsageError, match=r"in 2 tries \(--env.retries\)"):
         Gym(EnvConfig(gym=address, retries=1), row).start()
     assert len(cookies) == 2
+
+
+def test_a_reply_that_is_cut_off_is_asked_for_again():
+    with busy_server(2, is_cut=True) as (address, cookies):
+        assert played(address, {"responses_create_params": {"input": "hi"}}) == ([], 0.5)
+    assert len(cookies) == 4

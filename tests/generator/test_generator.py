@@ -16,6 +16,7 @@ from support.training import EverythingLoss, new_trainer
 
 PROMPTS = [[1, 7, 8], [1, *range(10, 60)], [1, *range(10, 60)], [1, *range(10, 42), 9], [20]]
 SAMPLINGS = [Sampling(), Sampling(0.5), Sampling(0.7, top_p=0.8), Sampling(top_k=2), Sampling(1.3, 0.9, 10)]
+SAMPLINGS += [Sampling(3.0)]  # beyond what vLLM's own options take
 
 
 def sample_every_way(folder, tp):
@@ -75,24 +76,21 @@ def test_no_cached_prefix_survives_an_update(checkpoint, tmp_path):
 
 
 def sample_under_pressure(folder, prompts, kv_cache_bytes, prefill_tokens):
+    from spmd_rl.generator.lean_decode import LeanScheduler
     from spmd_rl.plan import memory
 
     memory.PREFILL_TOKENS["cpu"] = prefill_tokens
+    schedule, steps = LeanScheduler.schedule, []
+    LeanScheduler.schedule = lambda *args: steps.append(schedule(*args)) or steps[-1]
     with join() as mesh:
         generator = new_generator(folder, new_trainer(folder, mesh), mesh, [tiny.EOS, 9], kv_cache_bytes=kv_cache_bytes)
-        scheduler, preempted, computed = generator._core.scheduler, [], []
-        preempt, schedule = scheduler._preempt_request, scheduler.schedule
-        scheduler._preempt_request = lambda *args, **more: preempted.append(preempt(*args, **more))
-
-        def counting(*args):
-            computed.append((step := schedule(*args)).total_num_scheduled_tokens)
-            return step
-
         abandoned = generator.generate([Request(np.array(p), 3 + i, i) for i, p in enumerate(prompts)], Sampling())
         next(abandoned)
         abandoned.close()
-        scheduler.schedule = counting
-        return *sample(generator, prompts, Sampling(), new_tokens=40), len(preempted), sum(computed)
+        before = len(steps)
+        results = sample(generator, prompts, Sampling(), new_tokens=40)
+        preempted = sum(len(step.preempted_req_ids) for step in steps)
+        return *results, preempted, sum(step.total_num_scheduled_tokens for step in steps[before:])
 
 
 def test_stopping_chunked_prefill_and_preemption_do_not_change_the_samples(checkpoint):

@@ -6,6 +6,7 @@ import signal
 import numpy as np
 import pytest
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from spmd_rl.batch import Batch, Sampling, Sequence
 from spmd_rl.config import OptimConfig
@@ -22,7 +23,7 @@ GIB = 2**30
 
 
 def graphs():
-    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]  # noqa: SLF001
 
 
 def train_without_waiting(folder, dtype, batches):
@@ -112,7 +113,8 @@ def sleep_cycles(folder):
     with join() as mesh:
         trainer = new_trainer(folder, mesh, OptimConfig(lr=0.01))
         generator = runs.new_generator(folder, trainer, mesh, [tiny.EOS], sleep=True, kv_cache_bytes=2**24)
-        outputs, gaps = [], []
+        outputs, gaps, replayed, replay = [], [], [], torch.cuda.CUDAGraph.replay
+        torch.cuda.CUDAGraph.replay = lambda graph: replayed.append(replay(graph))
         for _ in range(4):
             outputs.append([s.tokens.tolist() for s in runs.sample(generator, prompts, greedy)[0].sequences])
             generator.sleep()
@@ -126,14 +128,13 @@ def sleep_cycles(folder):
             batch, logprobs, _ = runs.sample(generator, prompts, Sampling(), 40, seed)
             gaps.append(np.abs(trainer.logprobs(batch).cpu().numpy() - logprobs).mean())
         moved = np.abs(trainer.logprobs(first).cpu().numpy() - first_logprobs).mean()
-        captured = generator._core.model_executor.driver_worker.model_runner.cudagraph_manager.graphs
-        return outputs, gaps, moved, len(captured), generator.shared_fraction()
+        return outputs, gaps, moved, len(replayed), generator.shared_fraction()
 
 
 def test_cuda_graphs_follow_the_weights_through_sleeps_and_updates(checkpoint):
-    outputs, gaps, moved, captured, fraction = on_gpu(sleep_cycles, checkpoint("qwen3-bf16"))
+    outputs, gaps, moved, replayed, fraction = on_gpu(sleep_cycles, checkpoint("qwen3-bf16"))
     print(gaps, moved)
-    assert captured > 0
+    assert replayed > 0
     assert fraction == 1.0
     assert all(output == outputs[0] for output in outputs)
     assert max(gaps) < 0.04
@@ -201,10 +202,15 @@ def test_too_little_memory_to_wake_names_the_flag(checkpoint, tmp_path):
 
 def run_experts(folder, batch):
     """The whole model in fp32, and one layer's bf16 experts alone, where no rounding can change a token's route."""
+    from spmd_rl.trainer.megatron.experts import GroupedExperts
+
     with join() as mesh:
         whole = actual(new_trainer(folder, mesh, dtype="fp32"), batch, mesh.device)
         trainer = new_trainer(folder, mesh, dtype="bf16")
-        experts = next(each for name, each in trainer._chunks[0].named_modules() if name.endswith(".experts"))
+        called = []
+        with register_module_forward_pre_hook(lambda module, _: called.append(module)):
+            trainer.logprobs(batch)
+        experts = next(each for each in called if isinstance(each, GroupedExperts))
         rows = torch.randn(sum(EXPERT_ROWS), 64, device=mesh.device).bfloat16().requires_grad_()
         shares = torch.rand(len(rows), device=mesh.device, requires_grad=True)
         inputs = rows, shares, experts.linear_fc1.weight, experts.linear_fc2.weight
@@ -235,7 +241,7 @@ def test_a_bf16_run_that_is_killed_within_a_save_resumes_from_the_one_before(che
     more = "--steps", 4, "--checkpoint.every", 2, "--optim.lr", 3e-3, "--rollout.no-cuda-graphs"
     flags, folder = runs.flags(checkpoint("moe-bf16"), tmp_path, *more), tmp_path / "run"
     with pytest.raises(AssertionError, match="died with status -9"):
-        on_gpu(runs.train_until, flags, "spmd_rl.storage.checkpoints:Checkpoints.commit", 2, signal.SIGKILL)
+        on_gpu(runs.train_until, flags, "open */step-000004.partial/checkpoint.json w", signal.SIGKILL)
     lost_lines, lost_samples = (tiny.read_lines(folder / f"{name}.jsonl") for name in ("metrics", "samples"))
 
     on_gpu(runs.train, flags)

@@ -62,11 +62,12 @@ def serve(folder, prompts):
     return np.array(scored), [len(output.outputs[0].token_ids) for output in outputs]
 
 
+@pytest.mark.parametrize("name", ["qwen3-bf16", "moe-bf16"])
 @pytest.mark.parametrize("format", ["fp8", "nvfp4-w4a16"])
-def test_stock_vllm_serves_the_packed_export_as_it_does_the_rounded_one(checkpoint, tmp_path, monkeypatch, format):
+def test_stock_vllm_serves_the_packed_export_like_the_rounded_one(checkpoint, tmp_path, monkeypatch, format, name):
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"text": tiny.VOCABULARY[i] * 3 + " is 12"} for i in range(6, 40)])
-    given = {"model.name": checkpoint("qwen3-bf16"), "data.train": rows, "steps": 1, "quant.format": format}
+    given = {"model.name": checkpoint(name), "data.train": rows, "steps": 1, "quant.format": format}
     on_ranks(1, runs.train, runs.spelled(given | {"output-dir": tmp_path / "run"}), "sft")
     served = {}
     for form in ("packed", "rounded"):

@@ -54,7 +54,7 @@ def test_a_run_with_a_rank_killed_within_a_save_resumes_in_another_layout(checkp
     more = "--steps", 4, "--checkpoint.every", 2, "--optim.lr", 3e-3, "--rollout.no-cuda-graphs"
     flags, folder = runs.flags(checkpoint("qwen3-bf16"), tmp_path, *more, "--model.dtype", "bf16"), tmp_path / "run"
     with pytest.raises(AssertionError, match="rank 1 died with status -9"):
-        on_gpus(2, runs.train_until, flags, "spmd_rl.trainer.megatron:Trainer.save", 2, signal.SIGKILL, rank=1)
+        on_gpus(2, runs.train_until, flags, "open */step-000004.partial/state/*.distcp w", signal.SIGKILL, rank=1)
     lost = tiny.read_lines(folder / "metrics.jsonl")
 
     on_gpus(2, runs.train, [*flags, "--parallel.tp", 2])

@@ -1,6 +1,7 @@
 """Advantages and the policy loss, against hand arithmetic and NeMo-RL's published test values."""
 
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 from spmd_rl.batch import Batch, Sequence
 from spmd_rl.config import AdvantageConfig, DivergenceConfig, LossConfig, OverlongConfig
+from spmd_rl.errors import RunError
 from spmd_rl.losses import DistillationLoss, LossInput, PolicyLoss, kl_estimate
 from spmd_rl.losses.advantages import group_advantages, overlong_penalties
 from spmd_rl.losses.base import lasting_mismatch
@@ -26,6 +28,15 @@ def test_rounding_and_missing_rewards_make_no_advantage(config):
     for rewards in ([0.35] * 8, [1, NAN, 1, 1], [NAN, NAN], [NAN, 3], [0.1 + 0.2, 0.3], [0, 0]):
         assert not group_advantages([rewards], config).any()
     assert np.abs(group_advantages([[0.95] * 7 + [0.35]], config)).max() < 3
+
+
+@pytest.mark.parametrize("huge", [1e200, sys.float_info.max])
+def test_huge_rewards_give_the_advantages_of_small_ones_or_a_clear_stop(huge):
+    rewards = np.array([[0, 0, 0, huge], [-huge, 1, 1, 1], [huge, huge, -huge, -huge]])
+    expected = [[-0.5, -0.5, -0.5, 1.5], [-1.5, 0.5, 0.5, 0.5], [0.75**0.5] * 2 + [-(0.75**0.5)] * 2]
+    assert group_advantages(rewards, AdvantageConfig(scale="std")) == pytest.approx(np.array(expected))
+    with pytest.raises(RunError, match="too far apart"):
+        group_advantages(rewards, AdvantageConfig(scale="none"))
 
 
 def test_advantages_by_hand():

@@ -117,9 +117,9 @@ def test_each_trouble_gets_its_hint_and_a_healthy_run_none(tmp_path, later, hint
     assert [hint in text for text in found] == [True] * (hint is not None)
 
 
-def test_a_torn_line_is_counted_many_samples_are_thinned_and_another_folder_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(history, "_SAMPLE_BYTES", 5000)
-    folder = write_run(tmp_path / "run", [HEALTHY], [{"step": 1 + i // 2, "completion": "x" * 70} for i in range(200)])
+def test_a_torn_line_is_counted_many_samples_are_thinned_and_another_folder_is_refused(tmp_path):
+    samples = [{"step": 1 + i // 2, "completion": "x" * 190_000} for i in range(200)]  # 4.5 times the page's 8 MiB
+    folder = write_run(tmp_path / "run", [HEALTHY], samples)
     with (folder / "metrics.jsonl").open("a") as file:
         file.write('{"step": 2, "rew')
     assert [x["step"] for x in history.History.read(folder).samples][::2] == list(range(5, 101, 5))

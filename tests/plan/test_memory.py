@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from spmd_rl.config import GRPOConfig, MemoryConfig, ModelConfig, ParallelConfig, TrainConfig
+from spmd_rl.config import GRPOConfig, MemoryConfig, ModelConfig, ParallelConfig, RolloutConfig, TrainConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.model.families import find_model
 from spmd_rl.plan.footprint import GIB, Footprint, Frozen, Workload
-from spmd_rl.plan.memory import plan_memory
+from spmd_rl.plan.layout import EngineLayout
+from spmd_rl.plan.memory import plan_engine, plan_memory
 from spmd_rl.plan.residents import OFFLOAD_OPTIMIZER, RECOMPUTE, RELEASE_GRADS, SLEEP, offloading
 
 A = Workload(prompts=32, samples=256, prompt_tokens=256, new_tokens=512)
@@ -74,6 +75,8 @@ def test_what_cannot_fit_is_refused_with_the_arithmetic(qwen3):
         plan(qwen3("4b"), gib=40)
     with pytest.raises(UsageError, match=r"--memory\.kv-cache-gib 0\.01 cannot hold one sequence of 768 tokens"):
         plan(qwen3("4b"), memory=MemoryConfig(kv_cache_gib=0.01))
+    with pytest.raises(UsageError, match=r"--memory\.kv-cache-gib 1e\+300 is more than the 78\.0 GiB"):
+        plan(qwen3("4b"), memory=MemoryConfig(kv_cache_gib=1e300))
 
 
 @pytest.mark.parametrize("variable", ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
@@ -82,3 +85,13 @@ def test_expandable_segments_are_refused_only_with_sleep(qwen3, monkeypatch, var
     assert SLEEP not in plan(qwen3("1.7b")).measures
     with pytest.raises(UsageError, match=variable):
         plan(qwen3("1.7b"), memory=MemoryConfig(sleep=True))
+
+
+@pytest.mark.parametrize("planner", [plan_memory, plan_engine])
+def test_expandable_segments_are_refused_with_graphs_that_hold_an_all_reduce(qwen3, monkeypatch, planner):
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    model, split, config = qwen3("1.7b"), replace(A, engine=EngineLayout(tp=2)), GRPOConfig(parallel=ParallelConfig(2))
+    with pytest.raises(UsageError, match=r"all-reduce .* --rollout\.no-cuda-graphs"):
+        planner(model, split, config, 2, "cuda", 78 * GIB)
+    eager = replace(config, rollout=RolloutConfig(cuda_graphs=False))
+    assert planner(model, split, eager, 2, "cuda", 78 * GIB).kv_cache_bytes > GIB

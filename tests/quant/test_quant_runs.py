@@ -50,7 +50,6 @@ def test_the_generator_samples_from_the_quantized_policy_after_large_updates(
 
 def gaps(folder, format):
     """The mean logprob gap after an update, and then with the generator's weights or inputs left unquantized."""
-    from spmd_rl.compat.vllm import expert_inputs
 
     with join() as mesh:
         calibration = None if format.endswith("a16") else mixed_batch()
@@ -65,15 +64,16 @@ def gaps(folder, format):
 
         samples = [sample()]
         if calibration is None:
-            with trainer._unrounded():
+            with trainer.unrounded():
                 samples.append(sample())
         else:
-            expert_inputs._hooks.clear()
-            expert_inputs._hook_at.cache_clear()
-            samples += [sample()] * any("experts" in name for name in trainer.weights())
-            for module in generator.module.modules():
-                module._forward_pre_hooks.clear()
-            samples.append(sample())
+            inputs = trainer.quantized.quantizers.inputs
+            for sites in filter(None, ([site for site in inputs if site.experts], inputs)):
+                for site in sites:
+                    inputs[site].disable()
+                samples.append(sample())
+            for quantizer in inputs.values():
+                quantizer.enable()
         return [np.abs(trainer.logprobs(batch).numpy() - logprobs).mean() for batch, logprobs in samples]
 
 
@@ -89,8 +89,8 @@ def test_a_killed_run_resumes_bit_for_bit_and_another_scheme_is_refused(checkpoi
     more = "--steps", 4, "--checkpoint.every", 2, "--quant.refresh-every", 3, "--memory.offload-optimizer", True
     flags = quantized_flags(checkpoint("hybrid"), tmp_path, "nvfp4-w4a4", *more)
     on_ranks(2, runs.train, [*flags, "--output-dir", tmp_path / "whole"])
-    with pytest.raises((AssertionError, RuntimeError)):  # while the generator has the weights
-        on_ranks(2, runs.train_until, flags, "spmd_rl.generator:Generator.generate", 4, signal.SIGKILL)
+    with pytest.raises((AssertionError, RuntimeError)):  # after the rollout of step 4
+        on_ranks(2, runs.train_until, flags, "open */samples.jsonl a", signal.SIGKILL, 4)
     with pytest.raises(UsageError, match=r"another --quant\.format"):
         on_ranks(1, runs.train, [*flags, "--quant.exclude", "layers.0"])
     on_ranks(2, runs.train, flags)
@@ -152,7 +152,8 @@ def test_the_packed_export_of_an_sft_run_unpacks_to_the_trainers_weights(
     assert all(not torch.equal(final[key], live[key]) for key in small)
     assert sum(key.endswith(".input_scale") for key in packed) == (0 if format.endswith("a16") else len(small))
     assert method == algorithm
-    assert excluded == ["lm_head", *(key.removesuffix(".weight") for key in live if "o_proj" in key)]
+    plain = (key for ending in ("o_proj.weight", ".gate.weight") for key in live if key.endswith(ending))
+    assert excluded == ["lm_head", *(key.removesuffix(".weight") for key in plain)]
 
 
 def test_eval_samples_from_the_policy_that_the_run_validated(checkpoint, tmp_path):

@@ -77,6 +77,15 @@ def needy(completions, reference): ...
         (r"\boxed{\text{Evelyn}}", r"\text{Evelyn}", 1),
         (r"\boxed{(3, \pi/2)}", r"\left( 3, \frac{\pi}{2} \right)", 1),
         ("", "7", 0),
+        (r"\boxed{4} and \boxed{9}", "4, 9", 1),
+        (r"\boxed{4} and \boxed{9}", "9", 0),
+        (r"\boxed{9, 4}", r"So $x = \boxed{4}$ or $x = \boxed{9}$.", 1),
+        (r"\boxed{9}", r"So $x = \boxed{4}$ or $x = \boxed{9}$.", 0),
+        (r"\boxed{1, 2}", r"\boxed{1} papers and \boxed{2} bins", 1),
+        (r"I got \boxed{17} and then \boxed{18}", "18", 1),
+        (r"\fbox{8}, after 3 steps", "8", 1),
+        ("<answer>8</answer> after 3 steps", "8", 1),
+        (r"<think>It could be \boxed{8}, but wait", "8", 0),
     ],
 )
 def test_math_reward(completion, answer, reward):
@@ -106,7 +115,7 @@ def test_last_number(completion, reward):
 
 
 @pytest.fixture
-def scorer_of(tmp_path):
+def scorer_of(tmp_path, leaves_no_process):
     (tmp_path / "neighbour.py").write_text("BONUS = 10")
     (tmp_path / "mine.py").write_text(FUNCTIONS)
 

@@ -1,6 +1,5 @@
 """Episodes of several turns, played by a tiny model that SFT has taught to call a tool twice."""
 
-import psutil
 import pytest
 
 from spmd_rl import grpo
@@ -8,7 +7,6 @@ from spmd_rl.errors import RunError, UsageError
 
 from support import runs, tiny
 from support.ranks import on_ranks
-from support.slurm import wait_for
 
 OPENING = '<tool_call>{"name": "double", "arguments": {"n": '
 CLOSING = "}}</tool_call>"
@@ -58,7 +56,7 @@ class Own:
 
     def step(self, message):
         if self.kind == "timeout":
-            note("children", f"{subprocess.Popen(['sleep', '600']).pid} ")
+            subprocess.Popen(["sleep", "600"], start_new_session=True)
             9 ** 9 ** 9
         if self.kind == "died":
             os._exit(3)
@@ -191,8 +189,6 @@ def test_every_limit_ends_an_episode_with_its_reason(taught, tmp_path):
         assert (sample["turns"], sample["reward"]) == ends.get(sample["finish_reason"], (0, None))
     assert len({x["prompt"] for x in samples}) == 6  # a group's episodes draw the same random numbers
     assert line["env/timeout"] == line["env/died"] == line["env/prompt_length"] == pytest.approx(1 / 6)
-    for child in map(int, (tmp_path / "children").read_text().split()):
-        wait_for(lambda: not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE, 10)  # noqa: B023
 
 
 def test_engines_that_share_experts_step_along_while_one_waits_for_its_environment(checkpoint, tmp_path):
@@ -222,6 +218,7 @@ def test_an_environment_that_raises_stops_the_run_with_its_row_and_traceback(tau
         ({"env__tools": "double"}, "not FILE.py:FUNCTION"),
     ],
 )
+@pytest.mark.usefixtures("leaves_no_process")
 def test_an_environment_that_cannot_start_is_refused_before_loading(checkpoint, tmp_path, option, message):
     with pytest.raises(UsageError, match=message):
         grpo.train(grpo.options([*flags(checkpoint("llama"), tmp_path, **option), "--dry-run"]))

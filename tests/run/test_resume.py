@@ -13,10 +13,10 @@ import yaml
 
 from spmd_rl import grpo
 from spmd_rl.errors import RunError, UsageError
-from spmd_rl.storage.checkpoints import Checkpoints
-from spmd_rl.storage.run_folder import RunFolder
+from spmd_rl.storage.checkpoints import Checkpoints, newest_good
+from spmd_rl.storage.run_folder import Identity, RunFolder
 
-from support import runs, tiny
+from support import ranks, runs, tiny
 from support.ranks import on_ranks
 from support.runs import assert_same_run, train_until
 
@@ -48,17 +48,17 @@ def uninterrupted(flags, tmp_path_factory):
 
 
 def test_a_run_killed_again_and_again_ends_bit_for_bit_as_an_uninterrupted_one(flags, uninterrupted, tmp_path):
-    kills = [  # before which call of what, and the checkpoints that must then be whole
-        ("spmd_rl.trainer.megatron:Trainer.optim_step", 4, []),  # between the two updates of step 2
-        ("spmd_rl.storage.run_folder:RunFolder.add_metrics", 5, [2]),  # after the samples of step 4
-        ("torch.distributed.checkpoint.filesystem:_write_item", 20, [2]),  # half of step 4
-        ("spmd_rl.storage.checkpoints:Checkpoints.commit", 1, [2]),
-        ("spmd_rl.storage.checkpoints:Checkpoints.prune", 2, [2, 4]),
-        ("spmd_rl.storage.run_folder:RunFolder.commit_model", 1, [6]),
+    kills = [  # before which of what moments, and the checkpoints that must then be whole
+        ("update", 4, []),  # between the two updates of step 2
+        ("open */metrics.jsonl a", 5, [2]),  # after the samples of step 4
+        ("open */step-000004.partial/state/*.distcp w", 1, [2]),  # the other rank writes its half
+        ("open */step-000004.partial/checkpoint.json w", 1, [2]),
+        ("os.rename */step-000002 *", 1, [2, 4]),
+        ("os.rename */hf.partial *", 1, [6]),
     ]
-    for target, call, whole in kills:
+    for moment, count, whole in kills:
         with pytest.raises(AssertionError, match="died with status -9"):
-            on_ranks(2, train_until, flags(tmp_path), target, call, signal.SIGKILL)
+            on_ranks(2, train_until, flags(tmp_path), moment, signal.SIGKILL, count)
         assert steps_saved(tmp_path) == whole
         with (tmp_path / "run" / "metrics.jsonl").open("a") as file:
             file.write('{"step": 1, "lo')  # as a kill within a write leaves it
@@ -68,8 +68,8 @@ def test_a_run_killed_again_and_again_ends_bit_for_bit_as_an_uninterrupted_one(f
 
 
 def test_a_signal_to_one_rank_saves_at_the_end_of_the_step_and_the_rates_go_on(flags, uninterrupted, tmp_path):
-    for number, call, step in [(signal.SIGUSR1, 1, 1), (signal.SIGTERM, 3, 3)]:
-        on_ranks(2, train_until, flags(tmp_path), "spmd_rl.trainer.megatron:Trainer.optim_step", call, number, rank=1)
+    for number, update, step in [(signal.SIGUSR1, 1, 1), (signal.SIGTERM, 3, 3), (signal.SIGHUP, 1, 4)]:
+        on_ranks(2, train_until, flags(tmp_path), "update", number, update, rank=1)
         assert steps_saved(tmp_path) == [step]
         assert f"on {number.name} after step {step}; the same command goes on from step {step + 1}" in log(tmp_path)
         assert not (tmp_path / "run" / "hf").exists()
@@ -87,7 +87,7 @@ def test_a_run_short_of_time_takes_one_step_and_saves(flags, tmp_path):
 
 def test_a_finished_run_stays_as_it_is_or_goes_on_with_more_steps_in_another_layout(flags, uninterrupted, tmp_path):
     shutil.copytree(uninterrupted / "run", tmp_path / "run")
-    on_ranks(1, train_until, flags(tmp_path), "spmd_rl.trainer.megatron:Trainer.__init__", 1, signal.SIGKILL)
+    on_ranks(1, train_until, flags(tmp_path), "open */logs/* a", signal.SIGKILL)  # which precedes any loading
     assert_same_run(tmp_path / "run", uninterrupted / "run")
 
     on_ranks(2, runs.train, flags(tmp_path, "--steps", 7, "--parallel.pp", 2, "--optim.min-lr", 1e-3))
@@ -125,7 +125,8 @@ def test_what_cannot_be_resumed_is_refused_and_nothing_is_lost(checkpoint, flags
 def test_changed_options_are_logged(flags, uninterrupted, tmp_path, capsys):
     shutil.copytree(uninterrupted / "run", tmp_path / "run")
     config = grpo.options(flags(tmp_path, "--steps", 8, "--rollout.top-p", 0.5))
-    assert RunFolder(config.output_dir).start("grpo", config, {}).checkpoint.step == 6
+    found = newest_good(RunFolder(config.output_dir).checkpoints.paths())
+    assert RunFolder(config.output_dir).start("grpo", config, Identity({}), found).checkpoint.step == 6
     assert "changed   --rollout.top-p from 1.0 to 0.5\n" in capsys.readouterr().out
 
 
@@ -172,3 +173,44 @@ def test_a_stalled_collective_times_out_and_every_rank_leaves_its_stack(flags, t
 def test_a_best_metric_that_the_run_lacks_is_refused_before_the_first_step(flags, tmp_path):
     with pytest.raises(RunError, match="val/rewad is not a metric of this run; the nearest is val/reward"):
         on_ranks(1, runs.train, flags(tmp_path, "--checkpoint.best", "val/rewad"))
+
+
+@pytest.mark.parametrize(("failing", "saved"), [("len(completion_ids) == 4 and step == 2", 2), ("step == 3", 3)])
+def test_a_reward_that_raises_on_one_rank_leaves_the_last_finished_step(flags, uninterrupted, tmp_path, failing, saved):
+    """In the sampling of step 3, or in the validation after it."""
+    given = flags(tmp_path, "--checkpoint.every", 50)
+    with (tmp_path / "reward.py").open("a") as file:
+        file.write(
+            "import os\n"
+            "plain = vowels\n"
+            "def vowels(completion_ids, trainer_state, **_):\n"
+            "    step = trainer_state.global_step\n"
+            f"    assert not (os.environ['RANK'] == '1' and {failing}), 'its own words'\n"
+            "    return plain(completion_ids)\n"
+        )
+    with pytest.raises(RunError, match="its own words"):
+        on_ranks(2, runs.train, given)
+    assert steps_saved(tmp_path) == [saved]
+
+    on_ranks(2, runs.train, flags(tmp_path))  # which writes the sound reward again
+    assert f"changed   {tmp_path / 'reward.py'}, since this run last started" in ranks.printed()
+    weights = ((each / "run" / "hf" / "model.safetensors").read_bytes() for each in (tmp_path, uninterrupted))
+    assert next(weights) == next(weights)
+
+
+def train_with_little_room(flags):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**23, 2**23))
+    runs.train(flags)
+
+
+def test_a_full_samples_file_is_named_and_the_step_before_is_saved(checkpoint, tmp_path):
+    given = runs.flags(checkpoint("llama-narrow"), tmp_path)
+    with (tmp_path / "reward.py").open("a") as file:
+        file.write(
+            "def vowels(completions, log_extra, **_):\n"
+            "    log_extra('x', ['x' * 600_000] * 4)\n"
+            "    return [0, 1, 0, 1]\n"
+        )
+    with pytest.raises(RunError, match=r"could not write to .*samples.jsonl \(File too large\); --log.samples"):
+        on_ranks(2, train_with_little_room, given)
+    assert steps_saved(tmp_path) == [1]

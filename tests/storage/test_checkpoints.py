@@ -78,16 +78,28 @@ def test_bf16_resumes_bit_for_bit_from_its_fp32_masters_with_the_optimizer_offlo
 
 
 def test_the_newest_and_the_best_are_kept_and_an_unfinished_one_counts_for_nothing(tmp_path):
-    checkpoints, config = Checkpoints(tmp_path), CheckpointConfig(keep=2, best="val/loss", best_is="min")
+    checkpoints, ranking = Checkpoints(tmp_path), CheckpointConfig(best="val/loss").ranking
     for step, loss in enumerate([3.0, 1.0, None, 1.0, 2.0, 2.0], 1):
-        checkpoints.commit(checkpoints.begin(step, {"val/loss": loss}, 1, 0), config)
+        checkpoints.commit(checkpoints.seal(checkpoints.begin(step, {"val/loss": loss}, 1, 0)), 2, [ranking])
     assert [each.step for each in checkpoints.whole()] == [2, 5, 6]
     assert (tmp_path / "best").resolve().name == "step-000002"
 
-    unfinished = checkpoints.begin(7, {"val/loss": 0.0}, 1, 0)
-    assert (checkpoints.newest().step, checkpoints.best(config).step) == (6, 2)
-    checkpoints.commit(unfinished, config)
+    unfinished = checkpoints.seal(checkpoints.begin(7, {"val/loss": 0.0}, 1, 0))
+    assert (checkpoints.newest().step, checkpoints.best(ranking).step) == (6, 2)
+    checkpoints.commit(unfinished, 2, [ranking])
     assert sorted(path.name for path in tmp_path.iterdir()) == ["best", "step-000006", "step-000007"]
+
+
+@pytest.mark.parametrize(
+    ("metric", "given", "direction"),
+    [
+        *[(name, "auto", "min") for name in ("val/loss", "loss", "val/reverse_kl", "val/completion/truncated")],
+        *[(name, "auto", "max") for name in ("val/reward", "val/accuracy", "val/reward/no_loss")],
+        ("val/loss", "max", "max"),
+    ],
+)
+def test_the_best_end_of_a_metric_follows_its_name_unless_it_is_given(metric, given, direction):
+    assert CheckpointConfig(best=metric, best_is=given).ranking == (metric, direction)
 
 
 def test_a_later_format_is_refused_with_both_versions(tmp_path):
@@ -137,7 +149,7 @@ def test_a_damaged_checkpoint_is_named_and_leaves_no_export(checkpoint, finished
     damaged = shutil.copytree(finished / "checkpoints" / "step-000004", tmp_path / "damaged")
     for part in damaged.glob("state/*.distcp"):
         part.write_bytes(part.read_bytes()[:1000])
-    with pytest.raises(RunError, match=r"could not export .*damaged"):
+    with pytest.raises(UsageError, match=r"damaged is damaged .*is cut short"):
         export(ExportConfig(str(damaged), str(tmp_path / "model")))
     assert [path.name for path in tmp_path.iterdir()] == ["damaged"]
     with pytest.raises(RunError, match=r"cannot read the checkpoint .*damaged.*move it away"):

@@ -24,6 +24,8 @@ from pathlib import Path
 
 import torch
 
+from support.processes import MARK, assert_none_left
+
 
 def _all_gpus():
     listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout if shutil.which("nvidia-smi") else b""
@@ -36,17 +38,23 @@ if "GPUS_FOR_TESTS" not in os.environ:
     os.environ["GPUS_FOR_TESTS"] = _present and os.environ.get("CUDA_VISIBLE_DEVICES", _present)
 GPUS = [gpu for gpu in os.environ["GPUS_FOR_TESTS"].split(",") if gpu]
 
+_printed = []
 _OUR_SIGNAL = signal.SIGVTALRM  # ends a rank at once, and is told apart from the SIGKILL of a test
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
-    [f"spmd_rl.{name}" for name in ("run.colocation", "grpo", "run.loop", "rollout.collect")]
-    + ["vllm.v1.worker.cpu_worker", "pytest", "hypothesis.strategies"]
+    [f"spmd_rl.{name}" for name in ("run.colocation", "grpo")]
+    + ["vllm.v1.worker.cpu_worker", "vllm.renderers.hf", "pytest", "hypothesis.strategies"]
 )
 
 
 def on_ranks(count, function, *args, **kwargs):
-    """Every rank's result. An exception on any rank is raised here."""
+    """Every rank's result. An exception on any rank is raised here. No process may outlive the ranks."""
     return _run(_FORKS, [{}] * count, (function, args, kwargs))
+
+
+def printed():
+    """What the first of the latest ranks had on its terminal."""
+    return "".join(_printed)
 
 
 def on_gpus(count, function, *args, **kwargs):
@@ -74,16 +82,19 @@ def _on_gpus(environments, job, alone=False):
 def _without_peers(job):
     """Before it uses its own all-reduce, vLLM asks whether device 0 can reach device 1, of which there is none."""
     importlib.import_module("spmd_rl.generator")
-    importlib.import_module("vllm.distributed.device_communicators.custom_all_reduce")._can_p2p = lambda *_: False
+    reduction = importlib.import_module("vllm.distributed.device_communicators.custom_all_reduce")
+    reduction._can_p2p = lambda *_: False  # noqa: SLF001
     function, args, kwargs = pickle.loads(job)
     return function(*args, **kwargs)
 
 
 def _run(context, environments, job):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port, count = probe.getsockname()[1], len(environments)
-    common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
-    with tempfile.TemporaryDirectory() as scratch:
+    with socket.socket() as holder, tempfile.TemporaryDirectory() as scratch:
+        # Bound but not listening: the first rank can take the port, and no other test's connection is given it.
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        count, common = len(environments), {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": holder.getsockname()[1]}
+        common |= {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, MARK: scratch}
         folder = Path(scratch)
         processes = [
             context.Process(target=_rank, args=(rank, common | own, pickle.dumps(job), folder))
@@ -95,8 +106,10 @@ def _run(context, environments, job):
             failed = _first_to_fail(processes)
         finally:
             _end(processes)
+        assert_none_left(scratch)
+        _printed[:] = [(folder / "0.log").read_text()] if (folder / "0.log").exists() else []
         if failed is not None:
-            _raise_the_cause([process.exitcode for process in processes], failed, folder)
+            raise_the_cause([process.exitcode for process in processes], failed, folder)
         return [torch.load(folder / f"{rank}.result", weights_only=False) for rank in range(count)]
 
 
@@ -117,7 +130,7 @@ def _end(processes):
         process.join()
 
 
-def _raise_the_cause(statuses, failed, folder):
+def raise_the_cause(statuses, failed, folder):
     """A killed rank outranks every error: the others may report the lost connection before its status is in."""
     killed = [rank for rank, status in enumerate(statuses) if status < 0 and status != -_OUR_SIGNAL]
     errors = sorted(folder.glob("*.error"), key=lambda path: path.stat().st_mtime_ns)

@@ -1,16 +1,17 @@
 """Whole GRPO runs and bare engines, at tiny size."""
 
-import functools
 import importlib
+import itertools
 import os
-import pkgutil
 import runpy
 import sys
 import time
+from fnmatch import fnmatch
 
 import numpy as np
 import torch
 from safetensors.torch import load_file
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from spmd_rl.batch import Batch, Request, Sequence
 from spmd_rl.config import ModelConfig, RolloutConfig
@@ -79,22 +80,21 @@ def python(folder, *words):
         assert not stop.code
 
 
-def train_until(flags, target, call, signal, rank=0):
-    """One rank sends itself a signal just before this call of `target`, which is MODULE:NAME or MODULE:CLASS.NAME."""
-    module, _, path = target.partition(":")
-    owner, _, name = path.rpartition(".")
-    owner, calls = pkgutil.resolve_name(f"{module}:{owner}"), []
-    original = getattr(owner, name)
+def train_until(flags, moment, signal, count=1, rank=0):
+    """One rank sends itself a signal just before the `count`th such moment.
 
-    @functools.wraps(original)
-    def signalling(*args, **kwargs):
-        calls.append(1)
-        if len(calls) == call:
+    That is `update`, or a pattern for what is done to a file: `open PATH MODE` or `os.rename PATH TARGET`.
+    """
+    seen = itertools.count(1)
+
+    def watch(event, args=()):
+        if not moment.startswith(event) or os.environ["RANK"] != str(rank):
+            return
+        if fnmatch(" ".join(map(str, [event, *args[:2]])), moment) and next(seen) == count:
             os.kill(os.getpid(), signal)
-        return original(*args, **kwargs)
 
-    if os.environ["RANK"] == str(rank):
-        setattr(owner, name, signalling)
+    sys.addaudithook(watch)
+    register_optimizer_step_pre_hook(lambda *_: watch("update"))
     train(flags)
 
 
@@ -138,7 +138,7 @@ def new_generator(folder, trainer, mesh, stop_ids=(), sleep=False, kv_cache_byte
     model = find_model(ModelConfig(str(folder)))
     layout = engine_layout(model, mesh.parallel, RolloutConfig(**rollout), mesh.size)
     weights = SharedWeights(model, trainer.weights()) if layout.shared else StreamedWeights(trainer.hf_tensors)
-    quantizers = trainer.quantized and trainer.quantized.quantizers
+    quantizers = trainer.quantized.quantizers.inputs if trainer.quantized else {}
     generator = Generator(model, weights, mesh, Workload(4, samples, 100, 40, layout), plan, stop_ids, True, quantizers)
     generator.wake()
     return generator

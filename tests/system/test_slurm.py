@@ -59,6 +59,7 @@ def test_an_image_and_its_mounts_reach_srun(tmp_path):
     command = [SCRIPT, "--image=my image.sqsh", "--mounts=/data:/data", "grpo", "--data.system-prompt", AWKWARD]
     words = subprocess.check_output(command, env=environment, text=True, cwd=tmp_path).split("\0")
     assert words[1:3] == ["--container-image=my image.sqsh", f"--container-mounts={tmp_path}:{tmp_path},/data:/data"]
+    assert "--container-name=spmd_rl-12345" in words
     assert words[words.index("python") :][:9] == [
         *("python", "-m", "spmd_rl.launch", "--nnodes=2", "--master-addr=n1", "--master-port=22345"),
         *("grpo", "--data.system-prompt", AWKWARD),

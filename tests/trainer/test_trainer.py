@@ -13,6 +13,7 @@ from spmd_rl.config import LossConfig, ModelConfig, OptimConfig, ParallelConfig,
 from spmd_rl.errors import RunError, UsageError
 from spmd_rl.losses import Loss, PolicyLoss
 from spmd_rl.model.families import find_model
+from spmd_rl.model.write import write_weights
 from spmd_rl.system.distributed import join
 
 from support import oracle, tiny
@@ -242,20 +243,15 @@ def test_an_offloaded_reference_starts_equal_to_a_policy_with_random_weights(che
     assert resident == 0
 
 
-def save_in_shards(folder, out):
-    from spmd_rl.model import write
-
-    write._SHARD_BYTES = 100_000
-    update_and_save(folder, ParallelConfig(), mixed_batch(), OptimConfig(lr=0.0), 1, out)
-
-
 def test_pickled_and_sharded_checkpoints_load_and_large_models_are_saved_in_shards(checkpoint, tmp_path):
     source, batch = checkpoint("llama"), mixed_batch()
     pickled, sharded = shutil.copytree(source, tmp_path / "pickled"), tmp_path / "sharded"
     torch.save(load_file(pickled / "model.safetensors"), pickled / "pytorch_model.bin")
     (pickled / "model.safetensors").unlink()
     sharded.mkdir()
-    on_ranks(1, save_in_shards, pickled, sharded)
+    on_ranks(1, update_and_save, pickled, ParallelConfig(), batch, OptimConfig(lr=0.0), 1, sharded)
+    write_weights(load_file(sharded / "model.safetensors").items(), sharded, file_bytes=100_000)
+    (sharded / "model.safetensors").unlink()
     assert len(list(sharded.glob("*.safetensors"))) > 2
     wanted = expected(source, batch)[0]
     torch.testing.assert_close(expected(sharded, batch)[0], wanted, atol=0, rtol=0)

@@ -10,8 +10,6 @@ from typing import Any, Self
 import torch
 from torch.utils._device import _device_constructors
 
-from spmd_rl.compat.versions import require
-
 _FACTORIES = ("arange", "empty", "full", "ones", "tensor", "zeros")
 
 
@@ -43,11 +41,7 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
     return create
 
 
-@functools.cache
 def apply() -> None:
-    if torch.cuda.is_available():
-        return
-    require("megatron-core")
     replacements: dict[str, Any] = {
         **dict.fromkeys(("Event", "Stream", "current_stream", "default_stream", "stream"), _InOrder),
         **dict.fromkeys(("empty_cache", "set_device", "synchronize"), lambda *_, **__: None),

@@ -5,7 +5,6 @@ communicator lacks the two exchanges of unequal sizes by which data-parallel eng
 """
 
 import contextlib
-import functools
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
-from spmd_rl.compat.versions import require
 from spmd_rl.compat.vllm import expert_inputs
 
 
@@ -58,11 +56,7 @@ def _reduce_scatterv(communicator: Any, tensor: Tensor, dim: int, sizes: list[in
     return tensor.split(sizes)[communicator.rank_in_group]
 
 
-@functools.cache
 def apply() -> None:
-    if torch.cuda.is_available():
-        return
-    require("vllm")
     from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
     from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 

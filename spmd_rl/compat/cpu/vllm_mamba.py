@@ -1,13 +1,10 @@
 """On a CPU, vLLM's Mamba-2 layer calls two Triton kernels and a compiled one. These are the same three in torch."""
 
-import functools
 import itertools
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from spmd_rl.compat.versions import require
 from spmd_rl.model.mamba import scan
 
 
@@ -42,11 +39,7 @@ def _scan_one_token(
     states[target] = last.to(states.dtype)
 
 
-@functools.cache
 def apply() -> None:
-    if torch.cuda.is_available():
-        return
-    require("vllm")
     from vllm.model_executor.layers.mamba import mamba_mixer2 as layer
 
     layer.causal_conv1d_update = _convolve_one_token

@@ -4,15 +4,12 @@ On a host with no GPU we choose the CPU platform and supply those kernels in tor
 cache's bookkeeping, the model code and the sampler stay vLLM's.
 """
 
-import functools
 import os
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-
-from spmd_rl.compat.versions import require
 
 
 def write_cache(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor, *_: Any, **__: Any) -> None:
@@ -51,13 +48,9 @@ def paged_attention(
         output[rows] = attended.transpose(1, 2)
 
 
-@functools.cache
 def apply() -> None:
     """This must come before any other import of vLLM, which settles on a platform at first use."""
-    if torch.cuda.is_available():
-        return
-    require("vllm")
-    os.environ["TRITON_INTERPRET"] = "1"  # for the runner's kernels that `vllm_cpu_runner` leaves
+    os.environ["TRITON_INTERPRET"] = "1"  # for the runner's kernels that `vllm_runner` leaves
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # its few compiled functions would need a C++ compiler
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # vLLM reads this as GPUs yet to come, and keeps Triton
     import vllm.platforms

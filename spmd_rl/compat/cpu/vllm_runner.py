@@ -6,7 +6,6 @@ originals' arguments, strides and all, and know nothing of draft tokens. The rar
 A request has a `row` in the runner's tables for as long as it runs, and `rows` lists those of the step's batch.
 """
 
-import functools
 import warnings
 from typing import Any
 
@@ -14,8 +13,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-
-from spmd_rl.compat.versions import require
 
 
 def _positions_and_lengths(
@@ -129,11 +126,7 @@ class _TablesInTorch:
         return slots[:, :num_tokens_padded]
 
 
-@functools.cache
 def apply() -> None:
-    if torch.cuda.is_available():
-        return
-    require("vllm")
     from vllm.triton_utils.dispatcher import register_kernels
     from vllm.v1.sample.ops import topk_topp_sampler
     from vllm.v1.worker.gpu import model_runner

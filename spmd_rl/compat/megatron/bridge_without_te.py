@@ -12,8 +12,6 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from spmd_rl.compat.versions import require
-
 _IMPORTERS = ("megatron.bridge.peft.lora_layers", "megatron.bridge.models.muse_glimmer.modeling_muse_glimmer")
 _PLACEHOLDERS = ("transformer_engine", "transformer_engine.pytorch")
 
@@ -29,13 +27,15 @@ class _Placeholder(ModuleType):
 
 class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
-        added = [name for name in _PLACEHOLDERS if name not in sys.modules]  # one importer may import the other
-        sys.modules.update({name: _Placeholder(name) for name in added})
+        # One importer may import the other, and a broken library is None.
+        before = {name: sys.modules[name] for name in _PLACEHOLDERS if name in sys.modules}
+        sys.modules.update({name: _Placeholder(name) for name in _PLACEHOLDERS})
         try:
             super().exec_module(module)
         finally:
-            for name in added:
+            for name in _PLACEHOLDERS:
                 del sys.modules[name]
+            sys.modules.update(before)
 
 
 class _Finder:
@@ -47,7 +47,6 @@ class _Finder:
 
 
 def apply() -> None:
-    require("megatron-bridge")
     if importlib.util.find_spec("transformer_engine") is not None or "megatron.bridge" in sys.modules:
         return
     # Megatron notes, once, that the library is absent. It makes this class a mock, which Bridge cannot derive from.

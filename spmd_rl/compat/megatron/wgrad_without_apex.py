@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 from torch import Tensor
 
-from spmd_rl.compat.versions import require
 from spmd_rl.kernels import add_product
 
 
@@ -16,7 +15,6 @@ def _accumulate(inputs: Tensor, d_outputs: Tensor, total: Tensor) -> None:
 
 
 def apply() -> None:
-    require("megatron-core")
     from megatron.core.tensor_parallel import layers
 
     if not layers._grad_accum_fusion_available:

@@ -8,13 +8,10 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from spmd_rl.compat.versions import require
-
 
 @contextlib.contextmanager
 def rank_within_group(group_size: int) -> Iterator[None]:
     """Around the making of vLLM's configuration. Its workers, made later, need the global rank."""
-    require("vllm")
     rank = os.environ["RANK"]
     os.environ["RANK"] = str(int(rank) % group_size)
     try:

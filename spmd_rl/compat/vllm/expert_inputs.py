@@ -9,8 +9,6 @@ from typing import Any
 
 from torch import Tensor
 
-from spmd_rl.compat.versions import require
-
 type Hook = Callable[[Tensor], Tensor]
 
 _hooks: list[tuple[Any, str, Hook]] = []
@@ -36,7 +34,6 @@ def _hook_at(address: int) -> Hook | None:
 
 @functools.cache
 def _wrap_triton_kernel() -> None:
-    require("vllm")
     from vllm.model_executor.layers.fused_moe.experts import triton_moe
 
     kernel = triton_moe.invoke_fused_moe_triton_kernel

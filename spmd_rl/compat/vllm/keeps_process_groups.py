@@ -2,9 +2,6 @@
 
 from typing import Any
 
-from spmd_rl.compat.versions import require
-
 
 def apply(engine: Any) -> None:
-    require("vllm")
     engine.engine_core._finalizer.detach()

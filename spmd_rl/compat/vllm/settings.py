@@ -2,11 +2,8 @@
 
 import os
 
-from spmd_rl.compat.versions import require
-
 
 def apply() -> None:
-    require("vllm")
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the engine must live in this process to share its tensors
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # it compiles at start-up, and gives no logprobs

@@ -6,12 +6,9 @@ It reads the whole device, so another process that allocates just then would end
 import functools
 from typing import Any
 
-from spmd_rl.compat.versions import require
-
 
 @functools.cache
 def apply() -> None:
-    require("vllm")
     from vllm.v1.worker.gpu_worker import Worker
 
     sleep = Worker.sleep

@@ -16,10 +16,12 @@ for _file in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_file.name}")
 
 
-def find_model(options: ModelConfig, role: str = "model") -> Pretrained:
+def find_model(options: ModelConfig, role: str = "model", checkpoint: Checkpoint | None = None) -> Pretrained:
     """Read the configuration, and refuse what we would compute wrongly. Weights are fetched on first use."""
     folder = local_folder(options.name, flag := f"--{role}.name")
-    if (checkpoint := None if (folder / "config.json").exists() else Checkpoint.at(folder)) is not None:
+    if checkpoint is None and not (folder / "config.json").exists():
+        checkpoint = Checkpoint.at(folder)
+    if checkpoint is not None:
         folder = checkpoint.model_files
     try:
         model_type = json.loads((folder / "config.json").read_bytes()).get("model_type")

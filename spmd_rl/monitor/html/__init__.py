@@ -12,6 +12,7 @@ import jinja2
 from spmd_rl.monitor.html.charts import line_charts, phase_bars
 from spmd_rl.monitor.html.hints import hints
 from spmd_rl.monitor.html.history import History
+from spmd_rl.storage.files import replace_file
 from spmd_rl.system.terminal import printable
 
 _HERE = Path(__file__).parent
@@ -45,11 +46,5 @@ def write_report(folders: list[Path], file: Path | None = None) -> Path:
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    file = file or folders[0] / "report.html"
-    partial = file.with_name(f"{file.name}.partial-{os.getpid()}")
-    try:
-        partial.write_text(page, "utf-8")
-        partial.replace(file)
-    finally:
-        partial.unlink(missing_ok=True)
+    replace_file(file := file or folders[0] / "report.html", page)
     return file

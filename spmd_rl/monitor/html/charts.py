@@ -63,16 +63,12 @@ def phase_bars(runs: list[History]) -> list[list[tuple[str, float, float]]]:
 
 
 def _chart(name: str, title: str, series: dict[int, list[tuple[int, float]]]) -> Chart:
-    drawn = {
-        run: _thinned(points, max if name.startswith(("mismatch", "memory")) else fmean)
-        for run, points in series.items()
-    }
+    summary = max if name.startswith(("mismatch", "memory")) else fmean
+    drawn = {run: _thinned(points, summary) for run, points in series.items()}
     steps, values = zip(*itertools.chain.from_iterable(drawn.values()), strict=True)
+    usual = (1, 1.01) if name.startswith("mismatch") else (0,) if name.startswith(("time", "memory")) else ()
     is_share = name in ("reward/no_signal", "completion/truncated")
-    low = min(1, *values) if name.startswith("mismatch") else 0 if name.startswith(("time", "memory")) else min(values)
-    y_ticks = (
-        [0, 0.5, 1] if is_share else _ticks(low, max(*values, 1.01) if name.startswith("mismatch") else max(values))
-    )
+    y_ticks = [0, 0.5, 1] if is_share else _ticks(min(values + usual), max(values + usual))
     last_step = max(*steps, 1)
 
     def x(step: float) -> float:

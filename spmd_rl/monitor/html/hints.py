@@ -10,13 +10,33 @@ _RECENT = 10  # steps
 
 
 def hints(run: History) -> Iterator[str]:
+    yield from learning_hints(run)
+    if count := sum(run.values("reward/missing")):
+        timeouts = sum(run.values("reward/timeouts"))
+        yield f"{count:.0f} samples got no reward, and so no training; {timeouts:.0f} timed out (--reward.timeout)."
+    if count := sum(run.values("skipped_updates")):
+        yield f"{count:.0f} updates were skipped because their gradient was not finite. Lower --optim.lr."
+    if run.unreadable:
+        yield f"{run.unreadable} lines of this run's files could not be read, and are left out."
+
+
+def learning_hints(run: History) -> Iterator[str]:
+    """Those that no single step shows."""
+
     def recent(name: str) -> float:
         return fmean(run.values(name)[-_RECENT:] or [0])
 
+    rates, last_step = run.series("lr"), run.options.get("--steps")
+    idle = [step for step, rate in rates if rate == 0]
+    if idle and not (idle == [last_step] and len(rates) > 1 and run.options.get("--optim.lr")):  # a decay's very end
+        yield (
+            "The learning rate is 0, so these steps train nothing. If a decay has ended, move its end by "
+            "--optim.decay-updates, which counts every update of a step, or set --optim.min-lr."
+        )
     if (share := recent("reward/no_signal")) >= 0.9:
         yield (
             f"All rewards are equal within {share:.0%} of the recent groups, at {recent('reward/mean'):.3g}. "
-            "Such a group teaches nothing. If that is the lowest reward, read the rollouts below: the reward may not "
+            "Such a group teaches nothing. If that is the lowest reward, read the samples: the reward may not "
             "find the answer, or the task may be too hard. If it is the highest, the model needs harder rows."
         )
     if (share := recent("completion/truncated")) > 0.5:
@@ -46,10 +66,3 @@ def hints(run: History) -> Iterator[str]:
                 f"Validation reward was {best:.3g} at step {step}, and is {rewards[-1][1]:.3g} now. "
                 "--checkpoint.best val/reward keeps the best step."
             )
-    if count := sum(run.values("reward/missing")):
-        timeouts = sum(run.values("reward/timeouts"))
-        yield f"{count:.0f} samples got no reward, and so no training; {timeouts:.0f} timed out (--reward.timeout)."
-    if count := sum(run.values("skipped_updates")):
-        yield f"{count:.0f} updates were skipped because their gradient was not finite. Lower --optim.lr."
-    if run.unreadable:
-        yield f"{run.unreadable} lines of this run's files could not be read, and are left out."

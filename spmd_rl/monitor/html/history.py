@@ -1,6 +1,5 @@
 """What a run's folder tells of the run."""
 
-import json
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from spmd_rl.errors import UsageError
-from spmd_rl.storage.run_folder import METRICS, SAMPLES, RunFolder
+from spmd_rl.storage.run_folder import METRICS, SAMPLES, RunFolder, parsed_line
 from spmd_rl.system.terminal import printable
 
 _SAMPLE_BYTES = 8 * 2**20  # of one run, in the page
@@ -60,11 +59,7 @@ def _records(file: Path, bad: Counter[str]) -> Iterator[tuple[dict[str, Any], in
         return
     with file.open("rb") as lines:
         for line in filter(bytes.strip, lines):
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError):
-                record = None
-            if isinstance(record, dict) and type(record.get("step")) is int:
+            if record := parsed_line(line):
                 yield record, len(line)
             else:
                 bad[file.name] += 1

@@ -5,5 +5,3 @@ from spmd_rl.compat import in_order
 in_order.before_megatron()
 
 from spmd_rl.trainer.megatron.trainer import FrozenModel, Trainer  # noqa: E402
-
-__all__ = ["FrozenModel", "Trainer"]

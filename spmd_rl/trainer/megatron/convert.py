@@ -45,12 +45,9 @@ class Shard:
     @property
     def place(self) -> tuple[int, int]:
         """This part's number, and into how many tensor parallelism has cut the weight."""
-        is_expert = self.expert is not None
-        group = (
-            parallel_state.get_expert_tensor_parallel_group()
-            if is_expert
-            else parallel_state.get_tensor_model_parallel_group()
-        )
+        group = parallel_state.get_tensor_model_parallel_group()
+        if self.expert is not None:
+            group = parallel_state.get_expert_tensor_parallel_group()
         return (0, 1) if self.names.split == "none" else (group.rank(), group.size())
 
     def of(self, tensor: Tensor) -> Tensor:
@@ -71,9 +68,9 @@ class Converter:
         own, width = {shard.name: shard for shard in self.shards if not shard.is_copy}, mesh.size // mesh.parallel.pp
         stages = mesh.gather_objects([(name, x.names.split, x.names.stored) for name, x in own.items()])
         self._exports = [
-            (_mapping(*entry), own[entry[0]] if stage == mesh.pp_rank else None)
+            (_MAPPINGS[split](name, *stored), own[name] if stage == mesh.pp_rank else None)
             for stage, entries in enumerate(stages[mesh.rank % width :: width])
-            for entry in entries
+            for name, split, stored in entries
         ]
 
     @torch.no_grad()
@@ -93,7 +90,7 @@ class Converter:
             return tensor
 
         for shard in counted(self.shards, "loading weights"):
-            mapping = _mapping(shard.name, shard.names.split, shard.names.stored)
+            mapping = _MAPPINGS[shard.names.split](shard.name, *shard.names.stored)
             names, target = mapping.hf_param, shard.of(shard.parameter)
             source = read(names) if isinstance(names, str) else {part: read(name) for part, name in names.items()}
             loaded = mapping.hf_to_megatron(source, _module_as_bridge_expects(shard))
@@ -146,10 +143,6 @@ def named_weights(chunks: list[Any]) -> Iterator[tuple[str, Any, Tensor]]:
                 name = f"decoder.layers.{own.layer_number - 1}{layer[2]}"
                 name = name.replace("self_attention", "mixer") if isinstance(own.self_attention, MambaMixer) else name
             yield name, module, weight
-
-
-def _mapping(name: str, split: Split, stored: tuple[str, ...]) -> Any:
-    return _MAPPINGS[split](name, *stored)
 
 
 def _module_as_bridge_expects(shard: Shard) -> Any:

@@ -49,12 +49,9 @@ class Forward:
 
         def finish(scores: LossInput) -> tuple[Tensor, int, Terms]:
             terms = consume(scores)
+            logged = {name: value.detach() for name, value in terms.items()}
             # Megatron wants a token count in the middle, for a scaling that we leave to the loss.
-            return (
-                terms["loss"] if backward else scores.logprobs,
-                0,
-                {name: value.detach() for name, value in terms.items()},
-            )
+            return terms["loss"] if backward else scores.logprobs, 0, logged
 
         def step(remaining: Iterator[MicroBatch], chunk: Any) -> Any:
             report(next(started) / (len(micro_batches) * len(self._chunks)))
@@ -96,10 +93,8 @@ class Forward:
                 further = self._from_all_slices(wanted[:, 1:], here, len(micro.targets))
             elif ids is not None:
                 wanted = torch.cat([wanted, ids[self._send(micro.token_index[here])]], 1)
-            logprobs, entropy = (
-                self._from_all_slices(values, here, len(micro.targets))
-                for values in token_logprobs(hidden, head, wanted, sampling)
-            )
+            scored = token_logprobs(hidden, head, wanted, sampling)
+            logprobs, entropy = (self._from_all_slices(values, here, len(micro.targets)) for values in scored)
             token_index, sequences, owner = map(self._send, (micro.token_index, micro.sequences, micro.owner))
             return LossInput(logprobs[:, 0], entropy, logprobs[:, 1:], token_index, sequences, owner, further)
 

@@ -60,9 +60,8 @@ class Optimizer:
             if isinstance(part.optimizer, torch.optim.AdamW):  # and not Transformer Engine's, which is fused anyway
                 for group in part.optimizer.param_groups:
                     group["fused"] = True  # the default is slower, and makes a temporary copy of a whole moment
-        self._masters = [
-            master for part in self._parts for group in part.shard_fp32_from_float16_groups for master in group
-        ]
+        groups = [group for part in self._parts for group in part.shard_fp32_from_float16_groups]
+        self._masters = [master for group in groups for master in group]
         for part in self._parts if own_masters else ():
             for view in (view for group in part.shard_fp32_groups for view in group):
                 view.data = view.data.clone()

@@ -51,6 +51,7 @@ class _Model:
         if config.micro_batch_tokens is None:
             raise ValueError("the trainer needs `micro_batch_tokens`; a run takes it from its memory plan")
         self._model, self._config, self._budget, self._mesh = model, config, config.micro_batch_tokens, mesh
+        self.vocab_size = vocab_size
         if not model.shares_prompts:
             self._config = replace(config, share_prompts=False)
         self._chunks, self._converter = build_model(model, config, mesh, seed, trainable, blank)
@@ -127,19 +128,8 @@ class FrozenModel(_Model):
     ) -> None:
         """With a `vocab_size`, its distribution is over that many of its first ids."""
         super().__init__(model, config, mesh, seed, vocab_size or model.config.vocab_size, trainable=False)
-        self._offload = Offload(lambda: self.weights().values(), offload, change=False)
-
-    def logprobs(self, batch: Batch) -> Tensor:
-        with self._offload.in_use():
-            return super().logprobs(batch)
-
-    def likeliest(self, batch: Batch, count: int) -> tuple[Tensor, Tensor]:
-        with self._offload.in_use():
-            return super().likeliest(batch, count)
-
-    def evaluate(self, batch: Batch, loss: Loss) -> Metrics:
-        with self._offload.in_use():
-            return super().evaluate(batch, loss)
+        on_device = Offload(lambda: self.weights().values(), offload, change=False).in_use()
+        self._forward = on_device(self._forward)
 
 
 class Trainer(_Model):
@@ -169,12 +159,14 @@ class Trainer(_Model):
                 dither(master, box, seed)
         self._offload = Offload(self._optimizer.state, offload, change=True)
         self.quantized = self._quantize(quantization, saved) if quantization else None
+        self.pending_tokens = 0  # the trained tokens since the last `optim_step`
 
     def forward_backward(self, batch: Batch, loss: Loss, last: bool = False) -> Metrics:
         """Collective. Add the loss's gradient to those since the last `optim_step`, and return its summed terms.
 
         Mark the call before `optim_step` as `last`, and the reduction across ranks overlaps its backward pass.
         """
+        self.pending_tokens += batch.token_count
         inert = np.zeros(len(batch), bool) if (marked := loss.inert()) is None else marked
         live = self._share(batch, np.flatnonzero(~inert)) or [filler()] * self._round
         terms = self._forward(self._share(batch, np.flatnonzero(inert)), batch.sampling, loss, loss.ids)
@@ -189,6 +181,7 @@ class Trainer(_Model):
 
         The ranks exchange their updated slices during the next forward pass, or in `gather_weights`.
         """
+        self.pending_tokens = 0
         self._replicas.reduce_gradients()
         with self._offload.in_use():
             metrics = self._optimizer.step()
@@ -199,6 +192,11 @@ class Trainer(_Model):
                 self.quantized.measure_weights()
             self.quantized.round_weights()
         return metrics
+
+    @property
+    def updates(self) -> int:
+        """The calls of `optim_step` in the whole run."""
+        return self._optimizer.counts.updates
 
     def gather_weights(self) -> None:
         """Collective. Bring all of `weights` up to date, for a reader such as the generator."""
@@ -216,7 +214,7 @@ class Trainer(_Model):
 
     def save_hf(self, folder: Path) -> None:
         """Collective. The first rank writes the unrounded weights and the configuration into the existing `folder`."""
-        with self._unrounded():
+        with self.unrounded():
             if self._mesh.rank == 0:
                 write_weights(self.hf_tensors(), folder)
                 write_config(self._model, folder)
@@ -236,28 +234,8 @@ class Trainer(_Model):
         """Free the gradient buffers for a while, between two updates."""
         return self._replicas.grads_released()
 
-    def _quantize(self, quantization: Quantization, saved: Path | None) -> QuantizedLayers:
-        self._refresh_every, device = quantization.refresh_every, self._mesh.device
-        quantizers = (
-            Quantizers.load(saved / QUANTIZERS, self._model, device)
-            if saved
-            else Quantizers(quantization.scheme, device)
-        )
-        layers = QuantizedLayers(quantizers, self._chunks, self._converter.shards, self._mesh)
-        self.gather_weights()
-        if saved is None:
-            layers.measure_weights()
-        if saved is None and (batch := quantization.calibration) is not None:
-            # A rank with nothing to do repeats a sequence. A filler's tokens would leave their mark on the ranges.
-            (spare,) = micro_batches(batch, [0], self._config, self._budget)
-            share = [each if len(each.sequences) else spare for each in self._share(batch, range(len(batch)))]
-            with layers.calibrating():
-                self._forward(share, batch.sampling, lambda _: {})
-        layers.round_weights()
-        return layers
-
     @contextlib.contextmanager
-    def _unrounded(self) -> Iterator[None]:
+    def unrounded(self) -> Iterator[None]:
         """Collective. The model's tensors hold W for a while, between two updates."""
         if self.quantized is None:
             yield
@@ -270,6 +248,23 @@ class Trainer(_Model):
             yield
         finally:
             self.quantized.round_weights()
+
+    def _quantize(self, quantization: Quantization, saved: Path | None) -> QuantizedLayers:
+        self._refresh_every, device = quantization.refresh_every, self._mesh.device
+        stored = saved and Quantizers.load(saved / QUANTIZERS, self._model, device)
+        quantizers = stored or Quantizers(quantization.scheme, device)
+        layers = QuantizedLayers(quantizers, self._chunks, self._converter.shards, self._mesh)
+        self.gather_weights()
+        if saved is None:
+            layers.measure_weights()
+        if saved is None and (batch := quantization.calibration) is not None:
+            # A rank with nothing to do repeats a sequence. A filler's tokens would leave their mark on the ranges.
+            (spare,) = micro_batches(batch, [0], self._config, self._budget)
+            share = [each if len(each.sequences) else spare for each in self._share(batch, range(len(batch)))]
+            with layers.calibrating():
+                self._forward(share, batch.sampling, lambda _: {})
+        layers.round_weights()
+        return layers
 
     def _save_quantizers(self, folder: Path) -> None:
         if self.quantized and self._mesh.rank == 0:

@@ -1,0 +1,62 @@
+"""Writing a run's checkpoints and its final model. Every function is collective."""
+
+import contextlib
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from spmd_rl.batch import Metrics
+from spmd_rl.errors import RunError
+from spmd_rl.run.context import Run, damage_of
+from spmd_rl.storage.checkpoints import is_better
+from spmd_rl.storage.files import strict
+from spmd_rl.system.terminal import say
+
+type Writer = Callable[[Path], None]
+
+
+def save_checkpoint(run: Run, step: int, metrics: Metrics, write_state: Writer, write_model_files: Writer) -> None:
+    mesh, checkpoints = run.mesh, run.folder.checkpoints
+    with _writing(run, f"the checkpoint of step {step}"):
+        begun = mesh.from_first(lambda: checkpoints.begin(step, strict(metrics), mesh.size, run.free_bytes))
+        write_state(begun.state)
+        if mesh.rank == 0:
+            write_model_files(begun.model_files)
+        sealed = mesh.from_first(lambda: checkpoints.seal(begun))
+        if cause := damage_of(sealed, mesh):
+            raise OSError(f"read back, {cause}")
+        if mesh.rank == 0:
+            run.folder.commit_checkpoint(sealed, run.config.checkpoint.keep)
+    mesh.barrier()
+
+
+def save_final_model(run: Run, write_weights: Writer, write_model_files: Writer) -> None:
+    with _writing(run, "the final model"):
+        folder = run.mesh.from_first(run.folder.begin_model)
+        write_weights(folder)
+        if run.mesh.rank == 0:
+            write_model_files(folder)
+            run.folder.commit_model(folder, run.config.steps)
+    run.mesh.barrier()
+    say(f"saved     {run.folder.path / 'hf'}")
+
+
+def is_best_validation(run: Run, metrics: Metrics) -> bool:
+    """A new best validation is saved off the cadence too."""
+    ranking = run.config.checkpoint.ranking
+    if ranking is None or ranking[0] not in metrics or not ranking[0].startswith("val/"):
+        return False
+    return run.mesh.from_first(lambda: is_better(strict(metrics), run.folder.checkpoints.best(ranking), ranking))
+
+
+@contextlib.contextmanager
+def _writing(run: Run, what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        free, newest = shutil.disk_usage(run.folder.path).free, run.folder.checkpoints.newest()
+        run.folder.checkpoints.remove_partial()
+        left = f"The checkpoint of step {newest.step} is whole, and the same command resumes from it" if newest else ""
+        raise RunError(
+            f"could not write {what} into {run.folder.path}, which has {free / 2**30:.1f} GiB free: {error}. {left}"
+        ) from error

@@ -1,0 +1,3 @@
+"""The release that stored files are stamped with."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,81 @@
+"""Chat templates of our own, each with the habits of a real family's."""
+
+import functools
+
+from spmd_rl.config import ModelConfig
+from spmd_rl.data.tokenizer import Tokenizer
+from spmd_rl.model.families import find_model
+
+from support import tiny
+
+_CALLS = "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
+
+# Reasoning, inline or under its own key, stays only after the user's last turn. Results are turns of the user.
+QWEN3 = (
+    "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}"
+    "{% if m.role == 'tool' %}<|im_start|>user\n<tool_response>{{ m.content }}</tool_response>"
+    "{% elif m.role != 'assistant' %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+    "{% else %}<|im_start|>assistant\n"
+    "{% set parts = m.content.split('</think>') %}"
+    "{% set thought = m.reasoning_content or (parts[0].split('<think>')[-1] if parts[1:] else '') %}"
+    "{% if not messages[loop.index:] | selectattr('role', 'eq', 'user') | list and (loop.last or thought) %}"
+    "<think>\n{{ thought.strip('\\n') }}\n</think>\n\n{% endif %}{{ parts[-1].lstrip('\\n') }}" + _CALLS + "{% endif %}"
+    "<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{% endif %}"
+)
+# Only the last system message, at the top. No reasoning in any turn, yet the prompt opens a thought. No tools.
+R1 = (
+    "{{ bos_token }}{{ messages | selectattr('role', 'eq', 'system') | map(attribute='content') | list | last }}"
+    "{% for m in messages %}{% if m.role == 'user' %}<User>{{ m.content }}"
+    "{% elif m.role == 'assistant' %}<Assistant>{{ m.content.split('</think>')[-1] }}{{ eos_token }}{% endif %}"
+    "{% endfor %}{% if add_generation_prompt %}<Assistant><think>\n{% endif %}"
+)
+# It trims, quotes results as JSON, and writes one bare call in the place of the turn's text.
+LLAMA3 = (
+    "{{ bos_token }}{% if tools %}<|im_start|>system\n\n{{ tools | tojson }}<|im_end|>{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ 'ipython' if m.role == 'tool' else m.role }}\n\n"
+    "{% if m.tool_calls %}{% if m.tool_calls[1:] %}{{ raise_exception('one call at a time') }}{% endif %}"
+    '{"name": "{{ m.tool_calls[0].function.name }}", "parameters": {{ m.tool_calls[0].function.arguments | tojson }}}'
+    "{% elif m.role == 'tool' %}{{ m.content | tojson }}{% else %}{{ m.content | trim }}{% endif %}<|im_end|>"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n\n{% endif %}"
+)
+# The system message joins the user's turn only if that is the last message. Ids have nine characters. No header.
+MISTRAL = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{% if m.role == 'user' %}"
+    "{% if tools and not messages[loop.index:] | selectattr('role', 'eq', 'user') | list %}"
+    "[AVAILABLE_TOOLS]{{ tools | tojson }}{% endif %}"
+    "[INST]{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }}\n\n{% endif %}"
+    "{{ m.content }}[/INST]"
+    "{% elif m.tool_calls %}[TOOL_CALLS][{% for c in m.tool_calls %}"
+    "{% if c.id is not defined or c.id | length != 9 %}{{ raise_exception('an id has nine characters') }}{% endif %}"
+    '{{ (c.function | tojson)[:-1] }}, "id": "{{ c.id }}"}{{ ", " if not loop.last }}{% endfor %}]{{ eos_token }}'
+    "{% elif m.role == 'assistant' %}{{ m.content }}{{ eos_token }}"
+    "{% elif m.role == 'tool' %}"
+    "{% if m.tool_call_id | length != 9 %}{{ raise_exception('a result needs its id') }}{% endif %}"
+    '[TOOL_RESULTS]{"content": {{ m.content }}, "call_id": "{{ m.tool_call_id }}"}[/TOOL_RESULTS]'
+    "{% endif %}{% endfor %}"
+)
+# It cannot do without `tools`, as Hermes's for tool use.
+NEEDS_TOOLS = (
+    "<|im_start|>system\n{% for tool in tools %}{{ tool.function.name }};{% endfor %}<|im_end|>\n"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+    "{% for c in m.tool_calls or [] %}<TOOLCALL>[{{ c.function | tojson }}]</TOOLCALL>{% endfor %}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+FAMILIES = {"qwen3": QWEN3, "r1": R1, "llama3": LLAMA3, "mistral": MISTRAL, "chatml": tiny.CHATML}
+_MARKUP = "<think> </think> <User> <Assistant> [INST] [/INST] [TOOL_CALLS] [TOOL_RESULTS] [/TOOL_RESULTS]"
+
+
+def folders(factory):
+    """For a fixture: gives a model's folder with that template, and our tokenizer for it."""
+
+    @functools.cache
+    def build(template):
+        folder = tiny.write_talker(factory.mktemp("talker"), ["assistant user"], _MARKUP.split())
+        (folder / "chat_template.jinja").write_text(template)
+        return folder, Tokenizer(find_model(ModelConfig(str(folder))))
+
+    return build
