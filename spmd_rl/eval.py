@@ -46,6 +46,8 @@ def evaluate(config: EvalConfig) -> None:
         RunFolder(config.output_dir).check_usable(resumable=False)
     with checked_prompts(validation, only_val=True) as inputs, contextlib.ExitStack() as stack:
         say(f"model     {describe_model(inputs.model, validation)}\nrows      {inputs.train.describe()}")
+        if inputs.model.adapter is not None:
+            say(f"lora      {inputs.model.adapter.describe()}")
         inputs.train.warn()
         say(f"correct   with `{_judge(config, inputs)}` at least {config.threshold:g} (--correct-by, --threshold)")
         if config.dry_run:
@@ -72,7 +74,7 @@ def _judge(config: EvalConfig, inputs: PromptInputs) -> str:
 
 def _sampled(config: OnPolicyConfig, inputs: PromptInputs, mesh: Mesh, quantized: bool) -> Groups:
     with importing():
-        from spmd_rl.generator import Generator, StreamedWeights  # noqa: PLC0415
+        from spmd_rl.generator import Generator, ServedAdapter, StreamedWeights  # noqa: PLC0415
 
     model, free = inputs.model, min(mesh.gather_objects(free_bytes(mesh.device)))
     plan, stored = plan_engine(model, inputs.workload, config, mesh.size, mesh.device.type, free), model.weights()
@@ -90,14 +92,17 @@ def _sampled(config: OnPolicyConfig, inputs: PromptInputs, mesh: Mesh, quantized
         return quantizers.rounded_if_due(name, weight) if quantizers else weight
 
     weights = StreamedWeights(lambda: ((name, read(name)) for name in sorted(stored)))
+    adapter = ServedAdapter(model.adapter, model.adapter.whole) if model.adapter else None
     if mesh.rank % inputs.engine.tp == 0:
         inputs.scorer.warm_up()
 
     @contextlib.contextmanager
     def generating() -> Iterator[Generator]:
-        rounding = quantizers.inputs if quantizers else {}
+        rounding, stop_ids = quantizers.inputs if quantizers else {}, inputs.stop_ids
         with explaining_memory("generating", plan.smaller_cache):
-            generator = Generator(model, weights, mesh, inputs.workload, plan, inputs.stop_ids, graphs, rounding)
+            generator = Generator(
+                model, weights, mesh, inputs.workload, plan, stop_ids, graphs, rounding, adapter
+            )
             generator.wake()
             yield generator
 

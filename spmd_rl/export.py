@@ -14,10 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spmd_rl.config import ExportConfig, ModelConfig
+from spmd_rl.config import ExportConfig, LoraConfig, ModelConfig
 from spmd_rl.data.tokenizer import Tokenizer, needs_own_code
 from spmd_rl.errors import RunError, UsageError
+from spmd_rl.model.adapter import by_name
+from spmd_rl.model.adapter_files import PEFT_CONFIG, write_peft
 from spmd_rl.model.families import find_model
+from spmd_rl.model.merge import merged
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.model.read import cast
 from spmd_rl.model.write import write_config, write_weights
@@ -32,24 +35,22 @@ def export(config: ExportConfig) -> None:
         return
     source, target = Path(config.checkpoint).expanduser(), Path(config.output_dir).expanduser().absolute()
     checkpoint = Checkpoint.at(source)
-    if checkpoint is None and not (source / QUANTIZERS).exists():
+    if checkpoint is None and not any((source / name).exists() for name in (QUANTIZERS, PEFT_CONFIG)):
         raise UsageError(f"--checkpoint {config.checkpoint} is neither a checkpoint nor a run's folder that has one")
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise UsageError(f"--output-dir {config.output_dir} exists and is not an empty folder")
     if checkpoint is not None and (cause := checkpoint.damage("exp_avg")):
         say(f"warning: {Damaged(checkpoint.path, cause)}, but only in the optimizer's state; its weights are sound")
 
-    model = find_model(ModelConfig(str(source)), checkpoint=checkpoint)
-    weights, documents = _contents(model, config)
-    stop_ids = [] if needs_own_code(model.folder) else Tokenizer(model).stop_ids
+    if config.base is None:
+        model = find_model(ModelConfig(str(source)), checkpoint=checkpoint)
+    else:
+        model = find_model(ModelConfig(config.base), lora=LoraConfig(adapter=str(source)))
+    if config.weights == "adapter" and model.adapter is None:
+        raise UsageError(f"--weights adapter needs a LoRA run, and {config.checkpoint} is none")
     partial = target.with_name(f"{target.name}.partial-{os.getpid()}")
     try:
-        shutil.copytree(model.folder, partial, ignore=shutil.ignore_patterns("*.safetensors*", QUANTIZERS))
-        write_config(model, partial, stop_ids)  # release 4aa353e left its checkpoints without some of this
-        documents["config.json"] = json.loads((partial / "config.json").read_bytes()) | documents["config.json"]
-        for name, document in documents.items():
-            (partial / name).write_text(json.dumps(document, indent=2) + "\n")
-        write_weights(weights, partial)
+        _write(model, config, checkpoint.model_files if checkpoint else model.folder, partial)
         partial.rename(target)
     except OSError as error:
         raise RunError(f"could not export {config.checkpoint} to {config.output_dir}: {error}") from None
@@ -58,18 +59,42 @@ def export(config: ExportConfig) -> None:
     say(f"saved     {f'step {checkpoint.step}' if checkpoint else source} as {config.output_dir}")
 
 
-def _contents(model: Pretrained, config: ExportConfig) -> tuple[Iterator[tuple[str, Tensor]], dict[str, Any]]:
-    """The tensors, each read as it is asked for, and the JSON files by name."""
-    settings = json.loads((model.folder / "config.json").read_bytes())
+def _write(model: Pretrained, config: ExportConfig, files: Path, folder: Path) -> None:
+    """`files` has the configuration that the weights were trained with."""
+    source = json.loads((files / "config.json").read_bytes())
+    trained = torch.float32 if source.get("dtype", source.get("torch_dtype")) == "float32" else torch.bfloat16
+    dtype = {"auto": trained, "bf16": torch.bfloat16, "fp32": torch.float32}[config.dtype]
+    weights, documents = _contents(model, config, trained, dtype)
+    tokenizer = None if needs_own_code(files) else Tokenizer(model)
+    if model.adapter is None or tokenizer is None:
+        shutil.copytree(files, folder, ignore=shutil.ignore_patterns("*.safetensors*", "pytorch_model*", QUANTIZERS))
+    else:
+        tokenizer.save(folder)
+    if model.adapter is not None and config.weights == "adapter":
+        (folder / "config.json").unlink(missing_ok=True)
+        write_peft(model, {name: x.to(dtype, copy=True) for name, x in by_name(model.adapter.whole())}, folder)
+        return
+    write_config(model, folder, tokenizer.stop_ids if tokenizer else [])  # release 4aa353e's checkpoints lack some
+    settings = json.loads((folder / "config.json").read_bytes()) | documents.get("config.json", {})
+    settings["dtype"] = settings["torch_dtype"] = str(dtype).removeprefix("torch.")
+    for name, document in (documents | {"config.json": settings}).items():
+        (folder / name).write_text(json.dumps(document, indent=2) + "\n")
+    write_weights(weights, folder)
+
+
+def _contents(
+    model: Pretrained, config: ExportConfig, trained: torch.dtype, dtype: torch.dtype
+) -> tuple[Iterator[tuple[str, Tensor]], dict[str, Any]]:
+    """The tensors, each read as it is asked for, and what the JSON files gain, by their names."""
     stored = counted(model.weights().items(), "exporting")
-    trained = getattr(torch, settings["dtype"])
-    wanted = {"auto": settings["dtype"], "bf16": "bfloat16", "fp32": "float32"}[config.dtype]
-    settings["dtype"] = settings["torch_dtype"] = wanted
-    dtype, documents = getattr(torch, settings["dtype"]), {"config.json": settings}
     if model.quantizers_file is None and config.weights in ("packed", "rounded"):
         raise UsageError(f"--weights {config.weights} needs a quantized run, and {config.checkpoint} is none")
     if model.quantizers_file is None or config.weights == "original":
-        return ((name, cast(name, weight, dtype)) for name, weight in stored), documents
+        plain = ((name, cast(name, weight, dtype)) for name, weight in stored)
+        if model.adapter is None:
+            return plain, {}
+        factors = {name: values.to(dtype) for name, values in by_name(model.adapter.whole())}
+        return merged(plain, factors, model.adapter.scale), {}
 
     from spmd_rl.quant.packed import packed, quantization_settings  # noqa: PLC0415
     from spmd_rl.quant.quantizers import Quantizers  # noqa: PLC0415
@@ -78,8 +103,9 @@ def _contents(model: Pretrained, config: ExportConfig) -> tuple[Iterator[tuple[s
     # What was rounded in training is W in the type of the model's tensors, and not the fp32 master.
     weights = ((name, cast(name, x, trained if quantizers.site_of(name) else dtype)) for name, x in stored)
     if config.weights == "rounded":
-        return ((name, cast(name, quantizers.rounded_if_due(name, x), dtype)) for name, x in weights), documents
-    documents["hf_quant_config.json"], settings["quantization_config"] = quantization_settings(quantizers.scheme, model)
+        return ((name, cast(name, quantizers.rounded_if_due(name, x), dtype)) for name, x in weights), {}
+    modelopts, vllms = quantization_settings(quantizers.scheme, model)
+    documents = {"hf_quant_config.json": modelopts, "config.json": {"quantization_config": vllms}}
     return packed(weights, quantizers), documents
 
 

@@ -5,6 +5,7 @@ from spmd_rl.config.distill import DistillConfig, DivergenceConfig, TeacherConfi
 from spmd_rl.config.eval import EvalConfig
 from spmd_rl.config.export import ExportConfig
 from spmd_rl.config.grpo import AdvantageConfig, GRPOConfig, LossConfig, OverlongConfig
+from spmd_rl.config.lora import LoraConfig
 from spmd_rl.config.quant import QuantConfig
 from spmd_rl.config.sampling import (
     EnvConfig,

@@ -15,6 +15,7 @@ RECIPE_CHARACTERS = 2**20  # likewise
 RECIPE_CHAIN = 32
 COLUMNS = 10_000
 RANKS = 2**16
+LORA_RANK = 4096
 STEP_ROWS = 2**22  # the samples, rows or pairs of one step
 TIMEOUT_SECONDS = 2_000_000  # the system's waits count milliseconds in 31 bits
 

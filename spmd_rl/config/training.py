@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
 from spmd_rl.config.limits import RANKS
+from spmd_rl.config.lora import LoraConfig
 from spmd_rl.config.quant import QuantConfig
 from spmd_rl.config.values import bounded, out_of_bounds
 from spmd_rl.errors import UsageError
@@ -22,7 +23,7 @@ class ModelConfig:
     """The policy to train."""
 
     name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """Hub name or folder of a Llama, Mistral, Qwen2, Qwen3, Qwen3-MoE or Nemotron-H model, or our checkpoint."""
+    """Hub name or folder of a Llama, Mistral, Qwen2, Qwen3, Qwen3-MoE or Nemotron-H model, adapter or checkpoint."""
     tokenizer: str | None = None
     """Hub name or folder of the tokenizer, if it is not the model's own."""
     random_init: bool = False
@@ -225,6 +226,7 @@ class RunConfig:
     checkpoint: CheckpointConfig = CheckpointConfig()
     val: ValConfig = ValConfig()
     log: LogConfig = LogConfig()
+    lora: LoraConfig = field(default=LoraConfig(), kw_only=True)
     plan: PlanConfig = field(default=PlanConfig(), kw_only=True)
 
     @property
@@ -241,6 +243,7 @@ class RunConfig:
         """Everything wrong with these options that can be told from them alone."""
         yield from out_of_bounds(self, "--")
         yield from self.quant.problems()
+        yield from self.lora.problems()
         yield from self.data.problems()
         if not self.output_dir:
             yield "--output-dir is empty"

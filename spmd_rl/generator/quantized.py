@@ -3,8 +3,8 @@
 import functools
 from typing import Any
 
-from spmd_rl.compat.vllm import expert_inputs
-from spmd_rl.quant.sites import Site
+from spmd_rl.compat.vllm import expert_products
+from spmd_rl.model.sites import Site
 
 type InputQuantizers = dict[Site, Any]  # ModelOpt's
 
@@ -14,7 +14,7 @@ def quantize_inputs(model: Any, quantizers: InputQuantizers) -> None:
     for site, quantizer in quantizers.items():
         path, _, weight = site.served.rpartition(".")
         if site.experts:
-            expert_inputs.add_hook(model.get_submodule(path), weight, quantizer)
+            expert_products.add_hook(model.get_submodule(path), weight, quantizer)
         else:
             model.get_submodule(path).register_forward_pre_hook(functools.partial(_quantized, quantizer))
 

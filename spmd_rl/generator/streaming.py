@@ -1,5 +1,6 @@
 """Copies the trainer's weights into an engine that is split differently, through vLLM's own loaders."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -20,6 +21,9 @@ class StreamedWeights:
 
     def __init__(self, source: Callable[[], Iterable[tuple[str, Tensor]]]) -> None:
         self._source = source
+
+    def building(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
 
     @torch.no_grad()
     def attach(self, model: torch.nn.Module) -> None:

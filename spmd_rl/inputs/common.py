@@ -17,6 +17,7 @@ from spmd_rl.errors import UsageError
 from spmd_rl.inputs.calibration import calibration_batch
 from spmd_rl.model.families import find_model
 from spmd_rl.model.pretrained import Pretrained
+from spmd_rl.model.targets import beyond_peft
 from spmd_rl.model.write import write_config
 from spmd_rl.plan.footprint import GIB, Footprint, Workload
 from spmd_rl.plan.hardware import check_driver, device_type, model_options, rank_count, total_bytes
@@ -48,7 +49,10 @@ class Inputs[T]:
             fixed |= {f"--parallel.{x.replace('_', '-')}": str(getattr(config.parallel, x)) for x in names}
             fixed["--seed"] = str(config.seed)
         fixed["--quant.format"] = self.quantization.scheme.fingerprint() if self.quantization else "none"
-        fixed |= {f"{model.flag} (by its weights)": model.weights_fingerprint() for model in (self.model, *frozen)}
+        fixed |= {f"{model.flag} (by its weights)": model.weights_fingerprint for model in (self.model, *frozen)}
+        fixed |= self.model.adapter.identity if self.model.adapter else {"--lora.rank": "0"}
+        for model in (each for each in frozen if each.adapter and each.role != "model"):
+            fixed[f"{model.flag} (by its adapter)"] = str(model.adapter and model.adapter.identity)
         fixed |= {"--data.train": self.train.fingerprint, "vocabulary or chat template": self.tokenizer.fingerprint()}
         return Identity(fixed, {path: hashlib.sha256(source).hexdigest() for path, source in self.user_code().items()})
 
@@ -63,6 +67,10 @@ class Inputs[T]:
     def describe(self, config: RunConfig, rows_per_step: int, flag: str, step: str) -> None:
         """`flag` sets the `rows_per_step`, and `step` says in words what one is."""
         say(f"model     {describe_model(self.model, config)}")
+        if (adapter := self.model.adapter) is not None:
+            say(f"lora      {adapter.describe()}")
+            if others := beyond_peft(self.model, {factor.module for factor in adapter.factors()}):
+                say(f"warning: PEFT cannot load an adapter on this family's {' or '.join(others)}; hf/ will have it")
         for frozen in (each for each in self.workload.frozen if each.model is not self.model):
             say(f"{frozen.role:9} {frozen.model.options.name}")
         say(f"train     {self.train.describe()}")
@@ -101,7 +109,12 @@ def checked_model(config: RunConfig, teacher: Pretrained | None = None) -> tuple
     versions.require(*versions.PATCHED)
     if not config.dry_run:
         check_driver()
-    model = find_model(model_options(config))
+    model = find_model(model_options(config), lora=config.lora)
+    if model.adapter and config.quant.format:
+        raise UsageError(
+            "--quant.format cannot go with an adapter (--lora.rank, --lora.adapter): the sum of rounded weights and "
+            "an adapter is no quantized model. Train the adapter first, and then its merged hf/ with --quant.format"
+        )
     if torch.cuda.is_available():
         versions.require(*model.gpu_packages, *(teacher or model).gpu_packages)
     check_layout(model, config.parallel, rank_count(config), teacher)

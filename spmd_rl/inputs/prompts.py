@@ -83,7 +83,7 @@ def checked_prompts(config: OnPolicyConfig, only_val: bool = False) -> Iterator[
         if teaching and teacher:
             offload = device_type(config) == "cuda" if teaching.offload is None else teaching.offload
             frozen.append(Frozen("teacher", teacher, evenly_staged(config.parallel), offload))
-        if config.has_reference:
+        if config.has_reference and model.adapter is None:  # else it is the base, which is there anyway
             frozen.append(Frozen("reference", model, config.parallel, config.memory.offload_reference))
         workload = replace(workload, frozen=tuple(frozen))
         stop_ids = [] if config.rollout.ignore_eos else tokenizer.stop_ids

@@ -30,6 +30,7 @@ class Architecture:
     has_qk_norm: ClassVar[bool] = False
     shares_prompts: ClassVar[bool] = True  # whether a group's samples can all go on from one copy of their prompt
     without_context_parallelism: ClassVar[str | None] = None  # the layers that cannot have it
+    beyond_peft: ClassVar[tuple[str, ...]] = ()  # the modules whose adapters PEFT does not load
     gpu_packages: ClassVar[tuple[str, ...]] = ()
     stored_paths: ClassVar[Paths] = Paths()  # in Hugging Face's files
     served_paths: ClassVar[Paths] = Paths()  # in vLLM

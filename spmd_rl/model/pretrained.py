@@ -15,6 +15,7 @@ from huggingface_hub.utils import disable_progress_bars
 
 from spmd_rl.config import ModelConfig
 from spmd_rl.errors import UsageError
+from spmd_rl.model.adapter import Adapter
 from spmd_rl.model.architecture import Architecture
 from spmd_rl.model.read import StoredWeights
 from spmd_rl.storage.checkpoints import QUANTIZERS, Checkpoint
@@ -46,6 +47,7 @@ class Pretrained(Architecture):
     folder: Path
     role: str = "model"  # the section of the options that names it
     checkpoint: Checkpoint | None = None  # if it is one of ours
+    adapter: Adapter | None = None  # beside the weights, which are then frozen
 
     def __init_subclass__(cls) -> None:
         FAMILIES[cls.model_type] = cls
@@ -61,9 +63,9 @@ class Pretrained(Architecture):
 
     @property
     def quantizers_file(self) -> Path | None:
-        """If a quantized run wrote this model."""
+        """If a quantized run wrote this model. An adapter was trained on the unrounded weights."""
         file = (self.checkpoint.state if self.checkpoint else self.folder) / QUANTIZERS
-        return file if file.exists() else None
+        return file if file.exists() and self.adapter is None else None
 
     @cached_property
     def weight_files(self) -> list[Path]:
@@ -107,6 +109,7 @@ class Pretrained(Architecture):
                     digest.update(file.read(2**16))
         return digest.hexdigest()
 
+    @cached_property
     def weights_fingerprint(self) -> str:
         """By a sample of every tensor, since a merged adapter changes only a few. Our checkpoints differ in all."""
         digest = hashlib.sha256()

@@ -64,6 +64,9 @@ class StoredWeights(Mapping[str, Tensor]):
         keys = sorted(key for key in metadata.state_dict_metadata if key.startswith(f"{kind}/"))
         return cls({key.removeprefix(f"{kind}/"): functools.partial(read, key) for key in keys})
 
+    def renamed(self, rename: Callable[[str], str]) -> "StoredWeights":
+        return StoredWeights({rename(name): reader for name, reader in self._readers.items()})
+
     def __getitem__(self, name: str) -> Tensor:
         return self._readers[name]()
 

@@ -37,6 +37,13 @@ def _read(file: Path) -> dict[str, Any]:
     return json.loads(file.read_bytes())
 
 
+def write_tensors(tensors: dict[str, Tensor], file: Path) -> None:
+    try:
+        save_file(tensors, file, {"format": "pt"})
+    except SafetensorError as error:  # its name for a full disk
+        raise OSError(str(error)) from error
+
+
 def write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path, file_bytes: int = 4 * 2**30) -> None:
     """The host holds one file's worth of them at a time."""
     files: dict[str, str] = {}
@@ -45,10 +52,7 @@ def write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path, file_byte
 
     def flush(is_only: bool = False) -> None:
         file = "model.safetensors" if is_only else f"model-{len(set(files.values())) + 1:05d}.safetensors"
-        try:
-            save_file(shard, folder / file, {"format": "pt"})
-        except SafetensorError as error:  # its name for a full disk
-            raise OSError(str(error)) from error
+        write_tensors(shard, folder / file)
         files.update(dict.fromkeys(shard, file))
         shard.clear()
 

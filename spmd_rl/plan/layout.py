@@ -1,5 +1,6 @@
 """The arithmetic of a layout: whether a model can be split that way, and whether the generator can share the result."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -31,6 +32,7 @@ class EngineLayout:
 def check_layout(model: Pretrained, parallel: ParallelConfig, ranks: int, teacher: Pretrained | None = None) -> None:
     """Refuse a layout that these ranks or these models cannot have."""
     problems = list(_problems(model, parallel, ranks))
+    problems += () if problems else _stages_without_adapters(model, parallel)
     if teacher is not None:
         problems += _problems(teacher, evenly_staged(parallel), ranks)
     if parallel.ep > 1 and not (model.experts or (teacher and teacher.experts)):
@@ -112,6 +114,16 @@ def _problems(model: Pretrained, parallel: ParallelConfig, ranks: int) -> Iterat
         yield f"--parallel.stage-layers adds up to {total}, but {name} has {layers} layers"
     elif (stages := pp * parallel.vpp) > layers:
         yield f"--parallel.pp {pp} x --parallel.vpp {parallel.vpp} = {stages} stages, but {name} has {layers} layers"
+
+
+def _stages_without_adapters(model: Pretrained, parallel: ParallelConfig) -> Iterator[str]:
+    """Megatron's optimizer and schedule need something to train on each."""
+    for first, end in itertools.pairwise([0, *itertools.accumulate(stage_layers(model, parallel))]):
+        if model.adapter and not any(first <= site.layer < end for site in model.adapter.targets):
+            yield (
+                f"the pipeline stage of layers {first} to {end - 1} would have no adapter to train; "
+                "widen --lora.targets, or change --parallel.pp or --parallel.stage-layers"
+            )
 
 
 def _tp_problems(model: Pretrained, flag: str, tp: int, per_expert: int) -> Iterator[str]:

@@ -10,10 +10,10 @@ from torch import Tensor
 from spmd_rl.errors import UsageError
 from spmd_rl.model.architecture import Architecture
 from spmd_rl.model.names import HEAD
+from spmd_rl.model.sites import Site, sites_of
 from spmd_rl.quant.formats import FP8, NVFP4, Format
 from spmd_rl.quant.quantizers import E4M3_MAX, Quantizers, nvfp4_scale
 from spmd_rl.quant.scheme import Scheme
-from spmd_rl.quant.sites import Site, sites_of
 
 _ALGORITHMS: dict[tuple[Format | None, Format | None], str] = {  # by the formats of the weight and the input
     (NVFP4, None): "W4A16_NVFP4",

@@ -12,9 +12,9 @@ from torch import Tensor
 from spmd_rl.compat import modelopt_without_nvcc
 from spmd_rl.errors import UsageError
 from spmd_rl.model.architecture import Architecture
+from spmd_rl.model.sites import Site, sites_of
 from spmd_rl.quant.formats import NVFP4, Format
 from spmd_rl.quant.scheme import Role, Scheme, size_of
-from spmd_rl.quant.sites import Site, sites_of
 from spmd_rl.storage.files import check_version, stamp
 
 modelopt_without_nvcc.apply()

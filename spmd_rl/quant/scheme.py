@@ -13,9 +13,9 @@ from spmd_rl.config import QuantConfig
 from spmd_rl.config.quant import FORMATS
 from spmd_rl.errors import UsageError
 from spmd_rl.model.architecture import Architecture
+from spmd_rl.model.sites import Site, sites_of
 from spmd_rl.quant.formats import FP8, INT4, NVFP4, Format, Rule
 from spmd_rl.quant.modelopt_recipe import read_rules
-from spmd_rl.quant.sites import Site, sites_of
 
 type Role = Literal["weight", "input"]
 ROLES: tuple[Role, Role] = "weight", "input"

@@ -80,7 +80,9 @@ class Algorithm(ABC):
                 inputs.show_plan(config)
                 inputs.show_rows()
                 return
-            frozen = [each.model for each in inputs.workload.frozen] + ([inputs.model] if cls.uses_reference else [])
+            RunFolder(config.output_dir).check_usable(with_adapter=inputs.model.adapter is not None)
+            frozen = [each.model for each in inputs.workload.frozen]
+            frozen += [inputs.model] if cls.uses_reference or inputs.model.adapter else []
             with started(cls.name, config, lambda: inputs.identity(config, frozen)) as run:
                 if run is not None:
                     run_loop(cls(run.config, inputs, run), run, stop)

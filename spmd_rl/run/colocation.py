@@ -5,7 +5,7 @@ import gc
 from collections.abc import Iterator
 
 from spmd_rl.config import OnPolicyConfig
-from spmd_rl.generator import Generator, SharedWeights, StreamedWeights
+from spmd_rl.generator import Generator, ServedAdapter, SharedWeights, StreamedWeights
 from spmd_rl.inputs.prompts import PromptInputs
 from spmd_rl.plan.residents import RELEASE_GRADS
 from spmd_rl.run.context import Run
@@ -25,8 +25,14 @@ class Colocation(Models):
         if layout.shared:
             weights = SharedWeights(model, self.trainer.weights())
         rounding = self.trainer.quantized.quantizers.inputs if self.trainer.quantized else {}
+        adapter = None
+        if model.adapter and self.trainer.adapters:
+            adapter = ServedAdapter(model.adapter, self.trainer.adapters.whole)
+            self.frozen |= {"reference": self.trainer.starting_model()} if config.has_reference else {}
         with self._phase("engine", "starting the generator", self.plan.smaller_cache), self._room_for_cache():
-            self.generator = Generator(model, weights, run.mesh, workload, self.plan, inputs.stop_ids, graphs, rounding)
+            self.generator = Generator(
+                model, weights, run.mesh, workload, self.plan, inputs.stop_ids, graphs, rounding, adapter
+            )
             gc.freeze()  # or every later collection, and so every sleep, would walk the engine's objects
             self.generator.sleep()
 

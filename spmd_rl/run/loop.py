@@ -59,6 +59,8 @@ def run_loop(algorithm: Learner, run: Run, stop: Stop) -> None:
             is_due = loop.done % run.config.checkpoint.every == 0 or loop.done == steps
             if is_due or is_best_validation(run, loop.metrics):
                 loop.save()
+        if algorithm.trainer.adapters:
+            save_final_model(run, algorithm.trainer.save_adapter, algorithm.inputs.tokenizer.save, is_adapter=True)
         save_final_model(run, algorithm.trainer.save_hf, algorithm.inputs.write_model_files)
 
 

@@ -13,7 +13,7 @@ from spmd_rl.plan.residents import OFFLOAD_OPTIMIZER, RECOMPUTE, SLEEP, offloadi
 from spmd_rl.quant.scheme import describe_counts
 from spmd_rl.run.context import Run
 from spmd_rl.system.terminal import say
-from spmd_rl.trainer.megatron import FrozenModel, Trainer
+from spmd_rl.trainer.megatron import FrozenModel, ScoringModel, Trainer
 
 
 class Models:
@@ -26,7 +26,7 @@ class Models:
         say(f"memory    {run.free_bytes / GIB:.1f} GiB free: {plan.describe()}")
         recompute = RECOMPUTE in plan.measures
         self._train = replace(run.config.train, micro_batch_tokens=plan.micro_batch_tokens, recompute=recompute)
-        self.frozen = {each.role: self.load_frozen(each) for each in workload.frozen}
+        self.frozen: dict[str, ScoringModel] = {each.role: self.load_frozen(each) for each in workload.frozen}
 
     def load_frozen(self, frozen: Frozen) -> FrozenModel:
         """Its distribution is over the ids that the policy has too."""

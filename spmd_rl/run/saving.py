@@ -30,15 +30,15 @@ def save_checkpoint(run: Run, step: int, metrics: Metrics, write_state: Writer, 
     mesh.barrier()
 
 
-def save_final_model(run: Run, write_weights: Writer, write_model_files: Writer) -> None:
-    with _writing(run, "the final model"):
-        folder = run.mesh.from_first(run.folder.begin_model)
+def save_final_model(run: Run, write_weights: Writer, write_model_files: Writer, is_adapter: bool = False) -> None:
+    with _writing(run, "the adapter" if is_adapter else "the final model"):
+        folder = run.mesh.from_first(lambda: run.folder.begin_model(is_adapter))
         write_weights(folder)
         if run.mesh.rank == 0:
             write_model_files(folder)
             run.folder.commit_model(folder, run.config.steps)
     run.mesh.barrier()
-    say(f"saved     {run.folder.path / 'hf'}")
+    say(f"saved     {folder.with_suffix('')}")
 
 
 def is_best_validation(run: Run, metrics: Metrics) -> bool:

@@ -21,6 +21,7 @@ FORMAT_VERSION = 1
 FOLDER = "checkpoints"  # in a run's
 
 QUANTIZERS = "quantizers.json"  # in the trainer's state and in hf/, if the run is quantized
+ADAPTER = "adapter.json"  # in the trainer's state, if that holds only an adapter
 _MANIFEST, _BEST = "checkpoint.json", "best"
 
 

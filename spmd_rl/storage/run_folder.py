@@ -26,6 +26,7 @@ FORMAT_VERSION = 1
 EVALUATION = "eval.json"
 
 _MANIFEST, _CONFIG, METRICS, SAMPLES, _MODEL = "run.json", "config.yaml", "metrics.jsonl", "samples.jsonl", "hf"
+_ADAPTER = "adapter"
 
 
 # With one of these changed, a run may log metrics that it has not logged so far.
@@ -56,12 +57,12 @@ class RunFolder:
         self.path = Path(output_dir).expanduser()
         self.checkpoints = Checkpoints(self.path / FOLDER)
 
-    def check_usable(self, resumable: bool = True) -> None:
+    def check_usable(self, resumable: bool = True, with_adapter: bool = False) -> None:
         """Refuse a folder in which we could not write, or would overwrite something other than a run to resume."""
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise UsageError(f"--output-dir {self.path}: {nearest} is not a folder that can be written to")
-        names = _MANIFEST, _CONFIG, METRICS, SAMPLES, _MODEL, FOLDER, EVALUATION
+        names = _MANIFEST, _CONFIG, METRICS, SAMPLES, _MODEL, FOLDER, EVALUATION, *[_ADAPTER] * with_adapter
         if (found := [name for name in names if (self.path / name).exists()]) and not (resumable and self._manifest()):
             raise UsageError(f"--output-dir {self.path} already holds {', '.join(found)}; choose another, or remove it")
 
@@ -152,26 +153,27 @@ class RunFolder:
             remedy = "; --log.samples sets how many it gets" * (name == SAMPLES)
             raise RunError(f"could not write to {self.path / name} ({error.strerror}){remedy}") from None
 
-    def begin_model(self) -> Path:
+    def begin_model(self, is_adapter: bool = False) -> Path:
         """An empty folder to write the final model into."""
-        partial = self.path / f"{_MODEL}.partial"
+        partial = self.path / f"{_ADAPTER if is_adapter else _MODEL}.partial"
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
         return partial
 
     def commit_model(self, partial: Path, step: int) -> None:
-        """The folder takes the name hf/ now that it is whole, from the model of an earlier step if there is one."""
-        final, old = self.path / _MODEL, self.path / f"{_MODEL}.old"
+        """The folder takes its name now that it is whole, from the model of an earlier step if there is one."""
+        final, old = partial.with_suffix(""), partial.with_suffix(".old")
         flush_to_disk(*partial.iterdir())
         shutil.rmtree(old, ignore_errors=True)
         if final.exists():
             final.rename(old)
         partial.rename(final)
-        self._write_manifest(self._manifest() | {"model_step": step})
+        if final.name == _MODEL:  # which comes last
+            self._write_manifest(self._manifest() | {"model_step": step})
         shutil.rmtree(old, ignore_errors=True)
 
     def _check_same_run(self, manifest: dict[str, Any], algorithm: str, identity: dict[str, str]) -> None:
-        was = manifest.get("identity", {})
+        was = {"--lora.rank": "0"} | manifest.get("identity", {})  # release 4aa353e had no adapters
         others = [flag for flag, fingerprint in identity.items() if was.get(flag, fingerprint) != fingerprint]
         if others := ["algorithm"] * (manifest["algorithm"] != algorithm) + others:
             raise UsageError(

@@ -99,8 +99,9 @@ class _TokenLogprobs(torch.autograd.Function):
     def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor) -> Any:
         hidden, columns, floor, normalizer, entropy = ctx.saved_tensors
         head: Head = ctx.head
-        d_hidden = torch.empty_like(hidden)
-        d_weight = torch.zeros_like(head.weight, dtype=torch.float32) if head.grad_buffer is None else head.grad_buffer
+        d_hidden, d_weight = torch.empty_like(hidden), head.grad_buffer
+        if d_weight is None and head.weight.requires_grad:
+            d_weight = torch.zeros_like(head.weight, dtype=torch.float32)
         per_token = floor, columns[:, 0], normalizer, entropy, d_logprobs[:, 0], d_logprobs.sum(1), d_entropy
         for chunk, logits in head.logits(hidden):
             # Copies, because the compiler guards on a view's offset and on its base.
@@ -109,11 +110,12 @@ class _TokenLogprobs(torch.autograd.Function):
                 index, here = _within(columns[chunk, 1:], logits)
                 d_logits.scatter_add_(1, index, (d_logprobs[chunk, 1:] * ctx.scale * here).to(d_logits.dtype))
             torch.mm(d_logits, head.weight, out=d_hidden[chunk])
-            add_product(d_weight, d_logits.T, hidden[chunk])
+            if d_weight is not None:
+                add_product(d_weight, d_logits.T, hidden[chunk])
             del logits, d_logits  # or they would live beside the next chunk's
         if head.grad_buffer is not None:  # a zero still tells the weight's hooks that its gradient is ready
             d_weight = head.weight.new_zeros(()).expand_as(head.weight)
-        return head.reduced(d_hidden), d_weight.to(head.weight.dtype), None, None, None
+        return head.reduced(d_hidden), None if d_weight is None else d_weight.to(head.weight.dtype), None, None, None
 
 
 def _within(columns: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from spmd_rl.batch import Sampling
 from spmd_rl.compat import versions
 from spmd_rl.compat.cpu import vllm_platform, vllm_runner
-from spmd_rl.compat.vllm import expert_inputs, sleep_beside_others
+from spmd_rl.compat.vllm import expert_products, sleep_beside_others
 from spmd_rl.compat.vllm.engine_groups import rank_within_group
 from spmd_rl.errors import UsageError
 from spmd_rl.system.distributed import join
@@ -271,8 +271,8 @@ def reach_the_triton_experts():
         raise LookupError(rows.item())
 
     experts = SimpleNamespace(first=torch.ones(2), second=torch.ones(2))
-    expert_inputs.add_hook(experts, "second", stop_before_the_kernel)
-    assert expert_inputs.prepared(torch.tensor(3), experts.first) == 3
+    expert_products.add_hook(experts, "second", stop_before_the_kernel)
+    assert expert_products.change_of(experts.first).prepare(torch.tensor(3)) == 3
     assert "invoke_fused_moe_triton_kernel(" in inspect.getsource(triton_moe.TritonExperts.apply)
     triton_moe.invoke_fused_moe_triton_kernel(torch.tensor(7), experts.second)
 

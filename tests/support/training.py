@@ -55,11 +55,11 @@ class EverythingLoss(Loss):
         return {"loss": loss, "entropy": s.entropy.sum() / self.count}
 
 
-def expected(model, batch):
+def expected(model, batch, gradients=oracle.gradients):
     """Hugging Face's logprobs, metrics and gradients for `EverythingLoss`, from a model or its folder."""
     model = model if isinstance(model, torch.nn.Module) else oracle.load(model)
     logprobs, entropy, total = _scored(model, batch)
-    return logprobs.detach(), {"loss": total.item(), "entropy": entropy.mean().item()}, oracle.gradients(model, total)
+    return logprobs.detach(), {"loss": total.item(), "entropy": entropy.mean().item()}, gradients(model, total)
 
 
 def _scored(model, batch):
@@ -93,11 +93,12 @@ def new_trainer(
     quant=None,
     calibration=None,
     seed=0,
+    lora=None,
     **train,
 ):
     from spmd_rl.trainer.megatron import Trainer
 
-    model = find_model(ModelConfig(str(folder), dtype=dtype))
+    model = find_model(ModelConfig(str(folder), dtype=dtype), lora=lora)
     quantization = quant and Quantization(resolve(quant, model), quant.refresh_every, calibration)
     return Trainer(
         model, TrainConfig(**{"micro_batch_tokens": 64} | train), optim, mesh, seed, offload, saved, quantization
@@ -118,8 +119,8 @@ def score_all(folder, parallel, batches, settings):
         return [[actual(trainer, batch, mesh.device) for batch in batches] for trainer in trainers]
 
 
-def assert_matches_oracle(folder, ranks, parallel, batches, settings, run=on_ranks):
-    wanted = [expected(folder, batch) for batch in batches]
+def assert_matches_oracle(folder, ranks, parallel, batches, settings, run=on_ranks, wanted=None):
+    wanted = wanted or [expected(folder, batch) for batch in batches]
     for results in (each for rank in run(ranks, score_all, folder, parallel, batches, settings) for each in rank):
         for (logprobs, metrics, gradients), (hf_logprobs, hf_metrics, hf_gradients) in zip(
             results, wanted, strict=True

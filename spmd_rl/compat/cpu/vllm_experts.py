@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
-from spmd_rl.compat.vllm import expert_inputs
+from spmd_rl.compat.vllm import expert_products
 
 
 def apply_experts(
@@ -40,7 +40,12 @@ def apply_experts(
 
 
 def _product(rows: Tensor, weight: Tensor, expert: int) -> Tensor:
-    return functional.linear(expert_inputs.prepared(rows, weight), weight[expert])
+    change = expert_products.change_of(weight)
+    output = functional.linear(change.prepare(rows), weight[expert])
+    if change.low_rank is None:
+        return output
+    first, second, scale = change.low_rank
+    return output.addmm_(rows @ first[expert].T, second[expert].T, alpha=scale)
 
 
 def _all_gatherv(communicator: Any, tensors: list[Tensor], dim: int, sizes: list[int]) -> list[Tensor]:

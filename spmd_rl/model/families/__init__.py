@@ -4,25 +4,77 @@ A subclass of `Pretrained` that names its `model_type` is a family from the mome
 import importlib
 import json
 import pkgutil
+from dataclasses import replace
+from pathlib import Path
 
 from transformers import AutoConfig
 
-from spmd_rl.config import ModelConfig
+from spmd_rl.config import LoraConfig, ModelConfig
 from spmd_rl.errors import UsageError
+from spmd_rl.model.adapter_files import PEFT_CONFIG, StoredAdapter, stored_adapter
 from spmd_rl.model.pretrained import FAMILIES, Pretrained, local_folder
+from spmd_rl.model.targets import chosen_adapter
 from spmd_rl.storage.checkpoints import Checkpoint
+from spmd_rl.storage.integrity import VOCABULARY_FILES
+from spmd_rl.system.terminal import say
 
 for _file in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_file.name}")
 
 
-def find_model(options: ModelConfig, role: str = "model", checkpoint: Checkpoint | None = None) -> Pretrained:
-    """Read the configuration, and refuse what we would compute wrongly. Weights are fetched on first use."""
-    folder = local_folder(options.name, flag := f"--{role}.name")
-    if checkpoint is None and not (folder / "config.json").exists():
-        checkpoint = Checkpoint.at(folder)
-    if checkpoint is not None:
-        folder = checkpoint.model_files
+def find_model(
+    options: ModelConfig, role: str = "model", checkpoint: Checkpoint | None = None, lora: LoraConfig | None = None
+) -> Pretrained:
+    """Read the configuration, and refuse what we would compute wrongly. Weights are fetched on first use.
+
+    The name of an adapter stands for its base with that adapter.
+    """
+    flag, lora = f"--{role}.name", lora or LoraConfig()
+    folder, checkpoint, start = _found(options.name, flag, checkpoint)
+    if start is not None:
+        if lora.adapter:
+            raise UsageError(f"{flag} {options.name} is an adapter already, and --lora.adapter would be a second")
+        options = replace(options, name=start.base or "")
+        folder, checkpoint = _base_of(start)
+    elif lora.adapter and (start := _found(lora.adapter, "--lora.adapter")[2]) is None:
+        raise UsageError(f"--lora.adapter {lora.adapter} is neither PEFT's folder nor a checkpoint of a LoRA run")
+    if start is None and (folder / PEFT_CONFIG).exists():
+        say(f"warning: {options.name} is taken as a whole model, without the adapter in it; see --lora.adapter")
+    if start and options.random_init:
+        raise UsageError(f"--{role}.random-init would put the adapter {start.name} on other weights than its own")
+    if start and options.tokenizer is None and any((start.files / file).exists() for file in VOCABULARY_FILES):
+        options = replace(options, tokenizer=str(start.files))  # it may have been trained with another template
+    model = _of_its_family(options, checkpoint.model_files if checkpoint else folder, role, checkpoint)
+    return replace(model, adapter=chosen_adapter(model, lora, start.on(model) if start else None))
+
+
+def _found(
+    name: str, flag: str, checkpoint: Checkpoint | None = None
+) -> tuple[Path, Checkpoint | None, StoredAdapter | None]:
+    folder = local_folder(name, flag)
+    if checkpoint is None and (folder / "config.json").exists() and flag != "--lora.adapter":
+        return folder, None, None
+    checkpoint = checkpoint or Checkpoint.at(folder)
+    return folder, checkpoint, stored_adapter(name, flag, folder, checkpoint)
+
+
+def _base_of(adapter: StoredAdapter) -> tuple[Path, Checkpoint | None]:
+    try:
+        if not isinstance(adapter.base, str) or not adapter.base:
+            raise UsageError("it names no base model")
+        folder, checkpoint, further = _found(adapter.base, "its base")
+        if further is not None:
+            raise UsageError(f"its base {adapter.base} is an adapter too")
+    except UsageError as error:
+        raise UsageError(
+            f"{adapter.flag}: {adapter.name} is an adapter, but {error}. To train on, name the base with "
+            "--model.name and the adapter with --lora.adapter; to export, name the base with --base"
+        ) from None
+    return folder, checkpoint
+
+
+def _of_its_family(options: ModelConfig, folder: Path, role: str, checkpoint: Checkpoint | None) -> Pretrained:
+    flag = f"--{role}.name"
     try:
         model_type = json.loads((folder / "config.json").read_bytes()).get("model_type")
         if model_type not in FAMILIES:

@@ -25,6 +25,7 @@ class NemotronH(Pretrained):
     activation, rope, padding_id = "relu2", None, None
     shares_prompts = False  # a sample would have to start from its prompt's states
     without_context_parallelism, gpu_packages = "Mamba layers", ("mamba-ssm",)
+    beyond_peft = ("out_proj", "experts")
     stored_paths = Paths("backbone", "embeddings", "norm_f", "norm", "mixer", "norm", "mixer")
     served_paths = replace(stored_paths, trunk="model", embedding="embed_tokens")
     former_names = {"backbone.embedding.weight": "backbone.embeddings.weight"}  # as transformers 5.12 wrote it

@@ -4,4 +4,4 @@ from spmd_rl.compat import in_order
 
 in_order.before_megatron()
 
-from spmd_rl.trainer.megatron.trainer import FrozenModel, Trainer  # noqa: E402
+from spmd_rl.trainer.megatron.trainer import FrozenModel, ScoringModel, Trainer  # noqa: E402

@@ -19,6 +19,7 @@ from spmd_rl.plan.layout import expert_tp, has_sequence_parallelism, stage_layer
 from spmd_rl.system.distributed import Mesh
 from spmd_rl.trainer.megatron.convert import Converter
 from spmd_rl.trainer.megatron.layers import block_spec
+from spmd_rl.trainer.megatron.lora import Adapters
 
 _SEEDS_PER_STAGE = 100_000  # Megatron adds small offsets of its own
 
@@ -108,7 +109,7 @@ def _detach_padding(padding_id: int, embedding: Any, _: Any, given: dict[str, An
 
 def build_model(
     model: Pretrained, config: TrainConfig, mesh: Mesh, seed: int, trainable: bool, blank: bool = False
-) -> tuple[list[Any], Converter]:
+) -> tuple[list[Any], Converter, Adapters | None]:
     """Collective. This rank's model chunks, in Megatron's DDP if trainable. The seed decides random weights.
 
     A `blank` model has zeros for weights, for a checkpoint of our own to fill.
@@ -125,6 +126,9 @@ def build_model(
             distributed_timeout_minutes=parallel.timeout / 60,
             create_gloo_process_groups=False,
         )
+    adapters = None
+    if model.adapter is not None and (trainable or model.adapter.stored):  # a new one changes nothing until it trains
+        adapters = Adapters(model, model.adapter, seed)
     seed += _SEEDS_PER_STAGE * mesh.pp_rank
     torch.manual_seed(seed)
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
@@ -136,7 +140,9 @@ def build_model(
         share_embeddings_and_output_weights=model.config.tie_word_embeddings,
         position_embedding_type="none",  # our attention applies RoPE
     )
-    model_config.pre_wrap_hooks.append(lambda chunks: [chunk.requires_grad_(trainable) for chunk in chunks])
+    model_config.pre_wrap_hooks.append(lambda chunks: [x.requires_grad_(trainable and not adapters) for x in chunks])
+    if adapters:
+        model_config.pre_wrap_hooks.append(functools.partial(adapters.attach, trainable=trainable))
     model_config.finalize()
 
     holders = min(parallel.tp, parallel.ep * expert_tp(parallel)) if model.experts else parallel.tp
@@ -165,4 +171,4 @@ def build_model(
             shard.of(shard.parameter.data).zero_()
     elif not model.options.random_init:
         converter.load(mesh)
-    return chunks, converter
+    return chunks, converter, adapters

@@ -43,12 +43,16 @@ class Shard:
     is_copy: bool = False  # the last pipeline stage's, of tied embeddings
 
     @property
+    def group(self) -> Any:
+        """The tensor-parallel ranks, which split the weight or all have it."""
+        if self.expert is None:
+            return parallel_state.get_tensor_model_parallel_group()
+        return parallel_state.get_expert_tensor_parallel_group()
+
+    @property
     def place(self) -> tuple[int, int]:
-        """This part's number, and into how many tensor parallelism has cut the weight."""
-        group = parallel_state.get_tensor_model_parallel_group()
-        if self.expert is not None:
-            group = parallel_state.get_expert_tensor_parallel_group()
-        return (0, 1) if self.names.split == "none" else (group.rank(), group.size())
+        """This part's number, and into how many the weight is cut."""
+        return (0, 1) if self.names.split == "none" else (self.group.rank(), self.group.size())
 
     def of(self, tensor: Tensor) -> Tensor:
         """The shard within a tensor of the parameter's shape."""
@@ -133,10 +137,10 @@ class Converter:
 
 
 def named_weights(chunks: list[Any]) -> Iterator[tuple[str, Any, Tensor]]:
-    """With their modules, under Megatron's usual names, which count the layers over all stages."""
+    """With their modules, under Megatron's usual names, which count the layers over all stages. No adapters."""
     for chunk in unwrap_model(chunks):
         biases = [(name, buffer) for name, buffer in chunk.named_buffers() if name.endswith(_ROUTER_BIAS)]
-        for name, weight in (*chunk.named_parameters(), *biases):
+        for name, weight in (each for each in (*chunk.named_parameters(), *biases) if ".lora_" not in each[0]):
             module = chunk.get_submodule(name.rpartition(".")[0])
             if layer := re.match(r"decoder\.layers\.(\d+)(.*)", name):
                 own = chunk.decoder.layers[int(layer[1])]

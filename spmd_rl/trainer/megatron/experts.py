@@ -26,9 +26,13 @@ class _Stacked(torch.nn.Module):
         self.weight.allreduce = groups.ep.size() == 1  # type: ignore[attr-defined]  # if not, only among its holders
 
     def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
-        if not len(rows):  # the kernel takes no empty input, but the weight must still get its gradient
-            return rows @ self.weight[0].T
-        return functional.grouped_mm(rows, self.weight.transpose(1, 2), offs=ends)
+        return grouped_product(rows, self.weight, ends)
+
+
+def grouped_product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    if not len(rows):  # the kernel takes no empty input, but the weight must still get its gradient
+        return rows @ weight[0].T
+    return functional.grouped_mm(rows, weight.transpose(1, 2), offs=ends)
 
 
 class GroupedExperts(torch.nn.Module):

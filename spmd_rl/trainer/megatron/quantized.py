@@ -15,9 +15,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from spmd_rl.errors import RunError
+from spmd_rl.model.sites import Site
 from spmd_rl.quant.quantizers import Quantizers
 from spmd_rl.quant.scheme import Role
-from spmd_rl.quant.sites import Site
 from spmd_rl.system.distributed import Mesh
 from spmd_rl.trainer.megatron.convert import Shard
 from spmd_rl.trainer.megatron.experts import GroupedExperts

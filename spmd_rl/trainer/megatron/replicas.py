@@ -93,7 +93,7 @@ def _await_weights_used_directly(chunk: Any) -> None:
     """Megatron waits for a weight when its module is called. We call neither the query and key norms nor the head."""
 
     def wait(weights: Iterable[torch.nn.Parameter], *_: Any) -> None:
-        for weight in weights:
+        for weight in (each for each in weights if each.requires_grad):
             chunk.param_to_bucket_group[weight].finish_param_sync()
 
     model = unwrap_model(chunk)

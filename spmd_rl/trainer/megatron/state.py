@@ -63,4 +63,4 @@ def _sharded_state(model: Pretrained, shards: list[Shard], optimizer: Optimizer)
 def _is_duplicate(shard: Shard) -> bool:
     if not shard.parameter.requires_grad and parallel_state.get_data_parallel_rank(with_context_parallel=True):
         return True
-    return shard.is_copy or (shard.names.split == "none" and parallel_state.get_tensor_model_parallel_rank() > 0)
+    return shard.is_copy or (shard.names.split == "none" and shard.group.rank() > 0)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,9 @@ from torch import Tensor
 from spmd_rl.batch import Batch, Metrics
 from spmd_rl.config import OptimConfig, TrainConfig
 from spmd_rl.losses import Loss, LossInput
+from spmd_rl.model.adapter import by_name
+from spmd_rl.model.adapter_files import write_peft, write_record
+from spmd_rl.model.merge import merged
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.model.write import write_config, write_weights
 from spmd_rl.quant.quantizers import Quantizers
@@ -35,7 +39,7 @@ from spmd_rl.trainer.microbatch import MicroBatch, filler, micro_batches
 from spmd_rl.trainer.offload import Offload
 
 
-class _Model:
+class ScoringModel:
     """Every call takes the whole batch, the same on all ranks, and works on this rank's share of it."""
 
     def __init__(
@@ -54,7 +58,7 @@ class _Model:
         self.vocab_size = vocab_size
         if not model.shares_prompts:
             self._config = replace(config, share_prompts=False)
-        self._chunks, self._converter = build_model(model, config, mesh, seed, trainable, blank)
+        self._chunks, self._converter, self.adapters = build_model(model, config, mesh, seed, trainable, blank)
         self._forward = Forward(model, self._chunks, config.logprob_chunk_tokens, mesh, vocab_size)
         self._round = mesh.parallel.pp if mesh.parallel.vpp > 1 else 1  # virtual stages take micro-batches in rounds
 
@@ -114,7 +118,7 @@ def _on_every_rank(values: Tensor) -> Tensor:
     return values
 
 
-class FrozenModel(_Model):
+class FrozenModel(ScoringModel):
     """A model that only scores: a reference or a teacher. Building it is collective."""
 
     def __init__(
@@ -132,7 +136,7 @@ class FrozenModel(_Model):
         self._forward = on_device(self._forward)
 
 
-class Trainer(_Model):
+class Trainer(ScoringModel):
     """The policy and its optimizer, from the pretrained weights or from what `save` wrote. Building it is collective.
 
     The weights live in buffers that never move and are updated in place, so the generator can read them.
@@ -149,13 +153,15 @@ class Trainer(_Model):
         saved: Path | None = None,
         quantization: Quantization | None = None,
     ) -> None:
-        super().__init__(model, config, mesh, seed, model.config.vocab_size, trainable=True, blank=saved is not None)
+        blank = saved is not None and model.adapter is None
+        super().__init__(model, config, mesh, seed, model.config.vocab_size, trainable=True, blank=blank)
+        self._trained = (self.adapters or self._converter).shards
         self._optimizer = Optimizer(self._chunks, optim, model.dtype, own_masters=quantization is not None)
         self._replicas = Replicas(self._chunks)
         if saved is not None:
-            self._optimizer.resume(state.load(model, self._converter.shards, self._optimizer, saved))
+            self._optimizer.resume(state.load(model, self._trained, self._optimizer, saved))
         elif optim.dither and model.dtype == torch.bfloat16:
-            for box, master in placed(model, self._converter.shards, self._optimizer.slices("weight")):
+            for box, master in placed(model, self._trained, self._optimizer.slices("weight")):
                 dither(master, box, seed)
         self._offload = Offload(self._optimizer.state, offload, change=True)
         self.quantized = self._quantize(quantization, saved) if quantization else None
@@ -203,32 +209,50 @@ class Trainer(_Model):
         self._replicas.gather_weights()
 
     def hf_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Collective, to its end. The whole weights that the model computes with, under Hugging Face's names."""
+        """Collective, to its end. The whole weights beside any adapter, as computed with, by Hugging Face's names."""
         self.gather_weights()
         return self._converter.hf_tensors()
 
     def gradients(self) -> dict[str, Tensor]:
         """Collective. A host copy of the whole gradient that `optim_step` would use, under Hugging Face's names."""
         self._replicas.gather_gradients()
-        return {name: grad.to("cpu", copy=True) for name, grad in self._converter.hf_tensors(grads=True)}
+        grads = by_name(self.adapters.whole(grads=True)) if self.adapters else self._converter.hf_tensors(grads=True)
+        return {name: grad.to("cpu", copy=True) for name, grad in grads}
+
+    def starting_model(self) -> ScoringModel:
+        """With an adapter: a model that scores as the policy did before any update, on the same weights."""
+        assert self.adapters is not None
+        start = copy.copy(self)
+        start._forward = self.adapters.at_the_start()(self._forward)
+        return start
 
     def save_hf(self, folder: Path) -> None:
-        """Collective. The first rank writes the unrounded weights and the configuration into the existing `folder`."""
+        """Collective. The first rank writes one plain model, unrounded or merged, into the existing `folder`."""
+        adapter, factors = self._model.adapter, self._adapter_tensors()
         with self.unrounded():
             if self._mesh.rank == 0:
-                write_weights(self.hf_tensors(), folder)
+                write_weights(merged(self.hf_tensors(), factors, adapter.scale if adapter else 0), folder)
                 write_config(self._model, folder)
             else:
                 collections.deque(self.hf_tensors(), maxlen=0)
         self._save_quantizers(folder)
         self._mesh.barrier()
 
+    def save_adapter(self, folder: Path) -> None:
+        """Collective. The same for the adapter alone, as PEFT has it."""
+        factors = self._adapter_tensors()
+        if self._mesh.rank == 0:
+            write_peft(self._model, factors, folder)
+        self._mesh.barrier()
+
     def save(self, folder: Path) -> None:
         """Collective. Write all that decides the next update into `folder`, which must exist, between two updates."""
         torch.cuda.empty_cache()  # a first save opens a communicator, which cannot use the memory that torch holds
         with self._offload.in_use():
-            state.save(self._model, self._converter.shards, self._optimizer, folder)
+            state.save(self._model, self._trained, self._optimizer, folder)
         self._save_quantizers(folder)
+        if self.adapters and self._mesh.rank == 0:
+            write_record(self._model, folder)
 
     def grads_released(self) -> contextlib.AbstractContextManager[None]:
         """Free the gradient buffers for a while, between two updates."""
@@ -248,6 +272,12 @@ class Trainer(_Model):
             yield
         finally:
             self.quantized.round_weights()
+
+    def _adapter_tensors(self) -> dict[str, Tensor]:
+        """Collective. On the first rank's host, and none elsewhere."""
+        self.gather_weights()
+        factors = by_name(self.adapters.whole()) if self.adapters else ()
+        return {name: values.to("cpu", copy=True) for name, values in factors if self._mesh.rank == 0}
 
     def _quantize(self, quantization: Quantization, saved: Path | None) -> QuantizedLayers:
         self._refresh_every, device = quantization.refresh_every, self._mesh.device

@@ -1,4 +1,4 @@
-"""The projections of a model that can be quantized, under the names that the libraries give them."""
+"""The projections of a model that can be quantized or adapted, under the names that the libraries give them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from spmd_rl.model.architecture import Architecture, Block
 
 @dataclass(frozen=True)
 class Site:
-    """One product of the trainer. Stored tensors that it fuses, such as Q, K and V, have one scale between them."""
+    """One product of the trainer. It may fuse several stored tensors, such as Q, K and V."""
 
     name: str  # Megatron's
     stored: tuple[str, ...]  # Hugging Face's modules; an expert's have {} for its number
@@ -16,6 +16,7 @@ class Site:
     layer: int
     width: int  # of its input
     is_output: bool  # the last of its block, whose input tensor parallelism splits
+    rows: tuple[tuple[int, ...], ...]  # of each stored tensor, in the runs of which each rank has a share
     experts: int = 0
 
     @property
@@ -38,21 +39,28 @@ def sites_of(model: Architecture) -> list[Site]:
 
 
 def _block(model: Architecture, layer: int, block: Block) -> Iterator[Site]:
-    def pair(first: str, last: str, width: int, experts: int = 0) -> Iterator[Site]:
-        for part, size in ((first, model.config.hidden_size), (last, width)):
-            names = model.names(f"{(name := f'decoder.layers.{layer}.{part}')}.weight")
-            stored = tuple(each.removesuffix(".weight") for each in names.stored)
-            yield Site(name, stored, names.served, layer, size, part == last, experts)
+    hidden = model.config.hidden_size
+
+    def site(part: str, width: int, is_output: bool, rows: tuple[int, ...], experts: int) -> Site:
+        names = model.names(f"{(name := f'decoder.layers.{layer}.{part}')}.weight")
+        stored = tuple(each.removesuffix(".weight") for each in names.stored)
+        runs = tuple((count,) for count in rows) if len(stored) > 1 else (rows,)
+        return Site(name, stored, names.served, layer, width, is_output, runs, experts)
+
+    def pair(first: str, rows: tuple[int, ...], last: str, width: int, experts: int = 0) -> Iterator[Site]:
+        yield site(first, hidden, False, rows, experts)
+        yield site(last, width, True, (hidden,), experts)
 
     def mlp(path: str, width: int, experts: int = 0) -> Iterator[Site]:
-        return pair(f"{path}.linear_fc1", f"{path}.linear_fc2", width, experts)
+        rows = (width, width) if model.activation == "swiglu" else (width,)
+        return pair(f"{path}.linear_fc1", rows, f"{path}.linear_fc2", width, experts)
 
     if block == "attention":
-        width = model.config.num_attention_heads * model.head_dim
-        yield from pair("self_attention.linear_qkv", "self_attention.linear_proj", width)
+        width, keys = (x * model.head_dim for x in (model.config.num_attention_heads, model.config.num_key_value_heads))
+        yield from pair("self_attention.linear_qkv", (width, keys, keys), "self_attention.linear_proj", width)
     elif block == "mamba":
         assert model.mamba is not None
-        yield from pair("mixer.in_proj", "mixer.out_proj", model.mamba.width)
+        yield from pair("mixer.in_proj", model.mamba.projection_rows, "mixer.out_proj", model.mamba.width)
     elif block == "mlp":
         yield from mlp("mlp", model.mlp_width)
     else:

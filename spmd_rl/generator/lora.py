@@ -1,0 +1,57 @@
+"""Adds an adapter's products to those of vLLM's projections, whose weights stay the base's.
+
+vLLM's own LoRA serves many adapters at once, and pays for that in every step. Here all requests have the same one.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spmd_rl.compat.vllm import expert_products
+from spmd_rl.model.adapter import Adapter, Factors, Place
+from spmd_rl.model.sites import Site
+
+
+class ServedAdapter:
+    """`source` gives the whole factors. The engine keeps its ranks' parts of them, joined, where its graphs read."""
+
+    def __init__(self, adapter: Adapter, source: Callable[[], Iterable[tuple[Site, Factors]]]) -> None:
+        self._adapter, self._source = adapter, source
+        self._joined: dict[Site, tuple[Tensor, Tensor]] = {}
+        self._layouts: dict[Site, tuple[Place, int]] = {}
+
+    def attach(self, model: Any) -> None:
+        """After the weights, and before any CUDA graph is captured."""
+        for site in self._adapter.targets:
+            path, _, name = site.served.rpartition(".")
+            layer, width = model.get_submodule(path), self._adapter.width(site)
+            *experts, rows, columns = (weight := getattr(layer, name).data).shape
+            first, second = weight.new_zeros(*experts, width, columns), weight.new_zeros(*experts, rows, width)
+            self._joined[site] = first, second
+            if site.experts:
+                ranks = layer.moe_config
+                self._layouts[site] = Place(ranks.tp_rank, ranks.tp_size, ranks.ep_rank, ranks.ep_size), 1
+                expert_products.add_low_rank(layer, name, first, second, self._adapter.scale)
+                continue
+            groups = layer.num_kv_heads if hasattr(layer, "output_order") else 1  # a shared QKV has Megatron's order
+            self._layouts[site] = Place(layer.tp_rank, layer.tp_size), groups
+            method = layer.quant_method  # whose result is not yet summed over the ranks
+            method.apply = functools.partial(_adapted, method.apply, first, second, self._adapter.scale)
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """Collective over all ranks."""
+        for site, whole in self._source():
+            (place, groups), (first, second) = self._layouts[site], self._joined[site]
+            own = {factor: values[factor.index(place)].to(first) for factor, values in whole.items()}
+            for kept, values in zip((first, second), self._adapter.joined(site, own, place.tp, groups), strict=True):
+                kept.copy_(values)
+
+
+def _adapted(
+    product: Any, first: Tensor, second: Tensor, scale: float, layer: Any, x: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    return product(layer, x, bias).addmm_(x @ first.T, second.T, alpha=scale)

@@ -1,0 +1,159 @@
+"""Adapters on the disk: PEFT's folders, and what a checkpoint of ours records of one and its base."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from spmd_rl.config.limits import LORA_RANK
+from spmd_rl.errors import UsageError
+from spmd_rl.model.adapter import Adapter
+from spmd_rl.model.pretrained import Pretrained, local_folder
+from spmd_rl.model.read import StoredWeights
+from spmd_rl.model.sites import sites_of
+from spmd_rl.model.targets import targets_among
+from spmd_rl.model.write import write_tensors
+from spmd_rl.storage.checkpoints import ADAPTER, Checkpoint
+from spmd_rl.storage.files import check_version, stamp
+
+FORMAT_VERSION = 1
+PEFT_CONFIG = "adapter_config.json"
+
+_PEFT_WEIGHTS, _PEFT_PREFIX = ("adapter_model.safetensors", "adapter_model.bin"), "base_model.model."
+# PEFT's settings that we follow, that its tensors show, or that no longer matter. Any other that is set is refused.
+_UNDERSTOOD = {
+    *("r", "lora_alpha", "use_rslora", "base_model_name_or_path"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("auto_mapping", "inference_mode", "lora_dropout", "peft_version", "revision", "task_type"),
+    *("ensure_weight_tying", "eva_config", "megatron_core", "qalora_group_size"),
+}
+_ONLY = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
+
+
+@dataclass(frozen=True)
+class StoredAdapter:
+    """Before it has met its model."""
+
+    flag: str
+    name: str
+    rank: int
+    alpha: float
+    tensors: StoredWeights
+    base: str | None  # as it was named in training
+    files: Path  # where its tokenizer is, if it has one
+    base_fingerprint: str | None = None  # only our checkpoints have it
+
+    def on(self, model: Pretrained) -> Adapter:
+        """Refuses another base, and tensors that the model has no place for."""
+        where = f"{self.flag}: the adapter {self.name}"
+        if self.base_fingerprint and self.base_fingerprint != _fingerprint(model):
+            raise UsageError(f"{where} was trained on {self.base}, and {model.options.name} now has other weights")
+        tensors = self.tensors.renamed(lambda name: _stored_name(model, name))
+        modules = {re.sub(r"(?<=\.experts\.)\d+", "{}", name.rpartition(".lora_")[0]) for name in tensors}
+        adapter = Adapter(self.rank, self.alpha, targets_among(model, modules), tensors, self.name)
+        shapes = {name: factor.shape[-2:] for factor in adapter.factors() for name in factor.names}
+        if unused := tensors.keys() - shapes.keys():
+            raise UsageError(
+                f"{where} has {len(unused)} tensors that are no adapter of one of the projections of "
+                f"{model.options.name}, such as {min(unused)}; merge it with PEFT first"
+            )
+        if not shapes or shapes.keys() - tensors.keys():
+            raise UsageError(f"{where} lacks {min(shapes.keys() - tensors.keys(), default='all tensors')}")
+        for name, shape in shapes.items():
+            if (found := tuple(tensors[name].shape)) != shape:
+                raise UsageError(f"{where} has the shape {found} for {name}, but {model.options.name} needs {shape}")
+        return adapter
+
+
+def stored_adapter(name: str, flag: str, folder: Path, checkpoint: Checkpoint | None) -> StoredAdapter | None:
+    """The adapter that this checkpoint is, or without one this folder."""
+    try:
+        if checkpoint is None:
+            return _of_peft(name, flag, folder) if (folder / PEFT_CONFIG).exists() else None
+        if not (file := checkpoint.state / ADAPTER).exists():
+            return None
+        check_version(file, record := json.loads(file.read_bytes()), FORMAT_VERSION)
+        tensors, base = StoredWeights.of_checkpoint(checkpoint.state), record["base"]
+        return StoredAdapter(
+            flag, name, record["rank"], record["alpha"], tensors, base, checkpoint.model_files, record["fingerprint"]
+        )
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UsageError(f"{flag}: cannot use the adapter {name}: {error!r}") from None
+
+
+def write_record(model: Pretrained, state: Path) -> None:
+    """Into a checkpoint, which holds none of the base's weights."""
+    assert model.adapter is not None
+    record: dict[str, Any] = {"rank": model.adapter.rank, "alpha": model.adapter.alpha}
+    record |= stamp(FORMAT_VERSION) | {"base": _base_name(model), "fingerprint": _fingerprint(model)}
+    (state / ADAPTER).write_text(json.dumps(record, indent=1) + "\n")
+
+
+def write_peft(model: Pretrained, tensors: Mapping[str, Tensor], folder: Path) -> None:
+    adapter = model.adapter
+    assert adapter is not None
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": _base_name(model),
+        "r": adapter.rank,
+        "lora_alpha": int(adapter.alpha) if adapter.alpha.is_integer() else adapter.alpha,
+        "target_modules": _target_modules(model, {factor.module for factor in adapter.factors()}),
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "inference_mode": True,
+    }
+    (folder / PEFT_CONFIG).write_text(json.dumps(settings, indent=2) + "\n")
+    renamed = {_PEFT_PREFIX + _loaded_name(model, name): tensor for name, tensor in tensors.items()}
+    write_tensors(renamed, folder / _PEFT_WEIGHTS[0])
+
+
+def _of_peft(name: str, flag: str, folder: Path) -> StoredAdapter:
+    settings: dict[str, Any] = json.loads((folder / PEFT_CONFIG).read_bytes())
+    others = {key: x for key, x in settings.items() if x and key not in _UNDERSTOOD and x not in _ONLY.get(key, ())}
+    if others:
+        features = ", ".join(f"{key} {value!r:.60}" for key, value in others.items())
+        raise UsageError(f"{flag}: the adapter {name} has what is not supported: {features}; merge it with PEFT first")
+    rank, alpha = settings["r"], float(settings["lora_alpha"])
+    if type(rank) is not int or not (1 <= rank <= LORA_RANK and math.isfinite(alpha)):
+        raise UsageError(f"{flag}: the adapter {name} has r {rank!r} and lora_alpha {alpha}; r may be 1 to {LORA_RANK}")
+    if not any((folder / file).exists() for file in _PEFT_WEIGHTS):
+        folder = local_folder(name, flag, "adapter_model.*")
+    if not (files := [folder / file for file in _PEFT_WEIGHTS if (folder / file).exists()]):
+        raise UsageError(f"{flag}: the adapter {name} lacks {_PEFT_WEIGHTS[0]}")
+    alpha *= math.sqrt(rank) if settings.get("use_rslora") else 1
+    tensors = StoredWeights.of_files(files[:1], {})
+    return StoredAdapter(flag, name, rank, alpha, tensors, settings.get("base_model_name_or_path"), folder)
+
+
+def _target_modules(model: Pretrained, chosen: set[str]) -> list[str]:
+    """As PEFT finds them: by their last part, if that names no others."""
+    leaves = {name.rpartition(".")[2] for name in chosen}
+    alike = {name for site in sites_of(model) for name in site.stored if name.rpartition(".")[2] in leaves}
+    return sorted(leaves if alike == chosen else (_loaded_name(model, name).replace(".{}", "") for name in chosen))
+
+
+def _loaded_name(model: Pretrained, stored: str) -> str:
+    """PEFT's names are those of transformers' modules, whose trunk is `model` whatever the files call it."""
+    return "model" + stored.removeprefix(model.stored_paths.trunk)
+
+
+def _stored_name(model: Pretrained, name: str) -> str:
+    return re.sub(r"^model\.", f"{model.stored_paths.trunk}.", name.removeprefix(_PEFT_PREFIX))
+
+
+def _base_name(model: Pretrained) -> str | None:
+    """Good from any working directory."""
+    if model.options.random_init:
+        return None
+    path = model.checkpoint.path if model.checkpoint else Path(model.options.name).expanduser()
+    return str(path.resolve()) if path.is_dir() else model.options.name
+
+
+def _fingerprint(model: Pretrained) -> str:
+    return model.fingerprint() + model.weights_fingerprint
