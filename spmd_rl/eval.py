@@ -100,9 +100,7 @@ def _sampled(config: OnPolicyConfig, inputs: PromptInputs, mesh: Mesh, quantized
     def generating() -> Iterator[Generator]:
         rounding, stop_ids = quantizers.inputs if quantizers else {}, inputs.stop_ids
         with explaining_memory("generating", plan.smaller_cache):
-            generator = Generator(
-                model, weights, mesh, inputs.workload, plan, stop_ids, graphs, rounding, adapter
-            )
+            generator = Generator(model, weights, mesh, inputs.workload, plan, stop_ids, graphs, rounding, adapter)
             generator.wake()
             yield generator
 
