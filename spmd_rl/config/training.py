@@ -118,7 +118,7 @@ class TrainerMemoryConfig:
     """Overrides of the memory plan. Whatever is unset is planned from free memory."""
 
     offload_optimizer: bool | None = None
-    """Keep Adam's moments and the fp32 master weights on the host between updates."""
+    """Keep Adam's moments and the fp32 master weights on the host. They pass through the device a slice at a time."""
 
 
 @dataclass(frozen=True)

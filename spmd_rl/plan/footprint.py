@@ -9,6 +9,7 @@ from spmd_rl.plan.layout import EngineLayout, expert_tp, has_sequence_parallelis
 
 GIB = 2**30
 FRAGMENTATION = 1.15
+WINDOWS, WINDOW_VALUES = 3, {"cuda": 2**24, "cpu": 2**16}  # of an optimizer on the host, on the device at one time
 _MOST_SEQUENCES = 1024  # sampled at one time
 _LIBRARY_BYTES = 2 * GIB  # CUDA graphs, communicators, workspaces
 _EXPERT_IMBALANCE = 2  # under EP, the tokens that the busiest rank gets, over its share

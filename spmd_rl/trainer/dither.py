@@ -15,16 +15,18 @@ _CHUNK = 2**22  # values at a time; each takes a few int64 temporaries
 _GOLDEN, _FIRST, _SECOND = (x - 2**64 for x in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 
 
-def dither(master: Tensor, box: Box, seed: int) -> None:
+def dither(master: Tensor, box: Box, seed: int, device: torch.device | None = None) -> None:
     """In place, for the `box` of a tensor. A value's offset follows from the seed, the tensor's name and its place.
 
     bf16 is the upper half of fp32, so any offset of less than 2**15 on the bits rounds back. Zeros stay.
+    The offsets are worked out on the `device`, wherever the master lies.
     """
     key = int.from_bytes(hashlib.sha256(f"{seed}/{box.name}".encode()).digest()[:8], signed=True)
     for start in range(0, master.numel(), _CHUNK):
         values = master.view(-1)[start : start + _CHUNK]
-        places = box.places(torch.arange(start, start + len(values), device=values.device))
-        values.view(torch.int32).add_(_offsets(places, key) * (values != 0))
+        there = values.to(device)
+        places = box.places(torch.arange(start, start + len(values), device=there.device))
+        values.copy_((there.view(torch.int32) + _offsets(places, key) * (there != 0)).view(torch.float32))
 
 
 def _offsets(places: Tensor, key: int) -> Tensor:

@@ -1,6 +1,7 @@
-"""Megatron's distributed AdamW, with its learning-rate schedule."""
+"""AdamW with its learning-rate schedule, and Megatron's distributed form of it, whose state is on the device."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -34,42 +35,17 @@ class Counts:
     skips_in_a_row: int = 0
 
 
-class Optimizer:
+class Optimizer(ABC):
     """Each data-parallel rank updates its own slice of the weights, in place."""
 
-    def __init__(self, chunks: list[Any], config: OptimConfig, dtype: torch.dtype, own_masters: bool = False) -> None:
-        """With `own_masters`, fp32 weights have masters too, so that the model's tensors may be overwritten."""
+    def __init__(self, config: OptimConfig, scheduled: Any) -> None:
+        """The schedule writes its rate into the `param_groups` of what is `scheduled`."""
         if config.decay != "constant" and config.decay_updates is None:
             raise ValueError("a decay needs `decay_updates`")
-        settings = OptimizerConfig(
-            lr=config.lr,
-            min_lr=config.min_lr,
-            weight_decay=config.weight_decay,
-            adam_beta1=config.beta1,
-            adam_beta2=config.beta2,
-            adam_eps=config.eps,
-            clip_grad=config.clip_grad,
-            bf16=dtype == torch.bfloat16,
-            params_dtype=dtype,
-            use_distributed_optimizer=True,
-        )
         self._config, self.counts = config, Counts()
-        self._optimizer = get_megatron_optimizer(settings, chunks, use_gloo_process_groups=False)
-        self._parts = [part for part in self._optimizer.chained_optimizers if not part.is_stub_optimizer]
-        for part in self._parts:
-            if isinstance(part.optimizer, torch.optim.AdamW):  # and not Transformer Engine's, which is fused anyway
-                for group in part.optimizer.param_groups:
-                    group["fused"] = True  # the default is slower, and makes a temporary copy of a whole moment
-        groups = [group for part in self._parts for group in part.shard_fp32_from_float16_groups]
-        self._masters = [master for group in groups for master in group]
-        for part in self._parts if own_masters else ():
-            for view in (view for group in part.shard_fp32_groups for view in group):
-                view.data = view.data.clone()
-                self._masters.append(view)
-
         horizon = config.decay_updates or config.warmup_updates + 1
         self._schedule = OptimizerParamScheduler(
-            self._optimizer,
+            scheduled,
             init_lr=0.0,
             max_lr=config.lr,
             min_lr=config.min_lr,
@@ -89,12 +65,9 @@ class Optimizer:
             torch.cuda.empty_cache()  # or Adam's moments would settle in the activations' blocks, and fragment them
         counts.updates += 1  # before the update, so that the first one of a warm-up is not at rate 0
         self._schedule.step(counts.updates - self._schedule.num_steps)
-        self._optimizer.prepare_grads()
-        norm = self._optimizer.get_grad_norm()  # over all ranks, so all decide alike
+        rate, norm = float(self._schedule.get_lr({})), float(self._gradient_norm())
         if math.isfinite(norm):
-            for part in self._parts if self._config.clip_grad else ():
-                clip_grad_by_total_norm_fp32(part.get_parameters(), self._config.clip_grad, norm)
-            self._optimizer.step_with_ready_grads()
+            self._update(rate, norm)
             counts.adam_steps, counts.skips_in_a_row = counts.adam_steps + 1, 0
         else:
             counts.skips_in_a_row += 1
@@ -103,17 +76,70 @@ class Optimizer:
                 f"the gradient of update {counts.updates} is not finite, which makes {counts.skips_in_a_row} in a row "
                 f"(--optim.max-skips {self._config.max_skips}); try a lower --optim.lr"
             )
-        self._optimizer.zero_grad()
-        rate = float(self._schedule.get_lr({}))
-        return {"grad_norm": float(norm), "lr": rate, "skipped_updates": float(counts.skips_in_a_row > 0)}
+        return {"grad_norm": norm, "lr": rate, "skipped_updates": float(counts.skips_in_a_row > 0)}
 
-    def state(self) -> list[Tensor]:
-        """The large tensors that only `step` uses: Adam's moments, and the fp32 masters."""
-        entries = [entry for part in self._parts for entry in part.optimizer.state.values()]
-        return self._masters + [entry[name] for entry in entries for name in _MOMENTS]
+    def resume(self, counts: Counts) -> None:
+        """Collective. Take over what was written into the `slices`."""
+        self.counts = counts
+        self.write_weights()
 
+    @abstractmethod
     def slices(self, kind: str) -> dict[Any, Slice]:
         """By parameter, this rank's part of one of the `KINDS`."""
+
+    @abstractmethod
+    def write_weights(self) -> None:
+        """From the masters into this rank's slices of the model's tensors."""
+
+    @abstractmethod
+    def _gradient_norm(self) -> float:
+        """Collective, so that all ranks decide alike."""
+
+    @abstractmethod
+    def _update(self, rate: float, norm: float) -> None: ...
+
+
+class DeviceOptimizer(Optimizer):
+    def __init__(self, chunks: list[Any], config: OptimConfig, dtype: torch.dtype, own_masters: bool = False) -> None:
+        """With `own_masters`, fp32 weights have masters too, so that the model's tensors may be overwritten."""
+        settings = OptimizerConfig(
+            lr=config.lr,
+            min_lr=config.min_lr,
+            weight_decay=config.weight_decay,
+            adam_beta1=config.beta1,
+            adam_beta2=config.beta2,
+            adam_eps=config.eps,
+            clip_grad=config.clip_grad,
+            bf16=dtype == torch.bfloat16,
+            params_dtype=dtype,
+            use_distributed_optimizer=True,
+        )
+        self._optimizer = get_megatron_optimizer(settings, chunks, use_gloo_process_groups=False)
+        self._parts = [part for part in self._optimizer.chained_optimizers if not part.is_stub_optimizer]
+        for part in self._parts:
+            if isinstance(part.optimizer, torch.optim.AdamW):  # and not Transformer Engine's, which is fused anyway
+                for group in part.optimizer.param_groups:
+                    group["fused"] = True  # the default is slower, and makes a temporary copy of a whole moment
+        for part in self._parts if own_masters else ():
+            for view in (view for group in part.shard_fp32_groups for view in group):
+                view.data = view.data.clone()
+        super().__init__(config, self._optimizer)
+
+    def step(self) -> Metrics:
+        metrics = super().step()
+        self._optimizer.zero_grad()
+        return metrics
+
+    def _gradient_norm(self) -> float:
+        self._optimizer.prepare_grads()
+        return self._optimizer.get_grad_norm()
+
+    def _update(self, rate: float, norm: float) -> None:
+        for part in self._parts if self._config.clip_grad else ():
+            clip_grad_by_total_norm_fp32(part.get_parameters(), self._config.clip_grad, norm)
+        self._optimizer.step_with_ready_grads()
+
+    def slices(self, kind: str) -> dict[Any, Slice]:
         slices = {}
         for part in self._parts:
             for parameter, (group, place) in part.model_param_group_index_map.items():
@@ -124,18 +150,15 @@ class Optimizer:
 
     @torch.no_grad()
     def resume(self, counts: Counts) -> None:
-        """Collective. Take over what was written into the `slices`."""
-        self.counts = counts
         for part in self._parts:
             for entry in part.optimizer.state.values():  # torch's Adam counts here,
                 entry["step"].fill_(counts.adam_steps)
             for group in part.optimizer.param_groups:  # and Transformer Engine's here
                 group["step"] = counts.adam_steps
-        self.write_weights()
+        super().resume(counts)
 
     @torch.no_grad()
     def write_weights(self) -> None:
-        """From the masters into this rank's slices of the model's tensors."""
         for part in self._parts:
             part._copy_main_params_to_model_params()
 

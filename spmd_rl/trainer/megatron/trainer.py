@@ -31,7 +31,8 @@ from spmd_rl.trainer.megatron import state
 from spmd_rl.trainer.megatron.build import build_model
 from spmd_rl.trainer.megatron.convert import named_weights
 from spmd_rl.trainer.megatron.forward import Forward, Terms
-from spmd_rl.trainer.megatron.optimizer import Optimizer
+from spmd_rl.trainer.megatron.host_optimizer import HostOptimizer
+from spmd_rl.trainer.megatron.optimizer import DeviceOptimizer, Optimizer
 from spmd_rl.trainer.megatron.placement import placed
 from spmd_rl.trainer.megatron.quantized import QuantizedLayers
 from spmd_rl.trainer.megatron.replicas import Replicas
@@ -132,8 +133,8 @@ class FrozenModel(ScoringModel):
     ) -> None:
         """With a `vocab_size`, its distribution is over that many of its first ids."""
         super().__init__(model, config, mesh, seed, vocab_size or model.config.vocab_size, trainable=False)
-        on_device = Offload(lambda: self.weights().values(), offload, change=False).in_use()
-        self._forward = on_device(self._forward)
+        if offload:
+            self._forward = Offload(self.weights().values(), mesh.device).in_use()(self._forward)
 
 
 class Trainer(ScoringModel):
@@ -156,14 +157,17 @@ class Trainer(ScoringModel):
         blank = saved is not None and model.adapter is None
         super().__init__(model, config, mesh, seed, model.config.vocab_size, trainable=True, blank=blank)
         self._trained = (self.adapters or self._converter).shards
-        self._optimizer = Optimizer(self._chunks, optim, model.dtype, own_masters=quantization is not None)
+        self._optimizer: Optimizer = (
+            HostOptimizer(self._chunks, optim, mesh.device)
+            if offload
+            else DeviceOptimizer(self._chunks, optim, model.dtype, own_masters=quantization is not None)
+        )
         self._replicas = Replicas(self._chunks)
         if saved is not None:
             self._optimizer.resume(state.load(model, self._trained, self._optimizer, saved))
         elif optim.dither and model.dtype == torch.bfloat16:
             for box, master in placed(model, self._trained, self._optimizer.slices("weight")):
-                dither(master, box, seed)
-        self._offload = Offload(self._optimizer.state, offload, change=True)
+                dither(master, box, seed, mesh.device)
         self.quantized = self._quantize(quantization, saved) if quantization else None
         self.pending_tokens = 0  # the trained tokens since the last `optim_step`
 
@@ -189,8 +193,7 @@ class Trainer(ScoringModel):
         """
         self.pending_tokens = 0
         self._replicas.reduce_gradients()
-        with self._offload.in_use():
-            metrics = self._optimizer.step()
+        metrics = self._optimizer.step()
         self._replicas.weights_changed()
         if self.quantized and not metrics["skipped_updates"]:
             self.gather_weights()
@@ -248,8 +251,7 @@ class Trainer(ScoringModel):
     def save(self, folder: Path) -> None:
         """Collective. Write all that decides the next update into `folder`, which must exist, between two updates."""
         torch.cuda.empty_cache()  # a first save opens a communicator, which cannot use the memory that torch holds
-        with self._offload.in_use():
-            state.save(self._model, self._trained, self._optimizer, folder)
+        state.save(self._model, self._trained, self._optimizer, folder)
         self._save_quantizers(folder)
         if self.adapters and self._mesh.rank == 0:
             write_record(self._model, folder)
@@ -264,8 +266,7 @@ class Trainer(ScoringModel):
         if self.quantized is None:
             yield
             return
-        with self._offload.in_use():
-            self._optimizer.write_weights()
+        self._optimizer.write_weights()
         self._replicas.weights_changed()
         self.gather_weights()
         try:
