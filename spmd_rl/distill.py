@@ -41,8 +41,8 @@ class Distill(OnPolicy):
         known = (replace(x, tokens=x.tokens.clip(max=teacher.vocab_size - 1)) for x in batch.sequences)
         shown, count = replace(batch, sequences=tuple(known)), min(self.config.loss.top_k, teacher.vocab_size)
         with self.models.scoring("teacher"):
-            logprobs, ids = teacher.likeliest(shown, count) if count else (teacher.logprobs(shown), None)
-        sampled = torch.from_numpy(batch.per_token["sampled_logprobs"]).to(logprobs.device)
+            logprobs, ids = teacher.likeliest(shown, count) if count else (teacher.logprobs_on_host(shown), None)
+        sampled = torch.from_numpy(batch.per_token["sampled_logprobs"])
         return DistillationLoss(batch, sampled, logprobs, ids, self.config.loss)
 
 

@@ -23,10 +23,15 @@ class SharedError(RunError):
 def explaining_memory(doing: str, remedy: str) -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:  # vLLM's allocator and torch's for the CPU have no class of their own for it
-        if "out of memory" not in str(error).lower() and "can't allocate memory" not in str(error):
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
             raise
         raise RunError(f"out of memory while {doing}; {remedy}. ({str(error).splitlines()[0]:.200})") from error
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """vLLM's allocator and torch's for the CPU have no class of their own for it."""
+    return "out of memory" in str(error).lower() or "can't allocate memory" in str(error)
 
 
 def is_lost_peer(error: Exception) -> bool:

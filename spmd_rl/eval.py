@@ -22,7 +22,7 @@ from spmd_rl.inputs.prompts import PromptInputs, checked_prompts
 from spmd_rl.losses.pass_at_k import pass_at
 from spmd_rl.model.read import cast
 from spmd_rl.monitor.clock import Clock
-from spmd_rl.plan.hardware import free_bytes
+from spmd_rl.plan.hardware import memory_of_all
 from spmd_rl.plan.memory import plan_engine
 from spmd_rl.quant.scheme import check_blocks, describe_counts
 from spmd_rl.rollout.collect import Rollouts
@@ -76,7 +76,7 @@ def _sampled(config: OnPolicyConfig, inputs: PromptInputs, mesh: Mesh, quantized
     with importing():
         from spmd_rl.generator import Generator, ServedAdapter, StreamedWeights  # noqa: PLC0415
 
-    model, free = inputs.model, min(mesh.gather_objects(free_bytes(mesh.device)))
+    model, free = inputs.model, memory_of_all(mesh).free
     plan, stored = plan_engine(model, inputs.workload, config, mesh.size, mesh.device.type, free), model.weights()
     quantizers, graphs = None, config.rollout.cuda_graphs
     if quantized and model.quantizers_file is not None:

@@ -31,9 +31,9 @@ class GRPO(OnPolicy):
         losses, updates = [], []
         with self.models.training():
             if config.updates_per_step > 1:  # a single update's own forward pass gives the old logprobs
-                batch = batch.with_per_token(old_logprobs=trainer.logprobs(batch).cpu())
+                batch = batch.with_per_token(old_logprobs=trainer.logprobs_on_host(batch))
             if reference is not None:
-                batch = batch.with_per_token(reference_logprobs=reference.logprobs(batch).cpu())
+                batch = batch.with_per_token(reference_logprobs=reference.logprobs_on_host(batch))
             for part in batch.split(config.updates_per_step):
                 loss = PolicyLoss(part, config.loss, self.run.mesh.device, config.rollout.max_new_tokens)
                 terms = trainer.forward_backward(part, loss, last=True)

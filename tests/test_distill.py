@@ -1,5 +1,6 @@
 """On-policy distillation: the teacher's scores and the loss against plain Hugging Face, and whole runs."""
 
+import contextlib
 import json
 import shutil
 
@@ -29,7 +30,7 @@ def losses_and_gradients(student, folder, parallel):
     with join(parallel) as mesh:
         settings = TrainConfig(micro_batch_tokens=48, logprob_chunk_tokens=7)
         teacher = FrozenModel(find_model(ModelConfig(str(folder))), settings, mesh, offload=True)
-        trainer, results = new_trainer(student, mesh), []
+        trainer, results = new_trainer(student, mesh, micro_batch_tokens=48), []
         for config in CONFIGS:
             scores = teacher.likeliest(BATCH, config.top_k) if config.top_k else (teacher.logprobs(BATCH), None)
             assert not any(weight.untyped_storage().nbytes() for weight in teacher.weights().values())
@@ -37,6 +38,26 @@ def losses_and_gradients(student, folder, parallel):
             results.append((trainer.forward_backward(BATCH, loss, last=True)["loss"], trainer.gradients()))
             trainer.optim_step()
         return results
+
+
+def rows_held(folder):
+    from spmd_rl.trainer.megatron import FrozenModel
+
+    with join() as mesh:
+        teacher = FrozenModel(find_model(ModelConfig(str(folder))), TrainConfig(micro_batch_tokens=48), mesh)
+        ids, held = teacher.likeliest(BATCH, 3)[1], {}
+        for token in range(BATCH.token_count):
+            with contextlib.suppress(LookupError):
+                held[token] = ids[torch.tensor([token])][0].tolist()
+        return held
+
+
+def test_a_rank_holds_the_teachers_scores_of_its_own_tokens_alone(checkpoint):
+    first, second = on_ranks(2, rows_held, checkpoint("llama"))
+    assert len(first) + len(second) == BATCH.token_count
+    assert min(len(first), len(second)) > BATCH.token_count / 4
+    wanted = oracle.scores(oracle.load(checkpoint("llama")), BATCH)[1].topk(3).indices.tolist()
+    assert first | second == dict(enumerate(wanted))
 
 
 def plain(model, teacher, config):

@@ -5,10 +5,36 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 _OUTLIER_GAP = 5.0
+
+
+class OwnRows:
+    """Per-token values on the host, of just the tokens that this rank works on. Index it as if it had the batch's."""
+
+    def __init__(self, token_index: Tensor, values: Tensor) -> None:
+        (self._tokens, self._rows), self._values = token_index.sort(), values
+
+    def __getitem__(self, token_index: Tensor) -> Tensor:
+        places = torch.searchsorted(self._tokens, token_index)
+        if (places == len(self._tokens)).any() or not torch.equal(self._tokens[places], token_index):
+            raise LookupError("these values are another rank's: the two models must deal the batch alike")
+        return self._values[self._rows[places]]
+
+
+def sent(values: Tensor, device: torch.device) -> Tensor:
+    """From the host, without waiting for the device."""
+    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values
+
+
+def rows_of(column: Tensor | OwnRows, token_index: Tensor, device: torch.device) -> Tensor:
+    """On the `device`, wherever the column lies. The index is on the host."""
+    if isinstance(column, Tensor) and not column.is_cpu:
+        return column[sent(token_index, device)]
+    return sent(column[token_index], device)
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +48,12 @@ class LossInput:
     sequences: Tensor  # [sequences] indexes the batch's per-sequence values
     owner: Tensor  # [tokens] indexes `sequences`
     ids: Tensor | None = None  # [tokens, k] those ids, where the model chose them as its likeliest
+    host_index: Tensor | None = None  # `token_index` on the host
+
+    def take(self, column: Tensor | OwnRows) -> Tensor:
+        """These tokens' part of a per-token column. One that lies on the host costs the device only that part."""
+        index = self.token_index.cpu() if self.host_index is None else self.host_index
+        return rows_of(column, index, self.logprobs.device)
 
     def sum_per_sequence(self, values: Tensor) -> Tensor:
         """Sums of per-token `values` over each whole sequence, in the order of `sequences`."""
@@ -35,7 +67,7 @@ class Loss(ABC):
     taken from the whole batch, and then no result depends on how the batch was cut.
     """
 
-    ids: Tensor | None = None
+    ids: Tensor | OwnRows | None = None
     """[trained tokens of the batch, k]: further ids whose logprobs the loss wants."""
 
     def inert(self) -> NDArray[np.bool_] | None:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from spmd_rl.batch import Batch
 from spmd_rl.config import DivergenceConfig
-from spmd_rl.losses.base import Loss, LossInput, mismatch_terms
+from spmd_rl.losses.base import Loss, LossInput, OwnRows, mismatch_terms
 from spmd_rl.losses.policy import kl_estimate
 
 _LEAST_TAIL = 1e-6  # below this, 1 less a sum of fp32 probabilities is mostly rounding
@@ -15,14 +15,19 @@ class DistillationLoss(Loss):
     """A mean over the batch's trained tokens."""
 
     def __init__(
-        self, batch: Batch, sampled_logprobs: Tensor, teacher: Tensor, ids: Tensor | None, config: DivergenceConfig
+        self,
+        batch: Batch,
+        sampled_logprobs: Tensor,
+        teacher: Tensor | OwnRows,
+        ids: Tensor | OwnRows | None,
+        config: DivergenceConfig,
     ) -> None:
         """`teacher` has its logprobs [tokens, k] at `ids`, or with no `ids` those [tokens] of the sampled tokens."""
         self._count, self._sampled, self._teacher, self.ids = max(batch.token_count, 1), sampled_logprobs, teacher, ids
         self._forward = {"reverse": 0.0, "forward": 1.0, "mixed": config.forward_weight}[config.divergence]
 
     def __call__(self, scores: LossInput) -> dict[str, Tensor]:
-        teacher = self._teacher[scores.token_index]
+        teacher = scores.take(self._teacher)
         if self.ids is None:
             terms = {"loss": kl_estimate(scores.logprobs, teacher, "k1")}
         else:
@@ -30,7 +35,7 @@ class DistillationLoss(Loss):
             forward, reverse = _kl(teacher, student), _kl(student, teacher)
             loss = self._forward * forward + (1 - self._forward) * reverse
             terms = {"loss": loss, "forward_kl": forward, "reverse_kl": reverse}
-        gap = scores.logprobs.detach() - self._sampled[scores.token_index]
+        gap = scores.logprobs.detach() - scores.take(self._sampled)
         terms |= {"entropy": scores.entropy, **mismatch_terms(gap)}
         return {name: values.sum() / self._count for name, values in terms.items()}
 

@@ -29,7 +29,8 @@ class PolicyLoss(Loss):
             raise ValueError("a KL penalty needs the reference model's logprobs")
         self._batch, self._config, lengths = batch, config, batch.lengths
         self._advantages = on_device(batch.per_sequence["advantages"])
-        logprobs = {name: on_device(column) for name, column in batch.per_token.items() if name.endswith("_logprobs")}
+        columns = (each for each in batch.per_token.items() if each[0].endswith("_logprobs"))
+        logprobs = {name: torch.tensor(column, dtype=torch.float32) for name, column in columns}
         self._sampled = logprobs["sampled_logprobs"]
         self._old, self._reference = logprobs.get("old_logprobs"), logprobs.get("reference_logprobs")
         self._counted = counted = (lengths > 0) & ~batch.per_sequence.get("left_out", np.False_)
@@ -47,10 +48,9 @@ class PolicyLoss(Loss):
         return ~self._counted | (self._batch.per_sequence["advantages"] == 0)
 
     def __call__(self, scores: LossInput) -> dict[str, Tensor]:
-        config, at = self._config, scores.token_index
-        sequence = scores.sequences[scores.owner]
-        old = scores.logprobs.detach() if self._old is None else self._old[at]
-        log_ratio, gap = scores.logprobs - old, old - self._sampled[at]
+        config, sequence = self._config, scores.sequences[scores.owner]
+        old = scores.logprobs.detach() if self._old is None else scores.take(self._old)
+        log_ratio, gap = scores.logprobs - old, old - scores.take(self._sampled)
         if config.ratio == "sequence":
             log_ratio = scores.sum_per_sequence(log_ratio)[scores.owner] / self._lengths[sequence]
 
@@ -61,7 +61,7 @@ class PolicyLoss(Loss):
             weights, terms["importance_clip_fraction"] = importance_weights(exponent, config)
             loss = loss * weights
         if self._reference is not None:
-            terms["kl"] = kl_estimate(scores.logprobs, self._reference[at], config.kl_estimator)
+            terms["kl"] = kl_estimate(scores.logprobs, scores.take(self._reference), config.kl_estimator)
             loss = loss + config.kl_coef * terms["kl"]
         if config.entropy_coef:
             loss = loss - config.entropy_coef * scores.entropy

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from spmd_rl.config import ParallelConfig, RunConfig
+from spmd_rl.model.adapter import Adapter, Place
 from spmd_rl.model.architecture import Block
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.layout import EngineLayout, expert_tp, has_sequence_parallelism, stage_layers
@@ -11,7 +12,8 @@ GIB = 2**30
 FRAGMENTATION = 1.15
 WINDOWS, WINDOW_VALUES = 3, {"cuda": 2**24, "cpu": 2**16}  # of an optimizer on the host, on the device at one time
 _MOST_SEQUENCES = 1024  # sampled at one time
-_LIBRARY_BYTES = 2 * GIB  # CUDA graphs, communicators, workspaces
+_LIBRARY_BYTES = 2 * GIB  # CUDA graphs, kernels, workspaces
+_GROUP_BYTES = 700 * 2**20  # NCCL's for one communicator, of which vLLM has two for a group of ranks
 _EXPERT_IMBALANCE = 2  # under EP, the tokens that the busiest rank gets, over its share
 
 
@@ -78,19 +80,32 @@ class Footprint:
         expert_ranks, layer_experts = parallel.ep * expert_tp(parallel), max(x.experts for x in layers)
         experts = max(x.experts for x in stages) // expert_ranks
         self.parameters = common + experts
-        self.weights = self.parameters * item
-        self.grads = self.parameters * 4
+        chosen = shape.num_experts_per_tok / model.experts if model.experts else 0
+        self.active_parameters = (common + experts * parallel.ep * chosen) / parallel.cp  # its products for a token
+        self.weights, joined = self.parameters * item, 0
+        if (adapter := model.adapter) is not None:  # then only that trains; a reference keeps what it started from
+            own = [_adapter(adapter, tp, parallel.ep, [x == stage for x in homes]) for stage in range(pp)]
+            common, experts, joined = map(max, zip(*own, strict=True))
+            self.weights += (common + experts) * item * (2 if adapter.stored else 1)
+        self.grads = (common + experts) * 4
         # Two moments, and masters unless the weights are their own, split among the ranks with the same parameters.
-        state = 8 if item == 4 and not config.quant.format else 12
-        self.optimizer = (common * tp + experts * expert_ranks) * state * pp // ranks
+        updated = (common * tp + experts * expert_ranks) * pp // ranks
+        self.optimizer = updated * (8 if item == 4 and not config.quant.format else 12)
+        self.optimizer_on_host, self.windows = updated * 12, WINDOWS * min(WINDOW_VALUES[device], updated) * 12
 
         self.engine = _LIBRARY_BYTES if device == "cuda" else 0
-        self.kv_per_token = self.kv_per_sequence = self.streamed = self.streaming = 0
+        if workload.engine is not None and device == "cuda":  # the trainer's groups have their memory already
+            self.engine += _GROUP_BYTES * 2 * ((workload.engine.tp > 1) + (workload.engine.ep > workload.engine.tp))
+        self.kv_per_token = self.kv_per_sequence = self.streamed = self.streaming = self.served_adapter = 0
         if (engine := workload.engine) is not None:
             self.kv_per_token, self.kv_per_sequence = model.cache_bytes(engine.tp, item)
             self.engine += workload.concurrent * model.padded_vocab_size * 12  # the sampler's fp32 copies of the logits
+        if engine is not None and adapter is not None:
+            self.served_adapter = _adapter(adapter, engine.tp, engine.ep, [True] * len(layers))[2] * item
         if engine is not None and not engine.shared:
-            self.streamed = (sum(x.split + x.experts for x in layers) + tables * embedding) * item // engine.tp
+            whole = sum(layers, _Values())
+            self.streamed = (whole.split + tables * embedding) * item // engine.tp
+            self.streamed += whole.experts * item // max(engine.tp, engine.ep)
             self.streaming = 3 * max(embedding, layer_experts, 3 * hidden * model.mlp_width) * item
 
         # One layer at a time repeats a shared prompt's keys and values, and their gradients, for each sample.
@@ -104,7 +119,8 @@ class Footprint:
         # The head's logits and their gradient, unfused on a CPU; later, a dense gradient and its sum.
         logits = config.train.logprob_chunk_tokens * model.padded_vocab_size // tp
         logits *= 2 * item if device == "cuda" else 32
-        self._head = max(logits, 3 * embedding // tp * item, 2 * layer_experts // expert_ranks * item)
+        dense = 0 if adapter else max(3 * embedding // tp, 2 * layer_experts // expert_ranks) * item
+        self._head = max(logits, dense) + under_way * joined * item
 
     def training(self, tokens: int, recompute: bool) -> float:
         """What a micro-batch needs while it runs."""
@@ -114,10 +130,24 @@ class Footprint:
         return int((room / FRAGMENTATION - self._head) / self._per_token[recompute])
 
 
+def _adapter(adapter: Adapter, tp: int, ep: int, layers: list[bool]) -> tuple[int, int, int]:
+    """A rank's values in these layers: the factors outside the experts, the experts', and all of them joined."""
+    common = experts = joined = 0
+    for site in (site for site in adapter.targets if layers[site.layer]):
+        place = Place(0, 1, 0, ep) if site.experts and ep > 1 else Place(0, tp)
+        size, rows = sum(factor.size(place) for factor in adapter.factors(site)), sum(map(sum, site.rows))
+        common, experts = (common, experts + size) if site.experts else (common + size, experts)
+        sides = rows + site.width // place.tp if site.is_output else rows // place.tp + site.width
+        joined += sides * adapter.width(site) * (site.experts // place.ep or 1)
+    return common, experts, joined
+
+
 def _block(model: Pretrained, parallel: ParallelConfig, block: Block, stream: int) -> _Values:
     """Each keeps its norm's input and output for the backward pass, and what lies between its projections."""
     shape, hidden, tp = model.config, model.config.hidden_size, parallel.tp
     norm, products = _Values(unsplit=hidden, activations=2 * stream), 3 if model.activation == "swiglu" else 2
+    if model.adapter is not None:  # which keeps its input whole under sequence parallelism
+        norm += _Values(activations=hidden - stream + 4 * model.adapter.rank)
     if block == "attention":  # QKV before and after RoPE
         queries, keys = shape.num_attention_heads * model.head_dim, shape.num_key_value_heads * model.head_dim
         return norm + _Values(hidden * (2 * queries + 2 * keys), activations=(3 * queries + 4 * keys) // tp)

@@ -1,7 +1,9 @@
 """What a run is planned for: its own ranks, or the GPUs that a dry run is told of."""
 
+import contextlib
 import os
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import psutil
 import pynvml
@@ -10,8 +12,24 @@ import torch
 from spmd_rl.config import ModelConfig, RunConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.plan.footprint import GIB
+from spmd_rl.system.distributed import Mesh
 
 _USUAL_GPU_GIB = 80
+_HOST_RESERVE = 8 * GIB  # for a rank's libraries, its reward workers and the files that it writes
+# By the controller's name in the two versions of cgroups: the limit, and the counts of what cannot be dropped.
+_GROUP_FILES = {
+    "": ("memory.max", ("anon", "shmem")),
+    "memory": ("memory.limit_in_bytes", ("total_rss", "total_shmem")),
+}
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A rank's, in bytes."""
+
+    free: int
+    in_use: int  # on its device
+    host: int  # free for what a plan offloads
 
 
 def rank_count(config: RunConfig) -> int:
@@ -36,11 +54,28 @@ def total_bytes(config: RunConfig) -> int:
     return _USUAL_GPU_GIB * GIB if config.plan.is_set else psutil.virtual_memory().total
 
 
-def free_bytes(device: torch.device) -> int:
-    """The memory that this rank can count on."""
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+def host_bytes(groups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> int:
+    """This rank's share of what its host has free, within the limits of its Slurm job or its container."""
+    free = [psutil.virtual_memory().available]
+    for _, controllers, name in (line.split(":", 2) for line in own.read_text().splitlines()):
+        group = Path(name.lstrip("/"))
+        for folder in (groups / controllers / each for each in (group, *group.parents)):
+            with contextlib.suppress(OSError, ValueError, KeyError):  # it has no limit, or none on memory
+                limit, in_use = _GROUP_FILES[controllers]
+                counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                free.append(int((folder / limit).read_text()) - sum(int(counts[each]) for each in in_use))
+    return min(free) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def memory_of_all(mesh: Mesh) -> Memory:
+    """Collective. The least of any rank, since unequal caches would deadlock an engine."""
+    if mesh.device.type != "cuda":
+        return Memory(min(mesh.gather_objects(host_bytes())), 0, 0)
+    cards = mesh.gather_objects(str(torch.cuda.get_device_properties(mesh.device).uuid))
+    sharing, host = cards.count(cards[mesh.rank]), host_bytes() - _HOST_RESERVE
+    free, total = torch.cuda.mem_get_info(mesh.device)
+    frees, in_use, hosts = zip(*mesh.gather_objects((free // sharing, (total - free) // sharing, host)), strict=True)
+    return Memory(min(frees), max(in_use), max(min(hosts), 0))
 
 
 def check_driver() -> None:

@@ -1,6 +1,7 @@
 """The arithmetic of a layout: whether a model can be split that way, and whether the generator can share the result."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -87,9 +88,10 @@ def engine_layout(model: Pretrained, parallel: ParallelConfig, rollout: RolloutC
         return EngineLayout(tp, ep)
     if rollout.weights == "shared":
         raise UsageError(f"--rollout.weights shared is impossible, because {reason}")
-    if problems := list(_tp_problems(model, "--rollout.tp", tp, tp)):  # a streamed engine splits every expert
+    ep = math.lcm(ep, tp) if ep > 1 and model.experts % math.lcm(ep, tp) == 0 else 1  # or TP splits every expert
+    if problems := list(_tp_problems(model, "--rollout.tp", tp, tp if ep == 1 else 1)):
         raise UsageError("\n".join(problems))
-    return EngineLayout(tp, 1, reason)
+    return EngineLayout(tp, ep, reason)
 
 
 def _problems(model: Pretrained, parallel: ParallelConfig, ranks: int) -> Iterator[str]:

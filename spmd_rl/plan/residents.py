@@ -26,6 +26,13 @@ class Holding:
     size: int
     measure: str | None = None
     needed: tuple[Phase, ...] = ()
+    on_host: int = 0  # what the measure then takes there
+    passing: int | None = None  # if only this much of it is then on the device at one time
+
+    def on_device(self, phase: Phase, measures: Collection[str]) -> int:
+        if self.measure not in measures:
+            return self.size
+        return 0 if phase not in self.needed else self.size if self.passing is None else self.passing
 
 
 @dataclass(frozen=True)
@@ -37,17 +44,25 @@ class Resident:
 def residents(size: Footprint, workload: Workload, config: RunConfig, ranks: int, device: str) -> list[Resident]:
     """`size` is the policy's. The generator's cache is not among them: it gets what they leave."""
     grads = Holding("gradients", size.grads, RELEASE_GRADS, ("score", "train", "update"))
-    optimizer = Holding("optimizer", size.optimizer, OFFLOAD_OPTIMIZER, ("update",))
+    optimizer = Holding(
+        "optimizer", size.optimizer, OFFLOAD_OPTIMIZER, ("update",), size.optimizer_on_host, size.windows
+    )
     models = [Resident((Holding("weights", size.weights), grads, optimizer), ("train", size))]
-    models.append(Resident((Holding("streamed copy", size.streamed, SLEEP, ("generate",)),)))
+    copies = {"streamed copy": size.streamed, "generator's adapter": size.served_adapter}
+    models.append(Resident(tuple(Holding(what, each, SLEEP, ("generate",)) for what, each in copies.items())))
     for frozen in workload.frozen:
         own = Footprint(frozen.model, workload, replace(config, parallel=frozen.parallel), ranks, device)
-        weights = Holding(frozen.role, own.weights, offloading(frozen.role), ("score",))
+        weights = Holding(frozen.role, own.weights, offloading(frozen.role), ("score",), own.weights)
         # A copy of the policy scores in far less room than that trains in.
         models.append(Resident((weights,), None if frozen.role == "reference" else ("score", own)))
     return models
 
 
 def held(models: Iterable[Resident], phase: Phase, measures: Collection[str]) -> dict[str, int]:
-    holdings = (holding for model in models for holding in model.holdings if holding.size)
-    return {each.what: each.size for each in holdings if each.measure not in measures or phase in each.needed}
+    sizes = ((each.what, each.on_device(phase, measures)) for model in models for each in model.holdings)
+    return {what: size for what, size in sizes if size}
+
+
+def hosted(models: Iterable[Resident], measures: Collection[str]) -> dict[str, int]:
+    holdings = (holding for model in models for holding in model.holdings)
+    return {each.what: each.on_host for each in holdings if each.on_host and each.measure in measures}

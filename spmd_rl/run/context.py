@@ -1,9 +1,10 @@
 """A started run: its ranks, its folder and its instruments."""
 
 import contextlib
+import functools
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from spmd_rl.batch import Metrics
@@ -14,7 +15,7 @@ from spmd_rl.monitor.html import write_report
 from spmd_rl.monitor.progress import progress_line
 from spmd_rl.monitor.resources import Resources
 from spmd_rl.monitor.trackers import Tracker, trackers
-from spmd_rl.plan.hardware import free_bytes
+from spmd_rl.plan.hardware import Memory, memory_of_all
 from spmd_rl.storage.checkpoints import Checkpoint, newest_good
 from spmd_rl.storage.run_folder import METRICS, Identity, RunFolder, Start
 from spmd_rl.system import distributed
@@ -30,10 +31,19 @@ class Run:
     mesh: distributed.Mesh
     folder: RunFolder
     resumed: Checkpoint | None
-    free_bytes: int  # what every rank plans for
     clock: Clock
     resources: Resources
     trackers: list[Tracker]
+
+    @functools.cached_property
+    def memory(self) -> Memory:
+        """Collective the first time. What every rank plans for.
+
+        A resumed run keeps its earlier figure while that still holds. So it has the same plan, and rounds the same way.
+        """
+        now, resumed = memory_of_all(self.mesh), self.resumed
+        still_fits = resumed and resumed.ranks == self.mesh.size and now.free >= _SAME_MEMORY * resumed.free_bytes
+        return replace(now, free=resumed.free_bytes) if resumed and still_fits else now
 
     def log_metrics(self, step: int, metrics: Metrics) -> None:
         if self.mesh.rank == 0:
@@ -78,8 +88,8 @@ def started(algorithm: str, config: RunConfig, identity: Callable[[], Identity])
         if mesh.rank == 0:
             stack.callback(_write_report, folder)
         try:
-            free, resources = _memory_to_plan_for(mesh, start.checkpoint), stack.enter_context(Resources(mesh.device))
-            yield Run(start.config, mesh, folder, start.checkpoint, free, Clock(mesh.device), resources, chosen)
+            resources = stack.enter_context(Resources(mesh.device))
+            yield Run(start.config, mesh, folder, start.checkpoint, Clock(mesh.device), resources, chosen)
         except Exception:
             if not config.log.verbose:
                 traceback.print_exc()  # into the log, beside what the libraries had to say of it
@@ -98,13 +108,3 @@ def _write_report(folder: RunFolder) -> None:
             say(f"report    {write_report([folder.path])}")
     except (OSError, UsageError) as error:
         say(f"warning: could not write the report: {error}")
-
-
-def _memory_to_plan_for(mesh: distributed.Mesh, resumed: Checkpoint | None) -> int:
-    """The least of any rank, since unequal caches would deadlock an engine.
-
-    A resumed run keeps its earlier figure while that still holds. So it has the same plan, and rounds the same way.
-    """
-    free = min(mesh.gather_objects(free_bytes(mesh.device)))
-    still_fits = resumed is not None and resumed.ranks == mesh.size and free >= _SAME_MEMORY * resumed.free_bytes
-    return resumed.free_bytes if resumed and still_fits else free

@@ -13,7 +13,7 @@ from spmd_rl.plan.residents import OFFLOAD_OPTIMIZER, RECOMPUTE, SLEEP, offloadi
 from spmd_rl.quant.scheme import describe_counts
 from spmd_rl.run.context import Run
 from spmd_rl.system.terminal import say
-from spmd_rl.trainer.megatron import FrozenModel, ScoringModel, Trainer
+from spmd_rl.trainer.megatron import FrozenModel, ScoringModel, Trainer, connect
 
 
 class Models:
@@ -22,10 +22,17 @@ class Models:
     def __init__(self, inputs: Inputs[Any], run: Run) -> None:
         model, workload, self._quantization = inputs.model, inputs.workload, inputs.quantization
         self._model, self._workload, self._run, mesh = model, workload, run, run.mesh
-        self.plan = plan = plan_memory(model, workload, run.config, mesh.size, mesh.device.type, run.free_bytes)
-        say(f"memory    {run.free_bytes / GIB:.1f} GiB free: {plan.describe()}")
-        recompute = RECOMPUTE in plan.measures
-        self._train = replace(run.config.train, micro_batch_tokens=plan.micro_batch_tokens, recompute=recompute)
+        models, given = [model, *(each.model for each in workload.frozen)], run.config.train
+        with run.clock.phase("load"):
+            connect(mesh, any(each.experts for each in models))
+        free, host = run.memory.free, run.memory.host
+        self.plan = plan = plan_memory(model, workload, run.config, mesh.size, mesh.device.type, free, host)
+        say(f"memory    {free / GIB:.1f} GiB free: {plan.describe(run.memory.in_use)}")
+        # All models deal a batch to the ranks alike, so that a teacher's scores lie where the student needs them.
+        share = given.share_prompts and all(each.shares_prompts for each in models)
+        self._train = replace(
+            given, micro_batch_tokens=plan.micro_batch_tokens, recompute=RECOMPUTE in plan.measures, share_prompts=share
+        )
         self.frozen: dict[str, ScoringModel] = {each.role: self.load_frozen(each) for each in workload.frozen}
 
     def load_frozen(self, frozen: Frozen) -> FrozenModel:
@@ -33,7 +40,9 @@ class Models:
         mesh, offload = replace(self._run.mesh, parallel=frozen.parallel), offloading(frozen.role) in self.plan.measures
         shared = min(frozen.model.config.vocab_size, self._model.config.vocab_size)
         with self._loading(frozen.role):
-            return FrozenModel(frozen.model, self._train, mesh, self._run.config.seed, offload, shared)
+            loaded = FrozenModel(frozen.model, self._train, mesh, self._run.config.seed, offload, shared)
+        loaded.given = self._run.config.train
+        return loaded
 
     def load_trainer(self) -> Trainer:
         """From the checkpoint that the run resumes, if there is one."""
@@ -44,6 +53,7 @@ class Models:
             trainer = Trainer(
                 self._model, self._train, config.optim, run.mesh, config.seed, offload, saved, self._quantization
             )
+        trainer.given = config.train
         if trainer.quantized is not None:
             say(f"quant     {describe_counts(trainer.quantized.counts())}")
         return trainer

@@ -18,6 +18,7 @@ from support.ranks import on_ranks
 
 TINY = {  # the model of the same family, and what else must shrink
     "quickstart": ("llama", []),
+    "quickstart-lora": ("llama", []),
     "gsm8k": ("qwen2", []),
     "dapo": ("qwen2", ["--overlong.buffer", 1, "--overlong.no-filter"]),  # a completion of one token is always cut off
     **dict.fromkeys(("dr-grpo", "rloo", "gspo", "cispo", "grpo-kl", "masked-importance"), ("qwen2", ())),

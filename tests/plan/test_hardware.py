@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from spmd_rl.errors import UsageError
+from spmd_rl.plan.hardware import host_bytes
 
 from support import runs
 from support.ranks import on_ranks, printed
@@ -39,7 +40,7 @@ def test_a_dry_run_plans_for_the_gpus_that_it_is_told_of(dry_run):
     assert "memory    with 140.0 GiB: KV cache" in said
     said = dry_run("--plan.gpu-gib", 24)
     assert "memory    not on these GPUs" in said
-    assert "needs 137.3 GiB on each rank" in said
+    assert "on each rank (weights 15.3, gradients 30.5, optimizer 0.6, working memory" in said
     said = dry_run("--plan.gpus", 4, "--plan.gpu-gib", 24, "--parallel.tp", 2, program="eval")
     assert "as DP 2 x TP 2" in said
     assert "weights 7.63 GiB" in said
@@ -66,3 +67,20 @@ def test_a_node_whose_gpus_torch_cannot_use_does_not_train_on_its_cpu(checkpoint
     with pytest.raises(UsageError, match=r"8 GPU.* driver 535\.104\.05.*580 or later"):
         runs.train(runs.flags(checkpoint("llama"), tmp_path))
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "root", "limit", "counts", "no_limit"),
+    [
+        ("0::/job/step", "", "memory.max", "anon 300\nfile 600\nshmem 100\n", "max"),
+        ("4:memory:/job/step", "memory", "memory.limit_in_bytes", "total_rss 300\ntotal_shmem 100\n", 2**63 - 4096),
+    ],
+)
+def test_a_jobs_limit_counts_for_the_hosts_memory(tmp_path, monkeypatch, line, root, limit, counts, no_limit):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    (own := tmp_path / "cgroup").write_text(f"3:cpu,cpuacct:/job\n{line}\n")
+    for name, size in {"job": 1000, "job/step": no_limit}.items():
+        (folder := tmp_path / root / name).mkdir(parents=True)
+        (folder / limit).write_text(f"{size}\n")
+        (folder / "memory.stat").write_text(counts)
+    assert host_bytes(tmp_path, own) == (1000 - 400) / 2

@@ -5,31 +5,38 @@ from dataclasses import replace
 
 import pytest
 
-from spmd_rl.config import GRPOConfig, MemoryConfig, ModelConfig, ParallelConfig, RolloutConfig, TrainConfig
+from spmd_rl.config import GRPOConfig, LoraConfig, MemoryConfig, ModelConfig, ParallelConfig, RolloutConfig, TrainConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.model.families import find_model
 from spmd_rl.plan.footprint import GIB, Footprint, Frozen, Workload
-from spmd_rl.plan.layout import EngineLayout
+from spmd_rl.plan.layout import EngineLayout, engine_layout
 from spmd_rl.plan.memory import plan_engine, plan_memory
+from spmd_rl.plan.relief import next_measure
 from spmd_rl.plan.residents import OFFLOAD_OPTIMIZER, RECOMPUTE, RELEASE_GRADS, SLEEP, offloading
 
 A = Workload(prompts=32, samples=256, prompt_tokens=256, new_tokens=512)
-SHAPES = {"1.7b": (28, 2048, 6144, 16), "4b": (36, 2560, 9728, 32)}
+SHAPES = {
+    "1.7b": (28, 2048, 6144, 16, True),
+    "4b": (36, 2560, 9728, 32, True),
+    "8b": (36, 4096, 12288, 32, False),
+    "14b": (40, 5120, 17408, 40, False),
+    "32b": (64, 5120, 25600, 64, False),
+}
 
 
 @pytest.fixture
 def qwen3(tmp_path):
-    def find(size):
-        names = "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads"
-        config = {"model_type": "qwen3", "num_key_value_heads": 8, "head_dim": 128, "tie_word_embeddings": True}
+    def find(size, rank=0):
+        names = "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "tie_word_embeddings"
+        config = {"model_type": "qwen3", "num_key_value_heads": 8, "head_dim": 128}
         (tmp_path / "config.json").write_text(json.dumps(config | dict(zip(names, SHAPES[size], strict=True))))
-        return find_model(ModelConfig(str(tmp_path), dtype="bf16"))
+        return find_model(ModelConfig(str(tmp_path), dtype="bf16"), lora=LoraConfig(rank))
 
     return find
 
 
-def plan(model, workload=A, gib=78, dp=1, **options):
-    return plan_memory(model, workload, GRPOConfig(**options), dp, "cuda", int(gib * GIB))
+def plan(model, workload=A, gib=78, dp=1, host=1000, **options):
+    return plan_memory(model, workload, GRPOConfig(**options), dp, "cuda", int(gib * GIB), host * GIB)
 
 
 def test_the_footprint_has_the_published_parameter_count_and_cache_size(qwen3):
@@ -47,10 +54,10 @@ def test_nothing_moves_when_everything_fits(qwen3):
 
 def test_measures_are_taken_cheapest_first(qwen3):
     assert plan(qwen3("1.7b"), gib=55).measures == {SLEEP}
-    assert plan(qwen3("4b")).measures == {SLEEP, RELEASE_GRADS, RECOMPUTE}
+    assert plan(qwen3("4b"), host=40).measures == {SLEEP, RELEASE_GRADS, RECOMPUTE}  # the optimizer takes 45 GiB
     assert plan(qwen3("4b"), dp=8).measures == {SLEEP}
     reference = Frozen("reference", qwen3("4b"), ParallelConfig(), None)
-    with_reference = plan(qwen3("4b"), replace(A, frozen=(reference,)))
+    with_reference = plan(qwen3("4b"), replace(A, frozen=(reference,)), host=40)
     assert with_reference.measures == {SLEEP, RELEASE_GRADS, RECOMPUTE, offloading("reference")}
     assert OFFLOAD_OPTIMIZER in plan(qwen3("4b"), replace(A, new_tokens=30000)).measures
 
@@ -62,6 +69,61 @@ def test_a_long_limit_neither_fills_the_card_with_cache_nor_offloads_the_optimiz
     assert 30 * GIB < long.kv_cache_bytes < 78 * GIB - staying - 6 * GIB
 
 
+def test_the_optimizer_goes_to_the_host_where_it_must_or_where_that_beats_recomputing(qwen3):
+    large = plan(qwen3("8b"), host=110)
+    assert (large.measures, large.host_bytes) == ({SLEEP, OFFLOAD_OPTIMIZER}, pytest.approx(12 * 8_190_735_360, 1e-4))
+    assert plan(qwen3("4b")).measures == {SLEEP, OFFLOAD_OPTIMIZER}  # a second for its journey, against 2.5
+    assert plan(qwen3("4b"), updates_per_step=4).measures == {SLEEP, RELEASE_GRADS, RECOMPUTE}
+
+
+def test_with_an_adapter_only_that_has_gradients_and_an_optimizer(qwen3):
+    size = Footprint(qwen3("1.7b", rank=32), A, GRPOConfig(), 1, "cuda")
+    assert (size.grads, size.optimizer) == (4 * 34_865_152, 12 * 34_865_152)  # as PEFT counts its parameters
+    assert plan(qwen3("14b", rank=32), host=0).measures == {SLEEP}
+    assert RECOMPUTE in plan(qwen3("32b", rank=32), host=0).measures
+    with pytest.raises(UsageError, match=r"--lora\.rank"):
+        plan(qwen3("14b"))
+
+
+@pytest.mark.parametrize(
+    ("workload", "measured"), [(A, 67.8), (Workload(16, 256, 1536, 256), 68.4), (replace(A, new_tokens=8192), 77.0)]
+)
+def test_the_estimate_is_near_the_peaks_that_the_benchmarks_measured(qwen3, workload, measured):
+    estimate = plan(qwen3("1.7b"), workload, 78.6, rollout=RolloutConfig(ignore_eos=True)).peak_bytes
+    assert estimate / GIB == pytest.approx(measured, rel=0.05)
+
+
+def test_the_cache_is_not_sized_for_every_sample_reaching_a_long_limit(qwen3):
+    sizes = [plan(qwen3("1.7b"), Workload(8, 64, 256, new), gib=2000).kv_cache_bytes for new in (1024, 32768)]
+    short, long = (size / (64 * 112 * 1024) for size in sizes)  # tokens for each sample
+    assert short > 1024
+    assert 8192 < long < 16384
+
+
+def test_a_streamed_generator_splits_the_experts_of_qwen3_235b(tmp_path):
+    shape = {"model_type": "qwen3_moe", "num_hidden_layers": 94, "hidden_size": 4096, "num_attention_heads": 64}
+    shape |= {"num_key_value_heads": 4, "head_dim": 128, "num_experts": 128, "moe_intermediate_size": 1536}
+    (tmp_path / "config.json").write_text(json.dumps(shape))
+    model, parallel = find_model(ModelConfig(str(tmp_path), dtype="bf16")), ParallelConfig(tp=4, pp=8, ep=16)
+    workload = replace(A, engine=engine_layout(model, parallel, RolloutConfig(), 128))
+    size = Footprint(model, workload, GRPOConfig(parallel=parallel), 128, "cuda")
+    assert size.streamed == pytest.approx(2 * (227.1e9 / 16 + 7.95e9 / 4), rel=0.01)
+    assert plan(model, workload, dp=128, parallel=parallel).kv_cache_bytes > GIB
+
+
+def test_when_memory_runs_out_the_measures_come_cheapest_first_and_leave_set_options_alone():
+    def measures(given, longest=100, trains=True):
+        now = TrainConfig(given.micro_batch_tokens or 6000, recompute=bool(given.recompute))
+        while found := next_measure(now, given, longest, trains):
+            now = found[0]
+            yield now.micro_batch_tokens, now.recompute
+
+    assert [*measures(TrainConfig(), 1000)] == [(3000, False), (2048, False), (2048, True), (1024, True), (1000, True)]
+    assert [*measures(TrainConfig(), 3500, trains=False)] == [(3500, False)]
+    assert [*measures(TrainConfig(4096))] == [(4096, True)]
+    assert [*measures(TrainConfig(4096, recompute=False))] == []
+
+
 def test_options_that_are_set_stand(qwen3):
     chosen = plan(
         qwen3("1.7b"), memory=MemoryConfig(kv_cache_gib=24, sleep=True), train=TrainConfig(100, recompute=True)
@@ -71,8 +133,13 @@ def test_options_that_are_set_stand(qwen3):
 
 
 def test_what_cannot_fit_is_refused_with_the_arithmetic(qwen3):
-    with pytest.raises(UsageError, match=r"needs 67\.4 GiB on each rank .* but 40\.0 GiB are free"):
-        plan(qwen3("4b"), gib=40)
+    held = r"weights 7\.5, gradients 15\.0, optimizer 45\.0, .* but 40\.0 GiB are free; use --lora\.rank"
+    with pytest.raises(UsageError, match=held + r".* 45\.0 GiB of the host's memory .* but 30\.0 GiB are free"):
+        plan(qwen3("4b"), gib=40, host=30)
+    with pytest.raises(UsageError, match=held):
+        plan(qwen3("4b"), gib=40, memory=MemoryConfig(offload_optimizer=False))
+    with pytest.raises(UsageError, match=r"needs 45\.0 GiB of the host's memory .* --memory\.offload"):
+        plan(qwen3("4b"), host=30, memory=MemoryConfig(offload_optimizer=True))
     with pytest.raises(UsageError, match=r"--memory\.kv-cache-gib 0\.01 cannot hold one sequence of 768 tokens"):
         plan(qwen3("4b"), memory=MemoryConfig(kv_cache_gib=0.01))
     with pytest.raises(UsageError, match=r"--memory\.kv-cache-gib 1e\+300 is more than the 78\.0 GiB"):

@@ -45,6 +45,7 @@ MORE_FOR_THE_TRAINER = {
 MORE_FOR_RUNS = {
     "ep2-dp4": ("moe", 4, {"ep": 2}),  # two groups of two engines
     "tp2-ep4": ("moe", 4, {"tp": 2, "ep": 4}),
+    "pp2-ep2": ("hybrid", 4, {"pp": 2, "ep": 2}),  # streamed to engines that split the experts
 }
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from megatron.bridge.models.gpt.model_config import BridgeGPTModelConfig
 from megatron.bridge.models.transformer_config import TransformerConfig
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import tensor_parallel
 from megatron.core.activations import squared_relu
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
@@ -18,6 +18,7 @@ from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.layout import expert_tp, has_sequence_parallelism, stage_layers
 from spmd_rl.system.distributed import Mesh
 from spmd_rl.trainer.megatron.convert import Converter
+from spmd_rl.trainer.megatron.groups import connect
 from spmd_rl.trainer.megatron.layers import block_spec
 from spmd_rl.trainer.megatron.lora import Adapters
 
@@ -29,6 +30,12 @@ def _pipeline(model: Pretrained, parallel: ParallelConfig) -> list[list[str]]:
     stages[0].insert(0, "embedding")
     stages[-1].append("loss")
     return stages
+
+
+def recomputing(is_on: bool) -> dict[str, Any]:
+    """Megatron reads these anew in each pass."""
+    settings = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    return settings if is_on else dict.fromkeys(settings)
 
 
 def _settings(model: Pretrained, config: TrainConfig, mesh: Mesh, trainable: bool) -> dict[str, Any]:
@@ -58,9 +65,7 @@ def _settings(model: Pretrained, config: TrainConfig, mesh: Mesh, trainable: boo
         "params_dtype": model.dtype,
         "pipeline_dtype": model.dtype,
         "autocast_dtype": model.dtype,
-        "recompute_granularity": "full" if recompute else None,
-        "recompute_method": "uniform" if recompute else None,
-        "recompute_num_layers": 1 if recompute else None,
+        **recomputing(recompute),
         "calculate_per_token_loss": True,  # Megatron then scales nothing: the losses bring their own denominators
         "attention_dropout": 0.0,  # the generator has none
         "hidden_dropout": 0.0,
@@ -115,17 +120,7 @@ def build_model(
     A `blank` model has zeros for weights, for a checkpoint of our own to fill.
     """
     parallel = mesh.parallel
-    if not parallel_state.is_initialized():
-        parallel_state.initialize_model_parallel(
-            parallel.tp,
-            parallel.pp,
-            parallel.vpp if parallel.vpp > 1 else None,
-            context_parallel_size=parallel.cp,
-            expert_model_parallel_size=parallel.ep,
-            expert_tensor_parallel_size=expert_tp(parallel),
-            distributed_timeout_minutes=parallel.timeout / 60,
-            create_gloo_process_groups=False,
-        )
+    connect(mesh)
     adapters = None
     if model.adapter is not None and (trainable or model.adapter.stored):  # a new one changes nothing until it trains
         adapters = Adapters(model, model.adapter, seed)

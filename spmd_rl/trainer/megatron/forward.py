@@ -11,7 +11,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from spmd_rl.batch import Ints, Sampling
-from spmd_rl.losses import LossInput
+from spmd_rl.losses.base import LossInput, OwnRows, rows_of, sent
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.layout import has_sequence_parallelism
 from spmd_rl.system.distributed import Mesh
@@ -38,7 +38,7 @@ class Forward:
         micro_batches: list[MicroBatch],
         sampling: Sampling,
         consume: Callable[[LossInput], Terms],
-        ids: Tensor | int | None = None,
+        ids: Tensor | OwnRows | int | None = None,
         backward: bool = False,
     ) -> list[Terms]:
         """Collective. What `consume` returns for each micro-batch; with `backward`, its `loss` is differentiated.
@@ -72,7 +72,7 @@ class Forward:
             )
 
     def _scores(
-        self, chunk: Any, micro: MicroBatch, sampling: Sampling, ids: Tensor | int | None
+        self, chunk: Any, micro: MicroBatch, sampling: Sampling, ids: Tensor | OwnRows | int | None
     ) -> LossInput | Tensor:
         """The scores, or on an earlier pipeline stage the hidden states for the next."""
         count = len(micro.tokens) // self._context.size()
@@ -92,11 +92,12 @@ class Forward:
                 wanted = torch.cat([wanted, likeliest_ids(hidden, head, ids)], 1)
                 further = self._from_all_slices(wanted[:, 1:], here, len(micro.targets))
             elif ids is not None:
-                wanted = torch.cat([wanted, ids[self._send(micro.token_index[here])]], 1)
+                wanted = torch.cat([wanted, rows_of(ids, torch.from_numpy(micro.token_index[here]), self._device)], 1)
             scored = token_logprobs(hidden, head, wanted, sampling)
             logprobs, entropy = (self._from_all_slices(values, here, len(micro.targets)) for values in scored)
-            token_index, sequences, owner = map(self._send, (micro.token_index, micro.sequences, micro.owner))
-            return LossInput(logprobs[:, 0], entropy, logprobs[:, 1:], token_index, sequences, owner, further)
+            index, sequences, owner = map(self._send, (micro.token_index, micro.sequences, micro.owner))
+            host_index = torch.from_numpy(micro.token_index)
+            return LossInput(logprobs[:, 0], entropy, logprobs[:, 1:], index, sequences, owner, further, host_index)
 
         tokens = self._send(micro.tokens[own])[None]
         return chunk(tokens, None, None, packed_seq_params=self._layout(micro, own), output_processor=score)
@@ -124,5 +125,4 @@ class Forward:
         )
 
     def _send(self, values: Ints) -> Tensor:
-        tensor = torch.from_numpy(values)
-        return tensor.pin_memory().to(self._device, non_blocking=True) if self._device.type == "cuda" else tensor
+        return sent(torch.from_numpy(values), self._device)

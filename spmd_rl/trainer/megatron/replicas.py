@@ -59,9 +59,14 @@ class Replicas:
 
     def weights_changed(self) -> None:
         """Each rank has written its own slice of the weights. The gradients are spent."""
+        self.clear_gradients()
+        for chunk in self._chunks:
+            chunk.reset_param_sync_dispatch_state()
+
+    def clear_gradients(self) -> None:
         for chunk in self._chunks:
             chunk.zero_grad_buffer()
-            chunk.reset_param_sync_dispatch_state()
+            chunk.zero_grad()  # any that an unfinished pass has not yet added to the buffers
         self.has_grads = self._reducing = self._reduced = False
 
     @torch.no_grad()

@@ -3,20 +3,17 @@
 import collections
 import contextlib
 import copy
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import torch
-import torch.distributed as dist
-from megatron.core import parallel_state
 from megatron.core.utils import get_model_config
 from torch import Tensor
 
 from spmd_rl.batch import Batch, Metrics
 from spmd_rl.config import OptimConfig, TrainConfig
-from spmd_rl.losses import Loss, LossInput
+from spmd_rl.losses import Loss
 from spmd_rl.model.adapter import by_name
 from spmd_rl.model.adapter_files import write_peft, write_record
 from spmd_rl.model.merge import merged
@@ -28,113 +25,14 @@ from spmd_rl.storage.checkpoints import QUANTIZERS
 from spmd_rl.system.distributed import Mesh
 from spmd_rl.trainer.dither import dither
 from spmd_rl.trainer.megatron import state
-from spmd_rl.trainer.megatron.build import build_model
-from spmd_rl.trainer.megatron.convert import named_weights
-from spmd_rl.trainer.megatron.forward import Forward, Terms
+from spmd_rl.trainer.megatron.forward import Terms
 from spmd_rl.trainer.megatron.host_optimizer import HostOptimizer
 from spmd_rl.trainer.megatron.optimizer import DeviceOptimizer, Optimizer
 from spmd_rl.trainer.megatron.placement import placed
 from spmd_rl.trainer.megatron.quantized import QuantizedLayers
 from spmd_rl.trainer.megatron.replicas import Replicas
+from spmd_rl.trainer.megatron.scoring import ScoringModel
 from spmd_rl.trainer.microbatch import MicroBatch, filler, micro_batches
-from spmd_rl.trainer.offload import Offload
-
-
-class ScoringModel:
-    """Every call takes the whole batch, the same on all ranks, and works on this rank's share of it."""
-
-    def __init__(
-        self,
-        model: Pretrained,
-        config: TrainConfig,
-        mesh: Mesh,
-        seed: int,
-        vocab_size: int,
-        trainable: bool,
-        blank: bool = False,
-    ) -> None:
-        if config.micro_batch_tokens is None:
-            raise ValueError("the trainer needs `micro_batch_tokens`; a run takes it from its memory plan")
-        self._model, self._config, self._budget, self._mesh = model, config, config.micro_batch_tokens, mesh
-        self.vocab_size = vocab_size
-        if not model.shares_prompts:
-            self._config = replace(config, share_prompts=False)
-        self._chunks, self._converter, self.adapters = build_model(model, config, mesh, seed, trainable, blank)
-        self._forward = Forward(model, self._chunks, config.logprob_chunk_tokens, mesh, vocab_size)
-        self._round = mesh.parallel.pp if mesh.parallel.vpp > 1 else 1  # virtual stages take micro-batches in rounds
-
-    def logprobs(self, batch: Batch) -> Tensor:
-        """Collective. The fp32 logprobs of the batch's trained tokens, flat, on every rank."""
-        logprobs = torch.zeros(batch.token_count, device=self._mesh.device)
-
-        def record(scores: LossInput) -> Terms:
-            logprobs.index_copy_(0, scores.token_index, scores.logprobs)
-            return {}
-
-        self._forward(self._share(batch, range(len(batch))), batch.sampling, record)
-        return _on_every_rank(logprobs)
-
-    def likeliest(self, batch: Batch, count: int) -> tuple[Tensor, Tensor]:
-        """Collective. The logprobs and the ids [trained tokens, count] of each position's likeliest tokens."""
-        logprobs = torch.zeros(batch.token_count, count, device=self._mesh.device)
-        ids = torch.zeros_like(logprobs, dtype=torch.int64)
-
-        def record(scores: LossInput) -> Terms:
-            assert scores.ids is not None
-            logprobs.index_copy_(0, scores.token_index, scores.logprobs_at_ids)
-            ids.index_copy_(0, scores.token_index, scores.ids)
-            return {}
-
-        self._forward(self._share(batch, range(len(batch))), batch.sampling, record, count)
-        return _on_every_rank(logprobs), _on_every_rank(ids)
-
-    def evaluate(self, batch: Batch, loss: Loss) -> Metrics:
-        """Collective. The loss's summed terms, with no gradient."""
-        share = self._share(batch, range(len(batch))) or [filler()] * self._round
-        return self._summed(self._forward(share, batch.sampling, loss, loss.ids))
-
-    def weights(self) -> dict[str, Tensor]:
-        """This rank's live weight shards, under Megatron's names."""
-        return {name: weight.data for name, _, weight in named_weights(self._chunks)}
-
-    def _share(self, batch: Batch, sequences: Iterable[int]) -> list[MicroBatch]:
-        mesh = self._mesh
-        return micro_batches(batch, sequences, self._config, self._budget, mesh.dp_rank, mesh.dp, self._round)
-
-    def _summed(self, terms: list[Terms]) -> Metrics:
-        """Collective. Over micro-batches and ranks."""
-        own, parallel = {}, self._mesh.parallel
-        if terms and self._mesh.rank % (parallel.tp * parallel.cp) == 0:  # one rank of the last stage speaks for all
-            values = torch.stack([part[name].double() for part in terms for name in terms[0]])
-            own = dict(zip(terms[0], values.view(len(terms), -1).sum(0).tolist(), strict=True))
-        shares = [share for share in self._mesh.gather_objects(own) if share]
-        return {name: sum(share[name] for share in shares) for name in shares[0]}
-
-
-def _on_every_rank(values: Tensor) -> Tensor:
-    """Collective. Each token's values are on one DP rank's last stage, and 0 elsewhere."""
-    for group in (parallel_state.get_data_parallel_group(), parallel_state.get_pipeline_model_parallel_group()):
-        if group.size() > 1:
-            dist.all_reduce(values, group=group)
-    return values
-
-
-class FrozenModel(ScoringModel):
-    """A model that only scores: a reference or a teacher. Building it is collective."""
-
-    def __init__(
-        self,
-        model: Pretrained,
-        config: TrainConfig,
-        mesh: Mesh,
-        seed: int = 0,
-        offload: bool = False,
-        vocab_size: int | None = None,
-    ) -> None:
-        """With a `vocab_size`, its distribution is over that many of its first ids."""
-        super().__init__(model, config, mesh, seed, vocab_size or model.config.vocab_size, trainable=False)
-        if offload:
-            self._forward = Offload(self.weights().values(), mesh.device).in_use()(self._forward)
 
 
 class Trainer(ScoringModel):
@@ -178,13 +76,18 @@ class Trainer(ScoringModel):
         """
         self.pending_tokens += batch.token_count
         inert = np.zeros(len(batch), bool) if (marked := loss.inert()) is None else marked
-        live = self._share(batch, np.flatnonzero(~inert)) or [filler()] * self._round
-        terms = self._forward(self._share(batch, np.flatnonzero(inert)), batch.sampling, loss, loss.ids)
-        if self._model.options.router_aux_coef:
-            self._average_router_loss_over(live)
-        with self._replicas.accumulating(last):
-            terms += self._forward(live, batch.sampling, loss, loss.ids, backward=True)
-        return self._summed(terms)
+
+        def train() -> list[Terms]:
+            live = self._share(batch, np.flatnonzero(~inert)) or [filler()] * self._round
+            terms = self._forward(self._share(batch, np.flatnonzero(inert)), batch.sampling, loss, loss.ids)
+            if self._model.options.router_aux_coef:
+                self._average_router_loss_over(live)
+            with self._replicas.accumulating(last):
+                return terms + self._forward(live, batch.sampling, loss, loss.ids, backward=True)
+
+        if self._replicas.has_grads:  # from which a failed pass's could not be told apart
+            return self._summed(train())
+        return self._summed(self._within_memory(train, batch, undo=self._replicas.clear_gradients))
 
     def optim_step(self) -> Metrics:
         """Collective. Sum the gradients over the ranks, clip them, update the weights, and clear the gradients.

@@ -1,0 +1,44 @@
+"""Megatron's groups of ranks."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+
+from spmd_rl.plan.layout import expert_tp
+from spmd_rl.system.distributed import Mesh
+
+
+def connect(mesh: Mesh, experts: bool = False) -> None:
+    """Collective. Make the groups, and use each that a step will: NCCL takes its memory for one at its first use."""
+    if parallel_state.is_initialized():
+        return
+    parallel = mesh.parallel
+    parallel_state.initialize_model_parallel(
+        parallel.tp,
+        parallel.pp,
+        parallel.vpp if parallel.vpp > 1 else None,
+        context_parallel_size=parallel.cp,
+        expert_model_parallel_size=parallel.ep,
+        expert_tensor_parallel_size=expert_tp(parallel),
+        distributed_timeout_minutes=parallel.timeout / 60,
+        create_gloo_process_groups=False,
+    )
+    groups: list[Any] = [
+        dist.group.WORLD,
+        parallel_state.get_tensor_model_parallel_group(),
+        parallel_state.get_context_parallel_group(),
+        parallel_state.get_pipeline_model_parallel_group(),
+        parallel_state.get_data_parallel_group(with_context_parallel=True),
+        parallel_state.get_intra_distributed_optimizer_instance_group(),  # for the gradient's norm
+    ]
+    if experts:
+        groups += [
+            parallel_state.get_expert_model_parallel_group(),
+            parallel_state.get_expert_tensor_parallel_group(),
+            parallel_state.get_expert_tensor_and_model_parallel_group(),
+            parallel_state.get_expert_data_parallel_group(),
+        ]
+    for group in (each for each in groups if each.size() > 1):
+        dist.all_reduce(torch.zeros(1, device=mesh.device), group=group)

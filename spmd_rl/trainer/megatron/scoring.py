@@ -1,0 +1,161 @@
+"""A Megatron model that scores a batch: what the policy, a reference and a teacher have in common."""
+
+import gc
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.utils import get_model_config
+from torch import Tensor
+
+from spmd_rl.batch import Batch, Metrics
+from spmd_rl.config import TrainConfig
+from spmd_rl.errors import is_out_of_memory
+from spmd_rl.losses import Loss, LossInput
+from spmd_rl.losses.base import OwnRows
+from spmd_rl.model.pretrained import Pretrained
+from spmd_rl.plan.relief import next_measure
+from spmd_rl.system.distributed import Mesh
+from spmd_rl.system.terminal import say
+from spmd_rl.trainer.megatron.build import build_model, recomputing
+from spmd_rl.trainer.megatron.convert import named_weights
+from spmd_rl.trainer.megatron.forward import Forward, Terms
+from spmd_rl.trainer.microbatch import MicroBatch, filler, micro_batches
+from spmd_rl.trainer.offload import Offload
+
+_EXCHANGED_TOKENS = 2**22  # at one time
+
+
+class ScoringModel:
+    """Every call takes the whole batch, the same on all ranks, and works on this rank's share of it."""
+
+    def __init__(
+        self,
+        model: Pretrained,
+        config: TrainConfig,
+        mesh: Mesh,
+        seed: int,
+        vocab_size: int,
+        trainable: bool,
+        blank: bool = False,
+    ) -> None:
+        if config.micro_batch_tokens is None:
+            raise ValueError("the trainer needs `micro_batch_tokens`; a run takes it from its memory plan")
+        self._model, self._config, self._mesh, self.vocab_size = model, config, mesh, vocab_size
+        self.given = config  # what these options leave unset may change when memory runs out
+        if not model.shares_prompts:
+            self._config = replace(config, share_prompts=False)
+        self._chunks, self._converter, self.adapters = build_model(model, config, mesh, seed, trainable, blank)
+        self._forward = Forward(model, self._chunks, config.logprob_chunk_tokens, mesh, vocab_size)
+        self._round = mesh.parallel.pp if mesh.parallel.vpp > 1 else 1  # virtual stages take micro-batches in rounds
+
+    def logprobs(self, batch: Batch) -> Tensor:
+        """Collective. The fp32 logprobs of the batch's trained tokens, flat, on every rank."""
+        return self.logprobs_on_host(batch).to(self._mesh.device)
+
+    def logprobs_on_host(self, batch: Batch) -> Tensor:
+        """Collective. The same, but the device never holds them all."""
+        logprobs = torch.zeros(batch.token_count)
+        for index, values in self._scored(batch, lambda scores: (scores.logprobs,)):
+            logprobs[index] = values
+        # Each token's is on one DP rank's last stage, and 0 elsewhere.
+        for group in (parallel_state.get_data_parallel_group(), parallel_state.get_pipeline_model_parallel_group()):
+            for part in logprobs.split(_EXCHANGED_TOKENS) if group.size() > 1 else ():
+                dist.all_reduce(there := part.to(self._mesh.device), group=group)
+                part.copy_(there)
+        return logprobs
+
+    def likeliest(self, batch: Batch, count: int) -> tuple[OwnRows, OwnRows]:
+        """Collective. The logprobs and the ids [count] of the likeliest tokens, at this rank's trained tokens."""
+        parts = self._scored(batch, lambda scores: (scores.logprobs_at_ids, scores.ids), count)
+        none = torch.zeros(0, dtype=torch.int64), torch.zeros(0, count), torch.zeros(0, count, dtype=torch.int64)
+        index, logprobs, ids = map(torch.cat, zip(none, *parts, strict=True))
+        return OwnRows(index, logprobs), OwnRows(index, ids)
+
+    def evaluate(self, batch: Batch, loss: Loss) -> Metrics:
+        """Collective. The loss's summed terms, with no gradient."""
+
+        def score() -> list[Terms]:
+            share = self._share(batch, range(len(batch))) or [filler()] * self._round
+            return self._forward(share, batch.sampling, loss, loss.ids)
+
+        return self._summed(self._within_memory(score, batch))
+
+    def weights(self) -> dict[str, Tensor]:
+        """This rank's live weight shards, under Megatron's names."""
+        return {name: weight.data for name, _, weight in named_weights(self._chunks)}
+
+    def _share(self, batch: Batch, sequences: Iterable[int]) -> list[MicroBatch]:
+        mesh = self._mesh
+        return micro_batches(batch, sequences, self._config, self._budget, mesh.dp_rank, mesh.dp, self._round)
+
+    @property
+    def _budget(self) -> int:
+        return self._config.micro_batch_tokens or 0
+
+    def _scored(self, batch: Batch, wanted: Callable[[LossInput], Any], likeliest: int | None = None) -> list[Any]:
+        """For each of this rank's micro-batches, its tokens' indices and the `wanted` scores, on the host."""
+
+        def score() -> list[Any]:
+            parts: list[Any] = []
+
+            def record(scores: LossInput) -> Terms:
+                parts.append([each.cpu() for each in (scores.token_index, *wanted(scores))])
+                return {}
+
+            self._forward(self._share(batch, range(len(batch))), batch.sampling, record, likeliest)
+            return parts
+
+        return self._within_memory(score, batch)
+
+    def _within_memory[T](self, work: Callable[[], T], batch: Batch, undo: Callable[[], None] | None = None) -> T:
+        """Repeat `work` with further measures while memory runs out. If it trains, it needs an `undo`.
+
+        Only a rank that is alone can: others would by then be waiting for it within an exchange.
+        """
+        while True:
+            try:
+                return work()
+            except RuntimeError as error:
+                longest = max((len(each.tokens) for each in batch.sequences), default=0)
+                can_repeat = self._mesh.size == 1 and is_out_of_memory(error)
+                if not (can_repeat and (measure := next_measure(self._config, self.given, longest, bool(undo)))):
+                    raise
+            self._config, words = measure
+            say(f"warning: out of memory while {'training' if undo else 'scoring'}; repeating that with {words}")
+            for chunk in self._chunks if undo else ():
+                vars(get_model_config(chunk)).update(recomputing(bool(self._config.recompute)))
+            gc.collect()  # the failed pass's activations hang on its traceback
+            torch.cuda.empty_cache()
+            if undo:
+                undo()
+
+    def _summed(self, terms: list[Terms]) -> Metrics:
+        """Collective. Over micro-batches and ranks."""
+        own, parallel = {}, self._mesh.parallel
+        if terms and self._mesh.rank % (parallel.tp * parallel.cp) == 0:  # one rank of the last stage speaks for all
+            values = torch.stack([part[name].double() for part in terms for name in terms[0]])
+            own = dict(zip(terms[0], values.view(len(terms), -1).sum(0).tolist(), strict=True))
+        shares = [share for share in self._mesh.gather_objects(own) if share]
+        return {name: sum(share[name] for share in shares) for name in shares[0]}
+
+
+class FrozenModel(ScoringModel):
+    """A model that only scores: a reference or a teacher. Building it is collective."""
+
+    def __init__(
+        self,
+        model: Pretrained,
+        config: TrainConfig,
+        mesh: Mesh,
+        seed: int = 0,
+        offload: bool = False,
+        vocab_size: int | None = None,
+    ) -> None:
+        """With a `vocab_size`, its distribution is over that many of its first ids."""
+        super().__init__(model, config, mesh, seed, vocab_size or model.config.vocab_size, trainable=False)
+        if offload:
+            self._forward = Offload(self.weights().values(), mesh.device).in_use()(self._forward)
