@@ -29,13 +29,14 @@ class Workload:
     samples: int
     prompt_tokens: int
     new_tokens: int
-    program: tuple[str, ...] = ("-m", "spmd_rl.grpo")
+    long_tail: bool = False
 
 
 WORKLOADS = {
     "A": Workload(32, 8, 256, 512),
     "B": Workload(16, 16, 1536, 256),
-    "C": Workload(32, 8, 256, 8192, (str(HERE / "long_tail.py"),)),
+    "C": Workload(32, 8, 256, 8192, long_tail=True),
+    "small": Workload(8, 4, 256, 256),
     "smoke": Workload(2, 4, 24, 8),
 }
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
@@ -43,11 +44,15 @@ SHAPES = {  # the sizes above, then the vocabulary
     "qwen3-0.6b": (28, 1024, 3072, 16, 8, 151936),
     "qwen3-1.7b": (28, 2048, 6144, 16, 8, 151936),
     "qwen3-4b": (36, 2560, 9728, 32, 8, 151936),
+    "qwen3-8b": (36, 4096, 12288, 32, 8, 151936),
+    "qwen3-14b": (40, 5120, 17408, 40, 8, 151936),
+    "qwen3-32b": (64, 5120, 25600, 64, 8, 151936),
     "qwen2.5-1.5b": (28, 1536, 8960, 12, 2, 151936),
     "moe-2b": (8, 2048, 768, 32, 4, 151936),
     "tiny": (2, 64, 128, 2, 2, 512),
 }
 EXPERTS = {"moe-2b": 40}  # Qwen3-30B-A3B's layer with fewer experts, of which a token takes 8
+UNTIED = ("qwen3-8b", "qwen3-14b", "qwen3-32b")
 PHASES = ("step", "generate", "train", "handover", "reward", "gather")
 
 
@@ -60,7 +65,7 @@ def write_model(folder: Path, shape: str) -> int:
         "head_dim": 128,
         "max_position_embeddings": 40960,
         "rope_theta": 1e6,
-        "tie_word_embeddings": True,
+        "tie_word_embeddings": shape not in UNTIED,
     }
     if shape in EXPERTS:
         routing = {"num_experts": EXPERTS[shape], "num_experts_per_tok": 8, "norm_topk_prob": True}
@@ -74,8 +79,8 @@ def write_model(folder: Path, shape: str) -> int:
     return vocab_size
 
 
-def measure(name: str, shape: str, steps: int, flags: list[str], folder: Path) -> dict[str, str]:
-    workload, started = WORKLOADS[name], time.time()
+def arguments(workload: Workload, shape: str, steps: int, folder: Path) -> list[str]:
+    """Python's, for a run into `folder`/run on inputs that this writes there."""
     vocab_size, rng = write_model(folder, shape), random.Random(0)
     with (folder / "prompts.jsonl").open("w") as file:
         for _ in range(workload.prompts * steps):
@@ -93,8 +98,18 @@ def measure(name: str, shape: str, steps: int, flags: list[str], folder: Path) -
         "--checkpoint.keep": 0,
         "--output-dir": folder / "run",
     }
-    command = [sys.executable, *workload.program, "--model.random-init", "--rollout.ignore-eos"]
-    if subprocess.run([*command, *(str(x) for option in options.items() for x in option), *flags]).returncode:
+    program = [str(HERE / "steps.py"), *["--long-tail"] * workload.long_tail]
+    return [
+        *program,
+        "--model.random-init",
+        "--rollout.ignore-eos",
+        *(str(x) for each in options.items() for x in each),
+    ]
+
+
+def measure(name: str, shape: str, steps: int, flags: list[str], folder: Path) -> dict[str, str]:
+    workload, started = WORKLOADS[name], time.time()
+    if subprocess.run([sys.executable, *arguments(workload, shape, steps, folder), *flags]).returncode:
         sys.exit(f"workload {name} failed")
 
     log = folder / "run" / "metrics.jsonl"

@@ -277,6 +277,33 @@ def reach_the_triton_experts():
     triton_moe.invoke_fused_moe_triton_kernel(torch.tensor(7), experts.second)
 
 
+def triton_experts_with_low_rank(rows, weight, first, second, gates, chosen):
+    """Triton's interpreter runs the GPU's kernel. Each block has one choice of one token, as in a small decode step."""
+    import triton.language as tl
+    from vllm.model_executor.layers.fused_moe.experts import triton_moe
+
+    expert_products.add_low_rank(SimpleNamespace(weight=weight), "weight", first, second, 1.5)
+    tiles = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 16, "BLOCK_SIZE_K": 16, "GROUP_SIZE_M": 1}
+    plain = dict.fromkeys(
+        ("use_fp8_w8a8", "use_int8_w8a8", "use_int8_w8a16", "use_int4_w4a16", "per_channel_quant"), False
+    )
+    routing, outputs = (None, chosen.flatten().int(), torch.tensor([chosen.numel() * 16]).int()), []
+    for inputs, is_gated, choices in [(rows, False, 2), (rows.repeat_interleave(2, 0), True, 1)]:  # as its two calls
+        outputs.append(torch.zeros(*chosen.shape, weight.shape[1]))
+        given = None, None, gates if is_gated else None, *routing, is_gated, choices, tiles
+        triton_moe.invoke_fused_moe_triton_kernel(inputs, weight, outputs[-1], *given, compute_type=tl.float32, **plain)
+    return outputs
+
+
+def test_the_gpus_kernel_adds_each_experts_own_low_rank_product():
+    torch.manual_seed(0)
+    rows, weight, first, second, gates = map(torch.randn, [(3, 32), (4, 24, 32), (4, 8, 32), (4, 24, 8), (3, 2)])
+    chosen = torch.tensor([[0, 3], [2, 0], [1, 2]])
+    (outputs,) = on_ranks(1, triton_experts_with_low_rank, rows, weight, first, second, gates, chosen)
+    wanted = torch.einsum("ti,tcoi->tco", rows, (weight + 1.5 * second @ first)[chosen])
+    torch.testing.assert_close(outputs, [wanted, wanted * gates[..., None]], atol=1e-3, rtol=0)
+
+
 def test_an_experts_hook_comes_before_the_gpus_kernel_and_only_for_its_own_weight():
     with pytest.raises(LookupError, match="7"):
         on_ranks(1, reach_the_triton_experts)

@@ -19,6 +19,28 @@ SAMPLINGS = [Sampling(), Sampling(0.5), Sampling(0.7, top_p=0.8), Sampling(top_k
 SAMPLINGS += [Sampling(3.0)]  # beyond what vLLM's own options take
 
 
+def bytes_before_sharing(folder):
+    from spmd_rl.generator import SharedWeights
+
+    attach, seen = SharedWeights.attach, []
+
+    def measuring(weights, model):
+        seen.extend(
+            sum(map(size, model.parameters())) for size in (lambda x: x.untyped_storage().nbytes(), lambda x: x.nbytes)
+        )
+        attach(weights, model)
+
+    SharedWeights.attach = measuring
+    with join() as mesh:
+        new_generator(folder, new_trainer(folder, mesh), mesh)
+        return seen
+
+
+def test_the_engine_never_has_a_copy_of_its_own(checkpoint):
+    ((allocated, whole),) = on_ranks(1, bytes_before_sharing, checkpoint("hybrid"))
+    assert allocated < whole / 100
+
+
 def sample_every_way(folder, tp):
     with join(ParallelConfig(tp)) as mesh:
         trainer = new_trainer(folder, mesh)

@@ -103,10 +103,11 @@ class ScoringModel:
             parts: list[Any] = []
 
             def record(scores: LossInput) -> Terms:
-                parts.append([each.cpu() for each in (scores.token_index, *wanted(scores))])
+                parts.append([each.to("cpu", non_blocking=True) for each in (scores.token_index, *wanted(scores))])
                 return {}
 
             self._forward(self._share(batch, range(len(batch))), batch.sampling, record, likeliest)
+            torch.get_device_module(self._mesh.device).synchronize()
             return parts
 
         return self._within_memory(score, batch)

@@ -1,13 +1,18 @@
-"""spmd_rl.grpo with workload C's completion lengths, which are like reasoning's. Random weights hardly ever stop."""
+"""spmd_rl.grpo for the benchmarks. It writes no final model, which would be up to 61 GiB of random weights.
+
+With --long-tail first, completions have workload C's lengths, which are like reasoning's. Random weights hardly stop.
+"""
 
 import math
 import random
+import sys
 from dataclasses import replace
 
 from spmd_rl.batch import Request
 from spmd_rl.data.prompts import Prompt
 from spmd_rl.grpo import GRPO
 from spmd_rl.rollout.collect import Rollouts
+from spmd_rl.run import loop
 
 MEDIAN, SHORTEST = 700, 16
 BETWEEN_GROUPS, WITHIN_A_GROUP = 0.7, 0.5  # standard deviations of the length's logarithm
@@ -27,5 +32,7 @@ def long_tailed(rollouts: Rollouts, prompts: list[Prompt], size: int, stream: tu
 
 
 if __name__ == "__main__":
-    Rollouts.requests = long_tailed
+    if sys.argv[1:2] == ["--long-tail"]:
+        Rollouts.requests, sys.argv[1:] = long_tailed, sys.argv[2:]
+    loop.save_final_model = lambda *_, **__: None
     GRPO.main()
