@@ -14,7 +14,7 @@ from spmd_rl.compat import versions
 from support import ROOT, oracle, runs, tiny
 from support.ranks import on_ranks
 
-NAMES = "data runs algorithms environments scaling quantization performance architecture options migrating"
+NAMES = "data runs algorithms environments scaling lora quantization performance architecture options migrating"
 PAGES = {path: path.read_text() for path in (ROOT / "README.md", *(ROOT / f"docs/{x}.md" for x in NAMES.split()))}
 ELSEWHERE = {  # by their beginnings, the commands that other tests run
     "launch/test": "this",

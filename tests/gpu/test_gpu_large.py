@@ -58,3 +58,13 @@ def test_a_run_that_really_runs_out_goes_on_with_smaller_micro_batches(checkpoin
     on_gpu(train_within, runs.spelled(given | {"output-dir": tmp_path / "run"}), 2**29)
     assert "out of memory while training; repeating that with micro-batches of 8192 tokens" in printed()
     assert len(tiny.read_lines(tmp_path / "run" / "metrics.jsonl")) == 2
+
+
+@pytest.mark.slow
+def test_the_quick_start_learns_with_an_adapter_in_bf16_within_twenty_steps(tmp_path):
+    on_gpu(runs.train, ["--recipe", "quickstart-lora", "--output-dir", tmp_path])
+    _, *lines = tiny.read_lines(tmp_path / "metrics.jsonl")
+    print([(line["mismatch/mult_prob_error"], line.get("val/reward")) for line in lines])
+    assert lines[-1]["step"] == 20
+    assert lines[-1]["val/reward"] >= 0.8
+    assert max(line["mismatch/mult_prob_error"] for line in lines) < 1.05
