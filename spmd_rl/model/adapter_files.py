@@ -29,10 +29,15 @@ _PEFT_WEIGHTS, _PEFT_PREFIX = ("adapter_model.safetensors", "adapter_model.bin")
 _UNDERSTOOD = {
     *("r", "lora_alpha", "use_rslora", "base_model_name_or_path"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("auto_mapping", "inference_mode", "lora_dropout", "peft_version", "revision", "task_type"),
+    *("auto_mapping", "inference_mode", "lora_dropout", "peft_version", "task_type"),
     *("ensure_weight_tying", "eva_config", "megatron_core", "qalora_group_size"),
 }
-_ONLY = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
+_ONLY = {
+    "peft_type": ("LORA",),
+    "bias": ("none",),
+    "revision": ("main",),  # the base's
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),  # the others change the base
+}
 
 
 @dataclass(frozen=True)

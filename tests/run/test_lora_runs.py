@@ -94,14 +94,15 @@ def test_an_export_needs_the_very_base_and_can_be_told_where_that_is(checkpoint,
     base = shutil.copytree(checkpoint("llama"), tmp_path / "base")
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"text": "one two"}])
     given = {"model.name": base, "data.train": rows, "steps": 1, "lora.rank": 2, "output-dir": tmp_path / "run"}
-    on_ranks(1, runs.train, runs.spelled(given), "sft")
+    on_ranks(1, runs.train, runs.spelled(given | {"model.dtype": "bf16", "optim.lr": 1e-3}), "sft")
     base.rename(tmp_path / "moved")
     with pytest.raises(UsageError, match=r"base is not a folder.*--base"):
         export(ExportConfig(str(tmp_path / "run"), str(tmp_path / "out")))
     with pytest.raises(UsageError, match="now has other weights"):
         export(ExportConfig(str(tmp_path / "run"), str(tmp_path / "out"), base=str(checkpoint("llama3"))))
     export(ExportConfig(str(tmp_path / "run"), str(tmp_path / "out"), base=str(tmp_path / "moved")))
-    torch.testing.assert_close(*(load_file(x / "model.safetensors") for x in (tmp_path / "out", tmp_path / "run/hf")))
+    exported, own = (load_file(x / "model.safetensors") for x in (tmp_path / "out", tmp_path / "run" / "hf"))
+    torch.testing.assert_close(exported, own, atol=0, rtol=0)
 
 
 def serve(base, adapter, prompt):
