@@ -94,7 +94,8 @@ def train_recording(flags):
     from spmd_rl.rollout.collect import Rollouts
     from spmd_rl.trainer.megatron import Trainer
 
-    collect, logprobs, save, record = Rollouts.collect, Trainer.logprobs, Trainer.save_hf, {"groups": [], "passes": 0}
+    collect, logprobs, save = Rollouts.collect, Trainer.logprobs_on_host, Trainer.save_hf
+    record = {"groups": [], "passes": 0}
 
     def collecting(*args):
         groups = collect(*args)
@@ -109,7 +110,7 @@ def train_recording(flags):
         record["final"] = logprobs(trainer, record["groups"][-1][0])
         save(trainer, folder)
 
-    Rollouts.collect, Trainer.logprobs, Trainer.save_hf = collecting, counting, saving
+    Rollouts.collect, Trainer.logprobs_on_host, Trainer.save_hf = collecting, counting, saving
     runs.train(flags)
     return record
 

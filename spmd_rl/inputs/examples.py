@@ -38,5 +38,5 @@ def checked_examples(config: SupervisedConfig, pairs: bool) -> ExampleInputs:
     quantization = checked_quantization(config, model, tokenizer, train)
     fetch_weights(config, model)
     rows, longest = config.train.batch_size, max(train.longest, (val or train).longest)
-    workload = Workload(rows, rows * (1 + pairs), longest, 0, None)
+    workload = Workload(rows, rows * (1 + pairs), longest, 0, None, usual_share=float(np.mean(train.lengths)) / longest)
     return ExampleInputs(model, tokenizer, train, val, workload, quantization)

@@ -37,6 +37,7 @@ class Workload:
     new_tokens: int
     engine: EngineLayout | None = EngineLayout()
     frozen: tuple[Frozen, ...] = ()
+    usual_share: float = 1.0  # of those tokens, in a usual step, if that is known
 
     @property
     def longest(self) -> int:

@@ -147,7 +147,8 @@ class _Planner:
         config, size = self._config, self._size
         spares = self._spare(self._fewest, False) < 0 <= self._spare(self._fewest, False, OFFLOAD_OPTIMIZER)
         journeys = config.updates / config.steps * size.optimizer_on_host / _LINK_BYTES
-        forward = 2 * size.active_parameters * _own_tokens(self._workload, config, self._ranks) / _FLOPS
+        tokens = _own_tokens(self._workload, config, self._ranks) * self._workload.usual_share
+        forward = 2 * size.active_parameters * tokens / _FLOPS
         return self._device == "cuda" and config.train.recompute is None and spares and journeys < forward
 
     def _check_fit(self) -> None:

@@ -16,9 +16,9 @@ type Writer = Callable[[Path], None]
 
 
 def save_checkpoint(run: Run, step: int, metrics: Metrics, write_state: Writer, write_model_files: Writer) -> None:
-    mesh, checkpoints = run.mesh, run.folder.checkpoints
+    mesh, checkpoints, free = run.mesh, run.folder.checkpoints, run.memory.free
     with _writing(run, f"the checkpoint of step {step}"):
-        begun = mesh.from_first(lambda: checkpoints.begin(step, strict(metrics), mesh.size, run.memory.free))
+        begun = mesh.from_first(lambda: checkpoints.begin(step, strict(metrics), mesh.size, free))
         write_state(begun.state)
         if mesh.rank == 0:
             write_model_files(begun.model_files)

@@ -73,6 +73,9 @@ def test_the_optimizer_goes_to_the_host_where_it_must_or_where_that_beats_recomp
     large = plan(qwen3("8b"), host=110)
     assert (large.measures, large.host_bytes) == ({SLEEP, OFFLOAD_OPTIMIZER}, pytest.approx(12 * 8_190_735_360, 1e-4))
     assert plan(qwen3("4b")).measures == {SLEEP, OFFLOAD_OPTIMIZER}  # a second for its journey, against 2.5
+    rows = Workload(32, 32, 4096, 0, None)
+    assert plan(qwen3("4b"), rows).measures == {OFFLOAD_OPTIMIZER}
+    assert plan(qwen3("4b"), replace(rows, usual_share=0.1)).measures == {RECOMPUTE}  # few of them are that long
     assert plan(qwen3("4b"), updates_per_step=4).measures == {SLEEP, RELEASE_GRADS, RECOMPUTE}
 
 

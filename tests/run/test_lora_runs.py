@@ -142,7 +142,8 @@ def test_sft_then_dpo_from_its_adapter_and_vllm_serves_the_result(checkpoint, tm
 def test_a_checkpoint_is_evaluated_and_teaches_as_its_merged_model(checkpoint, finished, tmp_path):
     for name, model in {"checkpoint": finished, "merged": finished / "hf"}.items():
         (scratch := tmp_path / name).mkdir()
-        more = "--teacher.name", model, "--lora.rank", 2, "--steps", 2, "--rollout.samples-per-prompt", 1
+        more = "--teacher.name", model, "--teacher.offload", True
+        more += "--lora.rank", 2, "--steps", 2, "--rollout.samples-per-prompt", 1
         on_ranks(1, runs.train, runs.flags(checkpoint("llama"), scratch, *more), "distill")
         given = {"model.name": model, "data.val": scratch / "train.jsonl", "reward.fn": f"{scratch}/reward.py:vowels"}
         given |= {"rollout.max-new-tokens": 8, "output-dir": scratch / "eval"}

@@ -90,7 +90,7 @@ class Store:
         assert [line["step"] for line in tiny.read_lines(self.folder.path / METRICS)] == [*range(1, self.step + 1)]
         self.spoiled = {step for step in self.spoiled if step <= self.step}
         self.rankings |= {checkpoint.ranking} if checkpoint.best in ("val/reward", "val/loss") else set()
-        self.run = Run(config, self.mesh, self.folder, start.checkpoint, 0, None, None, [])
+        self.run = Run(config, self.mesh, self.folder, start.checkpoint, None, None, [])
 
     def save(self, reward, loss, is_spoiled):
         def write_state(folder):

@@ -159,4 +159,5 @@ class FrozenModel(ScoringModel):
         """With a `vocab_size`, its distribution is over that many of its first ids."""
         super().__init__(model, config, mesh, seed, vocab_size or model.config.vocab_size, trainable=False)
         if offload:
-            self._forward = Offload(self.weights().values(), mesh.device).in_use()(self._forward)
+            factors = [shard.parameter.data for shard in self.adapters.shards] if self.adapters else []
+            self._forward = Offload([*self.weights().values(), *factors], mesh.device).in_use()(self._forward)
