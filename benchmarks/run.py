@@ -118,10 +118,13 @@ def measure(name: str, shape: str, steps: int, flags: list[str], folder: Path) -
     samples = workload.prompts * workload.samples
     memory = "memory/gpu_peak_gib" if "memory/gpu_peak_gib" in lines[0] else "memory/host_gib"
     speed = samples * statistics.median(x["completion/length"] / x["time/train"] for x in warm)
+    lengths, seconds = (sum(x[name] for x in warm) for name in ("completion/length", "time/step"))
     return {
         **{f"{phase}, s": f"{statistics.median(x[f'time/{phase}'] for x in warm):.2f}" for phase in PHASES},
         "each step, s": ",".join(f"{x['time/step']:.1f}" for x in lines),
         "trained tokens/s": f"{speed:.0f}",
+        "tokens/s of all steps": f"{samples * lengths / seconds:.0f}",
+        "mean length": f"{statistics.fmean(x['completion/length'] for x in lines):.0f}",
         "peak memory, GiB": f"{max(x.get(memory, 0) for x in lines):.1f}",
         "worst mismatch": f"{max(x['mismatch/mult_prob_error'] for x in lines):.4f}",
         "worst mismatch KL": f"{max(x['mismatch/kl'] for x in lines):.5f}",

@@ -136,3 +136,11 @@ class Completion:
     tokens: Ints  # as sampled, with the token that ended the turn
     logprobs: NDArray[np.float32]  # under the distribution that they were drawn from
     truncated: bool  # it reached `max_new_tokens` and did not end its turn
+    finished: bool = True  # or it was recalled, and these are its tokens so far
+
+
+@dataclass(frozen=True)
+class Recall:
+    """Asks an engine to hand back requests unfinished: the last so many of those that wait for room, or else all."""
+
+    queued: int | None = None

@@ -14,6 +14,7 @@ from spmd_rl.batch import Batch, Metrics
 from spmd_rl.config import GRPOConfig
 from spmd_rl.losses import PolicyLoss
 from spmd_rl.losses.advantages import group_advantages, has_signal, overlong_penalties
+from spmd_rl.losses.base import FRESH
 from spmd_rl.rollout.groups import Groups
 from spmd_rl.run.algorithm import OnPolicy
 from spmd_rl.system.terminal import say
@@ -70,8 +71,12 @@ class GRPO(OnPolicy):
 
 
 def _over_the_step(losses: list[tuple[Metrics, float]], updates: list[Metrics]) -> Metrics:
-    """Each update's terms count by its share of the step's tokens."""
-    return {name: sum(terms[name] * share for terms, share in losses) for name in losses[0][0]} | {
+    """Each update's terms count by its share of the step's tokens, and its mismatch by that of the fresh ones."""
+    means = {name: sum(terms[name] * share for terms, share in losses) for name in losses[0][0]}
+    for name in (name for name in means if name.startswith("mismatch/") and FRESH in means):
+        total = sum(terms[name] * terms[FRESH] * share for terms, share in losses)
+        means[name] = total / means[FRESH] if means[FRESH] else math.nan
+    return means | {
         "grad_norm": sum(update["grad_norm"] / len(updates) for update in updates),
         "skipped_updates": sum(update["skipped_updates"] for update in updates),
         "lr": updates[-1]["lr"],

@@ -56,5 +56,7 @@ class DistillConfig(OnPolicyConfig):
             yield "--teacher.name is not set: name a Hub model or a folder"
         if not self.loss.top_k and self.loss.divergence != "reverse":
             yield f"--loss.top-k 0 gives the reverse KL only; --loss.divergence {self.loss.divergence} needs more"
+        if not self.loss.top_k and self.rollout.max_lag:
+            yield "--loss.top-k 0 estimates the KL from the sampled token, which --rollout.max-lag would bias"
         if self.rollout.top_p < 1 or self.rollout.top_k:
             yield "--rollout.top-p and --rollout.top-k would cut the two models differently, making their KL infinite"

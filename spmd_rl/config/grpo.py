@@ -99,6 +99,8 @@ class GRPOConfig(OnPolicyConfig):
         if loss.dual_clip and loss.objective == "cispo":
             yield "--loss.dual-clip is for --loss.objective clip; CISPO caps the ratio by --loss.clip-high"
         if loss.importance_cap is None:
+            if rollout.max_lag:
+                yield "--loss.importance-cap None turns off the weights that correct for --rollout.max-lag"
             if (loss.importance_floor, loss.importance_level, loss.importance_mode) != (0, "token", "truncate"):
                 yield "--loss.importance-cap None turns off the weights that the other --loss.importance options shape"
         elif loss.importance_floor >= loss.importance_cap:

@@ -104,6 +104,13 @@ class RolloutConfig(SamplerConfig):
     """Tensor-parallel size of the generator. Unset: the trainer's, which sharing the weights needs."""
     weights: Literal["auto", "shared", "streamed"] = "auto"
     """The generator reads the trainer's tensors, or is sent a copy. auto shares wherever the layouts agree."""
+    max_lag: int = bounded(0, ge=0)
+    """Steps that a sample may be trained later than the one that started it. 0 is strictly on-policy."""
+
+    @property
+    def groups_ahead(self) -> int:
+        """Under way beside a step's own, so that it can do without its slowest."""
+        return self.prompts_per_step // 2 if self.max_lag else 0
 
 
 @dataclass(frozen=True)
@@ -183,5 +190,9 @@ class OnPolicyConfig(RunConfig):
             yield f"{' and '.join(env.flags)} exclude each other; a class names its tools in its own `tools`"
         if env.flags and self.rollout.ignore_eos:
             yield f"{env.flags[0]} needs turns that end, which --rollout.ignore-eos prevents"
+        if self.rollout.max_lag and env.flags:
+            yield f"--rollout.max-lag cannot go with {env.flags[0]}: a checkpoint could not hold an episode's process"
+        if self.rollout.max_lag and self.rollout.prompts_per_step == 1:
+            yield "--rollout.max-lag needs a --rollout.prompts-per-step above 1, for a step to choose among them"
         if env.gym and not env.gym.startswith(("http://", "https://")):
             yield f"--env.gym must be a URL such as http://127.0.0.1:8000, not {env.gym}"

@@ -76,7 +76,7 @@ def checked_prompts(config: OnPolicyConfig, only_val: bool = False) -> Iterator[
         val = train if only_val else load(True) if config.data.val else None
         quantization = checked_quantization(config, model, tokenizer, train, layout)
         fetch_weights(config, model, teacher)
-        in_a_step = config.rollout.prompts_per_step, config.rollout.samples_per_prompt
+        in_a_step = config.rollout.prompts_per_step + config.rollout.groups_ahead, config.rollout.samples_per_prompt
         prompts, size = (len(train), config.val.samples_per_prompt) if only_val else in_a_step
         workload = _workload(config, layout, max(train.longest, (val or train).longest), prompts, size)
         frozen = []

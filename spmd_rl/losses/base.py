@@ -9,6 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from spmd_rl.batch import Batch
+
+FRESH = "lag/fresh"  # the share of the tokens that today's weights have sampled
 _OUTLIER_GAP = 5.0
 
 
@@ -81,7 +84,7 @@ class Loss(ABC):
 
 def lasting_mismatch(terms: dict[str, float], tokens: int) -> float:
     """The capped mean, less the share of one token that reached the cap, which alone decides a mean over few."""
-    capped = terms["mismatch/capped_prob_error"]
+    capped, tokens = terms["mismatch/capped_prob_error"], round(tokens * terms.get(FRESH, 1))
     has_outlier = terms["mismatch/mult_prob_error"] > capped * (1 + 1e-6)
     return capped - math.expm1(_OUTLIER_GAP) / tokens if tokens and has_outlier else capped
 
@@ -95,3 +98,20 @@ def mismatch_terms(gap: Tensor) -> dict[str, Tensor]:
         "mismatch/capped_prob_error": gap.abs().clamp(max=_OUTLIER_GAP).exp(),
         "mismatch/kl": gap.expm1() - gap,
     }
+
+
+class Mismatch:
+    """The means of `mismatch_terms` over a batch. Tokens that earlier weights have sampled are left out."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._fresh = torch.from_numpy(batch.per_token["age"] == 0) if "age" in batch.per_token else None
+        self._all = max(batch.token_count, 1)
+        self._count = self._all if self._fresh is None else max(int(self._fresh.sum()), 1)
+
+    def __call__(self, scores: LossInput, gap: Tensor) -> dict[str, Tensor]:
+        """A micro-batch's part of them."""
+        if self._fresh is None:
+            return {name: values.sum() / self._count for name, values in mismatch_terms(gap).items()}
+        fresh = scores.take(self._fresh)
+        means = {name: values.where(fresh, 0).sum() / self._count for name, values in mismatch_terms(gap).items()}
+        return means | {FRESH: fresh.double().sum() / self._all}

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from spmd_rl.batch import Batch
 from spmd_rl.config import LossConfig
-from spmd_rl.losses.base import Loss, LossInput, mismatch_terms
+from spmd_rl.losses.base import Loss, LossInput, Mismatch
 
 _MAX_LOG_RATIO = 20.0
 _KL_TURNS_LINEAR = 10.0
@@ -40,7 +40,7 @@ class PolicyLoss(Loss):
             "constant": counted.sum() * max_new_tokens,
         }[config.average]
         self._shares = on_device(counted / np.maximum(divisor, 1))  # of each token, by sequence
-        self._lengths = on_device(lengths)
+        self._lengths, self._mismatch = on_device(lengths), Mismatch(batch)
 
     def inert(self) -> NDArray[np.bool_]:
         if self._config.kl_coef or self._config.entropy_coef:
@@ -55,7 +55,7 @@ class PolicyLoss(Loss):
             log_ratio = scores.sum_per_sequence(log_ratio)[scores.owner] / self._lengths[sequence]
 
         loss, clipped = _surrogate(scores.logprobs, log_ratio, self._advantages[sequence], config)
-        terms = {"entropy": scores.entropy, "clip_fraction": clipped, **mismatch_terms(gap)}
+        terms = {"entropy": scores.entropy, "clip_fraction": clipped}
         if config.importance_cap is not None:
             exponent = scores.sum_per_sequence(gap)[scores.owner] if config.importance_level == "sequence" else gap
             weights, terms["importance_clip_fraction"] = importance_weights(exponent, config)
@@ -65,8 +65,8 @@ class PolicyLoss(Loss):
             loss = loss + config.kl_coef * terms["kl"]
         if config.entropy_coef:
             loss = loss - config.entropy_coef * scores.entropy
-        count = max(self._batch.token_count, 1)
-        return {"loss": (loss * self._shares[sequence]).sum()} | {name: x.sum() / count for name, x in terms.items()}
+        means = {name: values.sum() / max(self._batch.token_count, 1) for name, values in terms.items()}
+        return {"loss": (loss * self._shares[sequence]).sum()} | means | self._mismatch(scores, gap)
 
 
 def _surrogate(logprobs: Tensor, log_ratio: Tensor, advantage: Tensor, config: LossConfig) -> tuple[Tensor, Tensor]:

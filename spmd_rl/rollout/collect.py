@@ -3,13 +3,14 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from spmd_rl.batch import Batch, Request, Sampling, Sequence, joined
+from spmd_rl.batch import Batch, Completion, Request, Sampling, Sequence, joined
 from spmd_rl.config import OnPolicyConfig
 from spmd_rl.data.dataset import Dataset
 from spmd_rl.data.order import rows_of_step
@@ -18,7 +19,9 @@ from spmd_rl.inputs.prompts import PromptInputs, reward_columns
 from spmd_rl.monitor.clock import Clock
 from spmd_rl.rewards.functions import Call
 from spmd_rl.rewards.scorer import Score
-from spmd_rl.rollout.episodes import Episode, Player, Task
+from spmd_rl.rollout.dealing import Dealer, Goal
+from spmd_rl.rollout.drafts import Draft, Group, read_backlog, write_backlog
+from spmd_rl.rollout.episodes import Episode, Outcome, Player, Task
 from spmd_rl.rollout.groups import Groups
 from spmd_rl.system.distributed import Mesh
 from spmd_rl.system.terminal import progress
@@ -30,20 +33,43 @@ type Generating = Callable[[], contextlib.AbstractContextManager[Generator]]
 
 
 class Rollouts:
-    """Samples and scores. Each engine takes a run of the samples; their seeds do not depend on which."""
+    """Samples and scores. A sample's seed does not depend on the engine that draws it, or on the step in which."""
 
     def __init__(
-        self, config: OnPolicyConfig, inputs: PromptInputs, generating: Generating, mesh: Mesh, clock: Clock
+        self,
+        config: OnPolicyConfig,
+        inputs: PromptInputs,
+        generating: Generating,
+        mesh: Mesh,
+        clock: Clock,
+        saved: Path | None = None,
     ) -> None:
+        """`saved` is the folder of `save` to go on from."""
         self._config, self._inputs, self._generating, self._mesh, self._clock = config, inputs, generating, mesh, clock
         limit = inputs.workload.prompt_tokens
         self._player = Player(inputs.pool, config.env, inputs.tokenizer, limit) if inputs.pool else None
+        # The groups that are started and not trained: after the last finished step, and after the one under way.
+        self._backlog = read_backlog(saved, lambda place, step: self._started([place], step)[0]) if saved else []
+        self._left = self._backlog
 
     def collect(self, step: int, attempt: int = 0) -> Groups:
-        """Collective. The groups of step number `step`. Each further `attempt` has other rows and other seeds."""
-        rollout, train = self._config.rollout, self._inputs.train
-        rows = rows_of_step(step, rollout.prompts_per_step, len(train), self._config.seed, attempt)
-        return self._sample(train, rows, rollout.samples_per_prompt, rollout.temperature, (step, attempt), step - 1)
+        """Collective. The groups of step number `step`. Each further `attempt` has other rows and other seeds.
+
+        With a lag, further groups are under way beside a step's own, and it takes the oldest that are whole.
+        """
+        rollout, is_last = self._config.rollout, step >= self._config.steps
+        count, backlog = rollout.prompts_per_step, [] if attempt else self._backlog
+        ahead = 0 if attempt or is_last else rollout.groups_ahead
+        groups = backlog + self._started(range((step - 1) * count + len(backlog), step * count + ahead), step, attempt)
+        if self._player is not None:
+            return self._played(self._inputs.train, groups, rollout.temperature, step - 1)
+        due = sum(group.step + rollout.max_lag <= step for group in groups) if ahead else len(groups)
+        goal = Goal(rollout.samples_per_prompt, due, max(count, due))
+        groups = self._drawn(self._inputs.train, groups, rollout.temperature, step - 1, goal if ahead else None)
+        taken = [group for group in groups if group.is_whole][: goal.wanted]
+        if not attempt:
+            self._left = [group for group in groups if group not in taken] if ahead else []
+        return self._assembled(taken, rollout.temperature, step if rollout.max_lag or self._backlog else None)
 
     def validation(self, steps_done: int) -> Groups | None:
         """Collective. The groups of every validation row, with the same seeds each time."""
@@ -51,7 +77,18 @@ class Rollouts:
             return None
         config = self._config.val
         temperature = self._config.rollout.temperature if config.temperature is None else config.temperature
-        return self._sample(val, range(len(val)), config.samples_per_prompt, temperature, (0, 0), steps_done)
+        groups = self._groups([val[row] for row in range(len(val))], config.samples_per_prompt, (0, 0), 0, 0)
+        if self._player is not None:
+            return self._played(val, groups, temperature, steps_done)
+        return self._assembled(self._drawn(val, groups, temperature, steps_done), temperature)
+
+    def end_step(self) -> None:
+        self._backlog = self._left
+
+    def save(self, folder: Path) -> None:
+        """What the last finished step has left."""
+        if self._mesh.rank == 0:
+            write_backlog(self._backlog, folder)
 
     def requests(self, prompts: list[Prompt], size: int, stream: tuple[int, int]) -> list[Request]:
         """`size` requests for each prompt, with seeds that no other `stream` has."""
@@ -59,25 +96,94 @@ class Rollouts:
         seeds, new_tokens = entropy.generate_state(len(prompts) * size, np.uint64), self._config.rollout.max_new_tokens
         return [Request(prompts[i // size].ids, new_tokens, int(seed) >> 1) for i, seed in enumerate(seeds)]
 
-    def _sample(
+    def _started(self, places: Collection[int], step: int, attempt: int = 0) -> list[Group]:
+        """Each has the row and the seeds that its place has in a run without lag."""
+        rollout, train, groups = self._config.rollout, self._inputs.train, []
+        count, size = rollout.prompts_per_step, rollout.samples_per_prompt
+        for own in sorted({place // count + 1 for place in places}):
+            prompts = [train[row] for row in rows_of_step(own, count, len(train), self._config.seed, attempt)]
+            groups += self._groups(prompts, size, (own, attempt), (own - 1) * count, step)
+        return [group for group in groups if group.place in places]
+
+    def _groups(self, prompts: list[Prompt], size: int, stream: tuple[int, int], first: int, step: int) -> list[Group]:
+        requests, drafts = self.requests(prompts, size, stream), [Draft()] * size
+        return [
+            Group(first + at, step, x, requests[at * size : (at + 1) * size], drafts) for at, x in enumerate(prompts)
+        ]
+
+    def _sampling(self, temperature: float) -> Sampling:
+        return Sampling(temperature, self._config.rollout.top_p, self._config.rollout.top_k)
+
+    def _drawn(
         self,
         source: Dataset[Prompt],
-        rows: Iterable[int],
-        size: int,
+        groups: list[Group],
         temperature: float,
-        stream: tuple[int, int],
         steps_done: int,
-    ) -> Groups:
-        prompts, tp = [source[row] for row in rows], self._inputs.engine.tp
-        (engine, place), engines = divmod(self._mesh.rank, tp), self._mesh.size // tp
-        sampling = Sampling(temperature, self._config.rollout.top_p, self._config.rollout.top_k)
-        requests = self.requests(prompts, size, stream)
-        mine = range(len(requests) * engine // engines, len(requests) * (engine + 1) // engines)
+        goal: Goal | None = None,
+    ) -> list[Group]:
+        """As far as the `goal` needs them. Those that are then whole have their scores."""
+        mesh, tp, size = self._mesh, self._inputs.engine.tp, len(groups[0].drafts)
+        drafts = [draft for group in groups for draft in group.drafts]
+        dealer = Dealer(mesh, tp, [request for group in groups for request in group.requests], drafts, goal)
+        scoring: dict[int, Callable[[], list[Score]]] = {}
+        ended = itertools.count(1)
+
+        def now(number: int) -> Group:
+            return replace(groups[number], drafts=drafts[number * size : (number + 1) * size])
+
+        def score_if_whole(number: int) -> None:
+            if (group := now(number)).is_whole and group.scores is None:
+                scoring[number] = self._score(source, group.prompt, _episodes(group), steps_done)
+
+        def end(at: int, draft: Draft) -> None:
+            """One rank of each engine speaks for it, and scores a group as soon as it has all of that."""
+            drafts[at] = draft
+            report(min(next(ended) / max(dealer.share, 1), 1))
+            score_if_whole(at // size)
+
+        with self._generating() as generator, progress("generating") as report:
+            own = dealer.draw(generator, self._sampling(temperature), steps_done + 1, end)
+        with self._clock.phase("gather"):
+            parts, scored = zip(*mesh.gather_objects((own, set(scoring))), strict=True)
+            dealer.clean_up()
+            for at, draft in itertools.chain.from_iterable(part.items() for part in parts):
+                drafts[at] = max(drafts[at], draft, key=lambda each: len(each.tokens))  # it may have changed engines
+        with self._clock.phase("reward"):
+            others = sorted(set(range(len(groups))).difference(*scored))  # which several engines have sampled
+            for number in others[mesh.rank // tp :: mesh.size // tp] if mesh.rank % tp == 0 else ():
+                score_if_whole(number)
+            with mesh.sharing_failure():
+                results = {number: scoring[number]() for number in sorted(scoring)}
+        with self._clock.phase("gather"):
+            scores = {number: each for part in mesh.gather_objects(results) for number, each in part.items()}
+            return [replace(now(at), scores=scores.get(at, group.scores)) for at, group in enumerate(groups)]
+
+    def _assembled(self, groups: list[Group], temperature: float, step: int | None = None) -> Groups:
+        """With a `step`, each token has its age then."""
+        with self._clock.phase("gather"):
+            drafts = [draft for group in groups for draft in group.drafts]
+            sequences = tuple(Sequence.of(group.prompt.ids, x.tokens) for group in groups for x in group.drafts)
+            batch = Batch(sequences, self._sampling(temperature)).with_per_sequence(
+                outcome=np.fromiter((Outcome(draft.end, 1) for draft in drafts), object),
+                score=np.fromiter((score for group in groups for score in group.scores or ()), object),
+            )
+            batch = batch.with_per_token(sampled_logprobs=np.concatenate([draft.logprobs for draft in drafts]))
+            if step is not None:
+                batch = batch.with_per_token(age=step - np.concatenate([draft.steps for draft in drafts]))
+            return Groups([group.prompt for group in groups], batch)
+
+    def _played(self, source: Dataset[Prompt], groups: list[Group], temperature: float, steps_done: int) -> Groups:
+        """An episode's process cannot move, so each engine plays a fixed run of them."""
+        assert self._player is not None
+        tp, size, sampling = self._inputs.engine.tp, len(groups[0].requests), self._sampling(temperature)
+        tasks = [Task(group.prompt, request, group.requests[0].seed) for group in groups for request in group.requests]
+        engine, engines = self._mesh.rank // tp, self._mesh.size // tp
+        mine = range(len(tasks) * engine // engines, len(tasks) * (engine + 1) // engines)
         done: dict[int, Episode] = {}
         scoring: dict[int, Callable[[], list[Score]]] = {}
 
         def end(at: int, episode: Episode) -> None:
-            """One rank of each engine speaks for it, and scores a group as soon as that is complete."""
             done[mine[at]] = episode
             report(len(done) / len(mine))
             score_if_whole(mine[at] // size, done)
@@ -85,19 +191,12 @@ class Rollouts:
         def score_if_whole(group: int, known: dict[int, Episode]) -> None:
             if all(i in known for i in range(group * size, (group + 1) * size)):
                 members = [known[group * size + i] for i in range(size)]
-                scoring[group] = self._score(source, prompts[group], members, steps_done)
+                scoring[group] = self._score(source, groups[group].prompt, members, steps_done)
 
-        failure = None
         with self._generating() as generator, progress("generating") as report:
-            if self._player is not None:
-                tasks = (Task(prompts[i // size], requests[i], requests[i - i % size].seed) for i in mine)
-                failure = self._player.play(lambda feed: generator.serve(feed, sampling), tasks, end)
-            else:
-                for at, completion in generator.generate([requests[i] for i in mine], sampling):
-                    if place == 0:
-                        end(at, Episode.of_one_turn(requests[mine[at]].prompt, completion))
+            failure = self._player.play(lambda feed: generator.serve(feed, sampling), (tasks[i] for i in mine), end)
         with self._clock.phase("reward"):
-            if len(prompts) % engines:  # a group that several engines have sampled is scored where it begins
+            if len(groups) % engines:  # a group that several engines have sampled is scored where it begins
                 parts = self._mesh.gather_objects({i: x for i, x in done.items() if i // size not in scoring})
                 joint = {i: episode for part in parts for i, episode in part.items()}
                 for first in (i for i in done if i % size == 0 and i // size not in scoring):
@@ -107,7 +206,8 @@ class Rollouts:
                     raise failure
                 scores = [score for group in sorted(scoring) for score in scoring[group]()]
         with self._clock.phase("gather"):
-            return self._gathered(prompts, size, sampling, [done[i] for i in sorted(done)], scores)
+            batch = self._gathered(sampling, [done[i] for i in sorted(done)], scores)
+            return Groups([group.prompt for group in groups], batch, has_env=True)
 
     def _score(
         self, source: Dataset[Prompt], prompt: Prompt, episodes: list[Episode], steps_done: int
@@ -129,24 +229,21 @@ class Rollouts:
 
         return scores
 
-    def _gathered(
-        self, prompts: list[Prompt], size: int, sampling: Sampling, own: list[Episode], scores: list[Score]
-    ) -> Groups:
-        has_env = self._player is not None
-        starts = [0 if has_env else len(episode.opening) - 1 for episode in own]  # every rank has the rows' prompts
-        tails = tuple(Sequence(x.tokens[start:], x.trained[start:]) for x, start in zip(own, starts, strict=True))
+    def _gathered(self, sampling: Sampling, own: list[Episode], scores: list[Score]) -> Batch:
         logprobs = np.concatenate([np.empty(0, np.float32), *(turn.logprobs for x in own for turn in x.turns)])
-        outcomes = np.fromiter((x.outcome for x in own), object)
-        part = Batch(tails, sampling).with_per_token(sampled_logprobs=logprobs).with_per_sequence(outcome=outcomes)
+        part = Batch(tuple(Sequence(x.tokens, x.trained) for x in own), sampling).with_per_token(
+            sampled_logprobs=logprobs
+        )
+        part = part.with_per_sequence(outcome=np.fromiter((x.outcome for x in own), object))
         (first, *others), scored = zip(*self._mesh.gather_objects((part, scores)), strict=True)
         batch, scores = sum(others, first), list(itertools.chain.from_iterable(scored))
         if self._config.env.name or self._config.env.gym:
             scores = list(map(_with_env_reward, scores, (x.reward for x in batch.per_sequence["outcome"])))
-        batch = batch.with_per_sequence(score=np.fromiter(scores, object))
-        if not has_env:
-            whole = (Sequence.of(prompts[i // size].ids, tail.tokens[1:]) for i, tail in enumerate(batch.sequences))
-            batch = replace(batch, sequences=tuple(whole))
-        return Groups(prompts, batch, has_env)
+        return batch.with_per_sequence(score=np.fromiter(scores, object))
+
+
+def _episodes(group: Group) -> list[Episode]:
+    return [Episode(group.prompt.ids, [Completion(x.tokens, x.logprobs, x.end == "length")]) for x in group.drafts]
 
 
 def _with_env_reward(score: Score, reward: float | None) -> Score:

@@ -45,10 +45,6 @@ class Episode:
     first_messages: Messages = field(default_factory=list)
     messages: Messages = field(default_factory=list)  # the later ones
 
-    @classmethod
-    def of_one_turn(cls, prompt: Ints, completion: Completion) -> "Episode":
-        return cls(prompt, [completion], Outcome("length" if completion.truncated else "stop", 1))
-
     @property
     def turns(self) -> list[Completion]:
         return [piece for piece in self.pieces if isinstance(piece, Completion)]

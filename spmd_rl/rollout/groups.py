@@ -19,7 +19,7 @@ class Groups:
     """Equally many scored samples for each prompt. Samples are listed group after group."""
 
     prompts: list[Prompt]
-    batch: Batch  # with `sampled_logprobs` for each token, and an `outcome` and a `score` for each sequence
+    batch: Batch  # with `sampled_logprobs` and under lag an `age` for each token; each sequence's `outcome` and `score`
     has_env: bool = False
 
     @property
@@ -70,6 +70,8 @@ class Groups:
         metrics = self._reward_metrics() if self.scores[0].parts else {}
         metrics["completion/length"] = self.batch.token_count / len(self.batch)
         metrics["completion/truncated"] = float(self.truncated.mean())
+        if (ages := self.batch.per_token.get("age")) is not None:
+            metrics |= {"lag/mean": float(ages.mean()), "lag/max": float(ages.max())}
         if self.has_env:
             for name in ("turns", "tool_calls", "tool_errors"):
                 metrics[f"env/{name}"] = _mean(getattr(outcome, name) for outcome in self.outcomes)

@@ -21,7 +21,7 @@ from spmd_rl.errors import RunError
 from spmd_rl.inputs.examples import ExampleInputs, checked_examples
 from spmd_rl.inputs.prompts import PromptInputs, checked_prompts
 from spmd_rl.losses import LikelihoodLoss, PreferenceLoss
-from spmd_rl.losses.base import lasting_mismatch
+from spmd_rl.losses.base import FRESH, lasting_mismatch
 from spmd_rl.rollout.collect import Rollouts
 from spmd_rl.rollout.groups import Groups
 from spmd_rl.run import cli
@@ -55,6 +55,9 @@ class Algorithm(ABC):
     @abstractmethod
     def validate(self, steps_done: int) -> Metrics:
         """Metrics under val/, or none if there is nothing to validate on."""
+
+    def end_step(self) -> None:  # noqa: B027
+        """`step` has returned, so what it has left counts for `write_state`."""
 
     def write_state(self, folder: Path) -> None:
         """Write all that decides the next step, besides its number and the options."""
@@ -107,7 +110,15 @@ class OnPolicy(Algorithm):
 
         self.models = Colocation(config, inputs, run)
         self.trainer = self.models.trainer
-        self.rollouts = Rollouts(config, inputs, self.models.generating, run.mesh, run.clock)
+        saved = run.resumed.state if run.resumed else None
+        self.rollouts = Rollouts(config, inputs, self.models.generating, run.mesh, run.clock, saved)
+
+    def end_step(self) -> None:
+        self.rollouts.end_step()
+
+    def write_state(self, folder: Path) -> None:
+        super().write_state(folder)
+        self.rollouts.save(folder)
 
     def validate(self, steps_done: int) -> Metrics:
         if (groups := self.rollouts.validation(steps_done)) is None:
@@ -141,7 +152,7 @@ class OnPolicy(Algorithm):
         """Check that the weights are still shared, and warn of what looks wrong."""
         quantization = self.inputs.quantization
         limit = self.config.mismatch.warn or usual_mismatch(bool(quantization and quantization.scheme.sites("input")))
-        if not (error := metrics.get("mismatch/mult_prob_error", 1)) <= limit:
+        if not (error := metrics.get("mismatch/mult_prob_error", 1)) <= limit and metrics.get(FRESH, 1):
             say(f"warning: the trainer/generator mismatch is {error:.6g}, above --mismatch.warn {limit}")
         if count := metrics.get("reward/timeouts"):
             say(f"warning: {count:.0f} rewards timed out (--reward.timeout), and their samples got no advantage")

@@ -30,7 +30,7 @@ _ADAPTER = "adapter"
 
 
 # With one of these changed, a run may log metrics that it has not logged so far.
-_NAMING_METRICS = ("--reward.", "--loss.", "--env.", "--data.val", "--overlong.", "--advantage.")
+_NAMING_METRICS = ("--reward.", "--loss.", "--env.", "--data.val", "--overlong.", "--advantage.", "--rollout.max-lag")
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,11 @@ class Mesh:
     def pp_rank(self) -> int:
         return self.rank * self.parallel.pp // self.size
 
+    @property
+    def store(self) -> Any:
+        """Keys and counters that any rank can use by itself, whatever the others are doing."""
+        return dist.distributed_c10d._get_default_store()
+
     def barrier(self) -> None:
         """Collective."""
         dist.barrier(self.host_group)

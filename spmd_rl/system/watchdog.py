@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 import torch.distributed as dist
 
@@ -25,8 +25,7 @@ def watched(mesh: Mesh, log: Path) -> Iterator[None]:
     if mesh.size == 1:
         yield
         return
-    # The ranks' own store, and not a collective: those are what may be stuck.
-    store: Any = dist.distributed_c10d._get_default_store()
+    store = mesh.store  # and not a collective: those are what may be stuck
     done, file = threading.Event(), log.open("a")
     faulthandler.enable(file)  # NCCL answers a timeout by aborting the process
     threading.Thread(target=_watch, args=(store.clone(), done, file), name="watchdog", daemon=True).start()

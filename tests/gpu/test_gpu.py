@@ -181,6 +181,15 @@ def test_a_run_with_every_memory_measure_keeps_the_two_sides_together(checkpoint
     assert oracle.load(tmp_path / "run" / "hf").config.vocab_size == 61
 
 
+def test_samples_that_are_cut_off_within_graphs_go_on_with_their_own_logprobs(checkpoint, tmp_path):
+    more = "--rollout.max-lag", 2, "--rollout.prompts-per-step", 8, "--rollout.max-new-tokens", 120, "--optim.lr", 0
+    on_gpu(runs.train, runs.flags(checkpoint("llama"), tmp_path, *more, "--steps", 4, "--memory.sleep", True))
+    lines = tiny.read_lines(tmp_path / "run" / "metrics.jsonl")
+    assert max(line["lag/max"] for line in lines) >= 1
+    assert max(line["mismatch/mult_prob_error"] for line in lines) < 1.05
+    assert max(line["importance_clip_fraction"] for line in lines) == 0  # which the older tokens are part of
+
+
 def wake_without_room(flags):
     from spmd_rl.generator import Generator
 

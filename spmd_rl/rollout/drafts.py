@@ -1,0 +1,96 @@
+"""Groups that are under way, and those that a step leaves to the next, also in a checkpoint."""
+
+import itertools
+import zipfile
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spmd_rl.batch import Completion, Ints, Request, joined
+from spmd_rl.data.prompts import Prompt
+from spmd_rl.errors import RunError
+from spmd_rl.rewards.scorer import Score
+from spmd_rl.storage.files import check_version
+from spmd_rl.system.terminal import say
+
+FORMAT_VERSION = 1
+_FILE = "backlog.npz"
+_ENDS = ("", "stop", "length")
+
+
+@dataclass(frozen=True, eq=False)
+class Draft:
+    """A sample as far as it has come."""
+
+    tokens: Ints = field(default_factory=lambda: np.empty(0, np.int64))
+    logprobs: NDArray[np.float32] = field(default_factory=lambda: np.empty(0, np.float32))  # as each was sampled
+    steps: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))  # in which each was
+    end: str = ""  # why it has ended, if it has
+
+    def rest(self, request: Request) -> Request:
+        """A token's randomness follows from the seed and its position, so the sample goes on as it would have."""
+        prompt = joined([request.prompt, self.tokens]) if len(self.tokens) else request.prompt
+        return Request(prompt, request.max_new_tokens - len(self.tokens), request.seed)
+
+    def extended(self, more: Completion, step: int) -> "Draft":
+        steps = np.concatenate([self.steps, np.full(len(more.tokens), step, np.int32)])
+        end = "length" if more.truncated else "stop" if more.finished else ""
+        return Draft(joined([self.tokens, more.tokens]), np.concatenate([self.logprobs, more.logprobs]), steps, end)
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    place: int  # in the order of the run's rows, over all epochs
+    step: int  # that started it
+    prompt: Prompt
+    requests: list[Request]
+    drafts: list[Draft]
+    scores: list[Score] | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        return all(draft.end for draft in self.drafts)
+
+    @property
+    def task(self) -> int:
+        """A checksum of what its drafts are answers to."""
+        return zlib.crc32(joined([self.prompt.ids, np.array([x.max_new_tokens for x in self.requests])]).tobytes())
+
+
+def write_backlog(groups: list[Group], state: Path) -> None:
+    """Without the scores, which a resumed run asks for again."""
+    if drafts := [draft for group in groups for draft in group.drafts]:
+        np.savez(
+            state / _FILE,
+            format_version=FORMAT_VERSION,
+            groups=[(group.place, group.step, group.task, len(group.drafts)) for group in groups],
+            samples=[(len(draft.tokens), _ENDS.index(draft.end)) for draft in drafts],
+            tokens=np.concatenate([draft.tokens for draft in drafts]),
+            logprobs=np.concatenate([draft.logprobs for draft in drafts]),
+            steps=np.concatenate([draft.steps for draft in drafts]),
+        )
+
+
+def read_backlog(state: Path, start: Callable[[int, int], Group]) -> list[Group]:
+    """`start` gives the group of a place and a step, with nothing sampled."""
+    if not (file := state / _FILE).exists():
+        return []
+    try:
+        stored = dict(np.load(file))
+    except (OSError, ValueError, zipfile.BadZipFile) as error:
+        raise RunError(f"cannot read {file}: {error}") from None
+    check_version(file, {"format_version": int(stored["format_version"])}, FORMAT_VERSION)
+    lengths, ends = stored["samples"].T
+    columns = (np.split(stored[name], lengths.cumsum()[:-1]) for name in ("tokens", "logprobs", "steps"))
+    drafts, groups, anew = map(Draft, *columns, (_ENDS[end] for end in ends)), [], 0
+    for place, step, task, count in stored["groups"].tolist():
+        group, own = start(place, step), list(itertools.islice(drafts, count))
+        groups.append(replace(group, drafts=own) if group.task == task else group)
+        anew += group.task != task
+    if anew:
+        say(f"warning: {anew} unfinished groups start again, since their prompts, sizes or limits have changed")
+    return groups
