@@ -48,8 +48,8 @@ class MemoryPlan:
         """`in_use` is what the device held before."""
         taken = ", ".join(sorted(self.measures)) or "everything stays in place"
         cache = f"KV cache {self.kv_cache_bytes / GIB:.3g} GiB, " if self.kv_cache_bytes else ""
-        peak = f"; estimated peak {(in_use + self.peak_bytes) / GIB:.1f} GiB" if self.peak_bytes else ""
-        host = f", and {self.host_bytes / GIB:.1f} GiB on the host" if self.host_bytes else ""
+        peak = f"; estimated peak {(in_use + self.peak_bytes) / GIB:.3g} GiB" if self.peak_bytes else ""
+        host = f", and {self.host_bytes / GIB:.3g} GiB on the host" if self.host_bytes else ""
         return f"{cache}micro-batch {self.micro_batch_tokens} tokens, {taken}{peak}{host}"
 
 

@@ -56,7 +56,7 @@ class Algorithm(ABC):
     def validate(self, steps_done: int) -> Metrics:
         """Metrics under val/, or none if there is nothing to validate on."""
 
-    def end_step(self) -> None:  # noqa: B027
+    def on_step_finished(self) -> None:  # noqa: B027
         """`step` has returned, so what it has left counts for `write_state`."""
 
     def write_state(self, folder: Path) -> None:
@@ -113,7 +113,7 @@ class OnPolicy(Algorithm):
         saved = run.resumed.state if run.resumed else None
         self.rollouts = Rollouts(config, inputs, self.models.generating, run.mesh, run.clock, saved)
 
-    def end_step(self) -> None:
+    def on_step_finished(self) -> None:
         self.rollouts.end_step()
 
     def write_state(self, folder: Path) -> None:

@@ -33,7 +33,7 @@ class Learner(Protocol):
 
     def step(self, number: int) -> Metrics: ...
     def validate(self, steps_done: int) -> Metrics: ...
-    def end_step(self) -> None: ...
+    def on_step_finished(self) -> None: ...
     def write_state(self, folder: Path) -> None: ...
 
 
@@ -83,7 +83,7 @@ class _Loop:
             self.metrics = metrics | over_ranks(run.mesh.gather_objects(run.clock.take() | run.resources.take()))
             if number == self._start + 1:
                 _check_updates(run.config, number, self._algorithm.trainer.updates - self._updates)
-            self._algorithm.end_step()
+            self._algorithm.on_step_finished()
             self.done, self._updates = number, self._algorithm.trainer.updates
             if count := metrics.get("skipped_updates"):
                 say(f"warning: skipped {count:.0f} update(s) whose gradient was not finite")

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from support import ROOT, runs, tiny
-from support.ranks import on_ranks
+from support.ranks import on_ranks, printed
 
 RELEASED = ROOT / "tests" / "released"
 RUNS = {
@@ -36,3 +36,12 @@ def test_a_stored_run_exports_as_it_did_and_goes_on_with_its_own_command(tmp_pat
     if losses := RUNS[case].get("uninterrupted_losses"):
         assert [line["loss"] for line in after] == pytest.approx(losses, abs=1e-4)
     assert all(line.get("mismatch/mult_prob_error", 1) < 1.001 for line in after)
+
+
+def test_a_stored_run_of_all_weights_cannot_go_on_with_an_adapter(tmp_path):
+    folder, command = shutil.copytree(RELEASED / "4aa353e", tmp_path / "stored"), RUNS["4aa353e/sft"]["command"].split()
+    before = (folder / "sft" / "run.json").read_bytes()
+    with pytest.raises(AssertionError):  # the program's exit status
+        on_ranks(1, runs.python, folder, *command, "--steps", "4", "--lora.rank", "2")
+    assert "already holds a run with another --lora.rank" in printed()
+    assert (folder / "sft" / "run.json").read_bytes() == before
