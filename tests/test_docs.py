@@ -62,7 +62,8 @@ def shrunk(program, flags, model):
     if "--recipe" in flags and "quickstart" not in flags:
         more |= {"data.train": "rows.jsonl", "data.val": "val.jsonl"}
     more |= {"rollout.max-new-tokens": 2, "reward.workers": 1} if program not in ("sft", "dpo") else {}
-    more |= {"rollout.prompts-per-step": 1} if program not in ("sft", "dpo", "eval") else {}
+    fewest = 2 if "--rollout.max-lag" in flags else 1
+    more |= {"rollout.prompts-per-step": fewest} if program not in ("sft", "dpo", "eval") else {}
     more |= {"steps": 1} if program != "eval" else {}
     more |= {"overlong.buffer": 1} if "dapo" in flags else {}
     return [*flags, *runs.spelled(more)]
