@@ -43,7 +43,7 @@ class Inputs[T]:
 
     def identity(self, config: RunConfig, frozen: list[Pretrained]) -> Identity:
         """Fingerprints of what cannot change when a run is resumed. `frozen` are the models that it loads anew."""
-        fixed = {model.flag: model.fingerprint() for model in (self.model, *frozen)}
+        fixed = {model.flag: model.fingerprint for model in (self.model, *frozen)}
         if any(model.options.random_init for model in frozen):  # what decides random weights
             names = "tp", "pp", "vpp", "stage_layers", "ep"
             fixed |= {f"--parallel.{x.replace('_', '-')}": str(getattr(config.parallel, x)) for x in names}

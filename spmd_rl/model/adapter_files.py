@@ -161,4 +161,4 @@ def _base_name(model: Pretrained) -> str | None:
 
 
 def _fingerprint(model: Pretrained) -> str:
-    return model.fingerprint() + model.weights_fingerprint
+    return model.fingerprint + model.weights_fingerprint

@@ -98,6 +98,7 @@ class Pretrained(Architecture):
         except OSError as error:
             raise UsageError(f"{self.flag}: {error}") from None
 
+    @cached_property
     def fingerprint(self) -> str:
         """Tells checkpoints apart wherever they lie, by the configuration and a sample of each weight file."""
         settings = json.loads((self.folder / "config.json").read_bytes())

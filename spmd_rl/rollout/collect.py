@@ -124,21 +124,24 @@ class Rollouts:
     ) -> list[Group]:
         """As far as the `goal` needs them. Those that are then whole have their scores."""
         mesh, tp, size = self._mesh, self._inputs.engine.tp, len(groups[0].drafts)
-        drafts = [draft for group in groups for draft in group.drafts]
-        dealer = Dealer(mesh, tp, [request for group in groups for request in group.requests], drafts, goal)
+        groups = [replace(group, drafts=list(group.drafts)) for group in groups]  # a failed step leaves the backlog be
+        requests = [request for group in groups for request in group.requests]
+        dealer = Dealer(mesh, tp, requests, [draft for group in groups for draft in group.drafts], goal)
         scoring: dict[int, Callable[[], list[Score]]] = {}
         ended = itertools.count(1)
 
-        def now(number: int) -> Group:
-            return replace(groups[number], drafts=drafts[number * size : (number + 1) * size])
+        def record(at: int, draft: Draft) -> None:
+            """A sample that has changed engines is reported by each, and the longest counts."""
+            own = groups[at // size].drafts
+            own[at % size] = max(own[at % size], draft, key=lambda each: len(each.tokens))
 
         def score_if_whole(number: int) -> None:
-            if (group := now(number)).is_whole and group.scores is None:
+            if (group := groups[number]).is_whole and group.scores is None:
                 scoring[number] = self._score(source, group.prompt, _episodes(group), steps_done)
 
         def end(at: int, draft: Draft) -> None:
             """One rank of each engine speaks for it, and scores a group as soon as it has all of that."""
-            drafts[at] = draft
+            record(at, draft)
             report(min(next(ended) / max(dealer.share, 1), 1))
             score_if_whole(at // size)
 
@@ -148,7 +151,7 @@ class Rollouts:
             parts, scored = zip(*mesh.gather_objects((own, set(scoring))), strict=True)
             dealer.clean_up()
             for at, draft in itertools.chain.from_iterable(part.items() for part in parts):
-                drafts[at] = max(drafts[at], draft, key=lambda each: len(each.tokens))  # it may have changed engines
+                record(at, draft)
         with self._clock.phase("reward"):
             others = sorted(set(range(len(groups))).difference(*scored))  # which several engines have sampled
             for number in others[mesh.rank // tp :: mesh.size // tp] if mesh.rank % tp == 0 else ():
@@ -157,7 +160,7 @@ class Rollouts:
                 results = {number: scoring[number]() for number in sorted(scoring)}
         with self._clock.phase("gather"):
             scores = {number: each for part in mesh.gather_objects(results) for number, each in part.items()}
-            return [replace(now(at), scores=scores.get(at, group.scores)) for at, group in enumerate(groups)]
+            return [replace(group, scores=scores.get(at, group.scores)) for at, group in enumerate(groups)]
 
     def _assembled(self, groups: list[Group], temperature: float, step: int | None = None) -> Groups:
         """With a `step`, each token has its age then."""

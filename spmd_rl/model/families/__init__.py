@@ -36,8 +36,8 @@ def find_model(
             raise UsageError(f"{flag} {options.name} is an adapter already, and --lora.adapter would be a second")
         options = replace(options, name=start.base or "")
         folder, checkpoint = _base_of(start)
-    elif lora.adapter and (start := _found(lora.adapter, "--lora.adapter")[2]) is None:
-        raise UsageError(f"--lora.adapter {lora.adapter} is neither PEFT's folder nor a checkpoint of a LoRA run")
+    elif lora.adapter:
+        start = _named_adapter(lora.adapter)
     if start is None and (folder / PEFT_CONFIG).exists():
         say(f"warning: {options.name} is taken as a whole model, without the adapter in it; see --lora.adapter")
     if start and options.random_init:
@@ -52,10 +52,17 @@ def _found(
     name: str, flag: str, checkpoint: Checkpoint | None = None
 ) -> tuple[Path, Checkpoint | None, StoredAdapter | None]:
     folder = local_folder(name, flag)
-    if checkpoint is None and (folder / "config.json").exists() and flag != "--lora.adapter":
+    if checkpoint is None and (folder / "config.json").exists():
         return folder, None, None
     checkpoint = checkpoint or Checkpoint.at(folder)
     return folder, checkpoint, stored_adapter(name, flag, folder, checkpoint)
+
+
+def _named_adapter(name: str) -> StoredAdapter:
+    folder = local_folder(name, flag := "--lora.adapter")
+    if (adapter := stored_adapter(name, flag, folder, Checkpoint.at(folder))) is None:
+        raise UsageError(f"{flag} {name} is neither PEFT's folder nor a checkpoint of a LoRA run")
+    return adapter
 
 
 def _base_of(adapter: StoredAdapter) -> tuple[Path, Checkpoint | None]:

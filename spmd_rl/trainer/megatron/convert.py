@@ -17,6 +17,7 @@ from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.model.read import cast
 from spmd_rl.system.distributed import Mesh
 from spmd_rl.system.terminal import counted
+from spmd_rl.trainer.megatron.groups import tensor_group
 from spmd_rl.trainer.megatron.mamba import MambaMixer
 
 _ROUTER_BIAS = "router.expert_bias"  # a buffer: it is stored with the weights, but never trained
@@ -44,10 +45,7 @@ class Shard:
 
     @property
     def group(self) -> Any:
-        """The tensor-parallel ranks, which split the weight or all have it."""
-        if self.expert is None:
-            return parallel_state.get_tensor_model_parallel_group()
-        return parallel_state.get_expert_tensor_parallel_group()
+        return tensor_group(self.expert is not None)
 
     @property
     def place(self) -> tuple[int, int]:

@@ -10,6 +10,13 @@ from spmd_rl.plan.layout import expert_tp
 from spmd_rl.system.distributed import Mesh
 
 
+def tensor_group(of_experts: bool) -> Any:
+    """The tensor-parallel ranks, which split a weight or all have it."""
+    if of_experts:
+        return parallel_state.get_expert_tensor_parallel_group()
+    return parallel_state.get_tensor_model_parallel_group()
+
+
 def connect(mesh: Mesh, experts: bool = False) -> None:
     """Collective. Make the groups, and use each that a step will: NCCL takes its memory for one at its first use."""
     if parallel_state.is_initialized():

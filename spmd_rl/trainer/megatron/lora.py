@@ -21,6 +21,7 @@ from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.model.sites import Site
 from spmd_rl.trainer.megatron.convert import Shard, named_weights
 from spmd_rl.trainer.megatron.experts import grouped_product
+from spmd_rl.trainer.megatron.groups import tensor_group
 
 
 class Adapters:
@@ -145,8 +146,8 @@ class _Product(torch.autograd.Function):
 
 
 def _place(site: Site) -> Place:
+    group = tensor_group(site.experts > 0)
     if not site.experts:
-        group = parallel_state.get_tensor_model_parallel_group()
         return Place(group.rank(), group.size())
-    group, experts = parallel_state.get_expert_tensor_parallel_group(), parallel_state.get_expert_model_parallel_group()
+    experts = parallel_state.get_expert_model_parallel_group()
     return Place(group.rank(), group.size(), experts.rank(), experts.size())

@@ -59,15 +59,16 @@ class Replicas:
 
     def weights_changed(self) -> None:
         """Each rank has written its own slice of the weights. The gradients are spent."""
-        self.clear_gradients()
-        for chunk in self._chunks:
-            chunk.reset_param_sync_dispatch_state()
-
-    def clear_gradients(self) -> None:
         for chunk in self._chunks:
             chunk.zero_grad_buffer()
-            chunk.zero_grad()  # any that an unfinished pass has not yet added to the buffers
+            chunk.reset_param_sync_dispatch_state()
         self.has_grads = self._reducing = self._reduced = False
+
+    def clear_gradients(self) -> None:
+        """After an update's first pass has failed."""
+        for chunk in self._chunks:
+            chunk.zero_grad_buffer()
+            chunk.zero_grad()  # any that it has not yet added to the buffers
 
     @torch.no_grad()
     def gather_weights(self) -> None:
