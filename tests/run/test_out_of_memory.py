@@ -2,14 +2,18 @@
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from spmd_rl import sft
+from spmd_rl.config import TrainConfig
 from spmd_rl.errors import RunError
 from spmd_rl.losses import LikelihoodLoss
+from spmd_rl.system.distributed import join
 
 from support import oracle, runs, tiny
 from support.ranks import on_ranks, printed
-from support.training import stored
+from support.training import EverythingLoss, mixed_batch, new_trainer, stored
 
 
 def train_within(flags, tokens):
@@ -47,3 +51,39 @@ def test_the_run_says_what_it_does_and_makes_the_same_updates(flags, tmp_path):
 def test_among_other_ranks_or_with_no_measure_left_it_names_the_flag(flags, ranks, more):
     with pytest.raises(RunError, match=r"out of memory while training; lower --train\.micro-batch-tokens"):
         on_ranks(ranks, train_within, flags("run", *more), 1024)
+
+
+def left_by_failures(folder):
+    """For each kind of module: the activations that are alive at the next attempt, if its last call has failed."""
+
+    def train(failing=None):
+        calls, activations = [], []
+
+        def before(module, _):
+            if len(calls) - 1 == failing:
+                left[calls[-1]] = sum(not each.expired() for each in activations)
+            calls.append(type(module).__name__)
+            if len(calls) - 1 == failing:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+
+        def after(module, _, output):
+            outputs = output if isinstance(output, tuple) else [output]
+            activations.extend(StorageWeakRef(x.untyped_storage()) for x in outputs if getattr(x, "grad_fn", None))
+
+        with register_module_forward_pre_hook(before), register_module_forward_hook(after):
+            trainer.forward_backward(batch, EverythingLoss(batch))
+        trainer.optim_step()
+        return calls
+
+    with join() as mesh:
+        trainer, batch, left = new_trainer(folder, mesh, micro_batch_tokens=2**40), mixed_batch(), {}
+        trainer.given = TrainConfig()
+        for last in {kind: number for number, kind in enumerate(train())}.values():
+            train(last)
+    return left
+
+
+@pytest.mark.parametrize("name", ["moe", "hybrid"])
+def test_wherever_a_pass_fails_its_activations_are_gone_before_the_next(checkpoint, name):
+    (left,) = on_ranks(1, left_by_failures, checkpoint(name))
+    assert left == dict.fromkeys({*left, "PackedSelfAttention", "GroupedExperts"}, 0)

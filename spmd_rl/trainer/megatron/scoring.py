@@ -12,6 +12,7 @@ from megatron.core.utils import get_model_config
 from torch import Tensor
 
 from spmd_rl.batch import Batch, Metrics
+from spmd_rl.compat.megatron import failed_pass
 from spmd_rl.config import TrainConfig
 from spmd_rl.errors import is_out_of_memory
 from spmd_rl.losses import Loss, LossInput
@@ -129,7 +130,8 @@ class ScoringModel:
             say(f"warning: out of memory while {'training' if undo else 'scoring'}; repeating that with {words}")
             for chunk in self._chunks if undo else ():
                 vars(get_model_config(chunk)).update(recomputing(bool(self._config.recompute)))
-            gc.collect()  # the failed pass's activations hang on its traceback
+            failed_pass.forget(self._chunks)
+            gc.collect()  # its activations also hang on the traceback
             torch.cuda.empty_cache()
             if undo:
                 undo()
