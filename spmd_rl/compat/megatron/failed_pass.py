@@ -1,6 +1,6 @@
 """Megatron's layers keep tensors between the halves of their forward pass, and drop them at its end.
 
-After a failure in between, such a tensor holds the activations of all earlier layers, which leaves no room to try again.
+After a failure in between, such a tensor holds the activations of all earlier layers, and so the room to try again.
 """
 
 from collections.abc import Iterable
