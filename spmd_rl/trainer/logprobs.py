@@ -1,8 +1,9 @@
 """Logprobs and entropy straight from hidden states, a chunk of tokens at a time.
 
 The [tokens, vocabulary] logits never exist whole: the forward pass keeps a few numbers per token, and the
-backward pass projects each chunk again. Under tensor parallelism a rank holds a slice of the vocabulary,
-and the ranks exchange only those per-token numbers.
+backward pass projects each chunk again. A frozen head spares that: its forward pass keeps each logprob's gradient
+by the hidden state. Under tensor parallelism a rank holds a slice of the vocabulary, and the ranks exchange only
+per-token numbers.
 """
 
 from collections.abc import Callable, Iterator
@@ -77,35 +78,39 @@ class _TokenLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, _: Tensor, head: Head, ids: Tensor, sampling: Sampling) -> Any:
         columns, scale = ids - head.first_id, 1 / sampling.temperature
-        sampled = columns[:, 0].contiguous()
-        floor, peak, mass, moment = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(4))
-        picked = hidden.new_empty(ids.shape, dtype=torch.float32)
+        floor, normalizer, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(3))
+        picked, slopes = hidden.new_empty(ids.shape, dtype=torch.float32), None
+        if ctx.needs_input_grad[0] and not head.weight.requires_grad and ids.shape[1] == 1:
+            slopes = torch.empty_like(hidden)
         for chunk, logits in head.logits(hidden):
             floor[chunk] = cut = _lowest_kept(logits, head, sampling)
-            peak[chunk], mass[chunk], moment[chunk] = _statistics(logits, cut, sampled[chunk].clone(), scale)
+            sampled = _own(columns[chunk, 0])
+            normalizer[chunk], entropy[chunk] = _over_ranks(head, *_statistics(logits, cut, sampled, scale))
             index, here = _within(columns[chunk], logits)
             picked[chunk] = logits.gather(1, index).float() * scale * here
-
-        # Move every rank's sums to the common peak before adding them up.
-        top = head.reduced(peak.clone(), dist.ReduceOp.MAX)
-        shift = peak - top
-        mass, moment = head.reduced(torch.stack([mass, moment + mass * shift]) * shift.exp())
-        normalizer, entropy = top + mass.log(), mass.log() - moment / mass
+            if slopes is not None:
+                one, zero = torch.ones_like(cut), torch.zeros_like(cut)
+                per_token = cut, sampled, normalizer[chunk], entropy[chunk], one, one, zero
+                torch.mm(_gradient(logits, scale, *map(_own, per_token)), head.weight, out=slopes[chunk])
         ctx.head, ctx.scale = head, scale
-        ctx.save_for_backward(hidden, columns, floor, normalizer, entropy)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(hidden, columns, floor, normalizer, entropy, slopes)
         return head.reduced(picked) - normalizer[:, None], entropy
 
     @staticmethod
-    def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor) -> Any:
-        hidden, columns, floor, normalizer, entropy = ctx.saved_tensors
+    def backward(ctx: Any, d_logprobs: Tensor | None, d_entropy: Tensor | None) -> Any:
+        hidden, columns, floor, normalizer, entropy, slopes = ctx.saved_tensors
         head: Head = ctx.head
+        d_logprobs = entropy.new_zeros(columns.shape) if d_logprobs is None else d_logprobs
+        if slopes is not None and d_entropy is None:
+            return head.reduced(torch.mul(slopes, d_logprobs, out=torch.empty_like(slopes))), None, None, None, None
+        d_entropy = torch.zeros_like(entropy) if d_entropy is None else d_entropy
         d_hidden, d_weight = torch.empty_like(hidden), head.grad_buffer
         if d_weight is None and head.weight.requires_grad:
             d_weight = torch.zeros_like(head.weight, dtype=torch.float32)
         per_token = floor, columns[:, 0], normalizer, entropy, d_logprobs[:, 0], d_logprobs.sum(1), d_entropy
         for chunk, logits in head.logits(hidden):
-            # Copies, because the compiler guards on a view's offset and on its base.
-            d_logits = _gradient(logits, ctx.scale, *(values[chunk].detach().clone() for values in per_token))
+            d_logits = _gradient(logits, ctx.scale, *(_own(values[chunk]) for values in per_token))
             if columns.shape[1] > 1:
                 index, here = _within(columns[chunk, 1:], logits)
                 d_logits.scatter_add_(1, index, (d_logprobs[chunk, 1:] * ctx.scale * here).to(d_logits.dtype))
@@ -116,6 +121,19 @@ class _TokenLogprobs(torch.autograd.Function):
         if head.grad_buffer is not None:  # a zero still tells the weight's hooks that its gradient is ready
             d_weight = head.weight.new_zeros(()).expand_as(head.weight)
         return head.reduced(d_hidden), None if d_weight is None else d_weight.to(head.weight.dtype), None, None, None
+
+
+def _own(values: Tensor) -> Tensor:
+    """A copy, because the compiler guards on a view's offset and on its base."""
+    return values.detach().clone()
+
+
+def _over_ranks(head: Head, peak: Tensor, mass: Tensor, moment: Tensor) -> tuple[Tensor, Tensor]:
+    """The log of the normalizer, and the entropy. Every rank's sums move to the common peak before they add up."""
+    top = head.reduced(peak.clone(), dist.ReduceOp.MAX)
+    shift = peak - top
+    mass, moment = head.reduced(torch.stack([mass, moment + mass * shift]) * shift.exp())
+    return top + mass.log(), mass.log() - moment / mass
 
 
 def _within(columns: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:

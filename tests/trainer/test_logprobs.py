@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 from spmd_rl.batch import Sampling
 from spmd_rl.trainer.logprobs import Head, token_logprobs
@@ -40,23 +41,37 @@ def test_filters_renormalize_and_a_sampled_token_just_outside_stays_finite(sampl
     tokens=st.integers(1, 9),
     chunk=st.integers(1, 10),
     padding=st.integers(0, 3),
+    trains=st.booleans(),
+    used=st.sampled_from([[0], [1], [0, 1]]),  # of the logprobs and the entropy, by the loss
     sampling=st.builds(
         Sampling, st.sampled_from([0.7, 1.0, 2.0]), st.sampled_from([0.9, 1.0]), st.sampled_from([0, 5, 99])
     ),
 )
-def test_values_and_gradients_equal_those_of_whole_logits_for_any_chunk_size(seed, tokens, chunk, padding, sampling):
+def test_values_and_gradients_equal_those_of_whole_logits_for_any_chunk_size(
+    seed, tokens, chunk, padding, trains, used, sampling
+):
     torch.manual_seed(seed)
-    hidden, weight = torch.randn(tokens, 6, requires_grad=True), (0.5 * torch.randn(23 + padding, 6)).requires_grad_()
+    hidden, weight = (
+        torch.randn(tokens, 6).requires_grad_(),
+        torch.randn(23 + padding, 6).mul(0.5).requires_grad_(trains),
+    )
     ids, mix = torch.randint(23, (tokens, 1)), torch.randn(2, tokens)
     logprobs, entropy = token_logprobs(hidden, Head(weight, 23, chunk), ids, sampling)
     whole = oracle.log_distribution(hidden @ weight[:23].T, ids[:, 0], sampling)
-    actual, wanted = (
-        torch.stack([logprobs[:, 0], entropy]),
-        torch.stack([whole.gather(1, ids)[:, 0], oracle.entropy(whole)]),
-    )
+    actual, wanted = (logprobs[:, 0], entropy), (whole.gather(1, ids)[:, 0], oracle.entropy(whole))
     torch.testing.assert_close(actual, wanted, atol=1e-5, rtol=0)
-    gradients = (dict(enumerate(torch.autograd.grad((x * mix).sum(), (hidden, weight)))) for x in (actual, wanted))
-    oracle.assert_same_gradients(*gradients)
+    losses, trained = (
+        (sum(x[each] @ mix[each] for each in used) for x in (actual, wanted)),
+        (hidden, weight)[: 1 + trains],
+    )
+    oracle.assert_same_gradients(*(dict(enumerate(torch.autograd.grad(loss, trained))) for loss in losses))
+
+
+def test_a_frozen_head_takes_one_product_for_the_logits_and_one_for_their_gradient():
+    hidden, weight = torch.randn(30, 4, requires_grad=True), torch.randn(500, 4)
+    with FlopCounterMode(display=False) as counter:
+        token_logprobs(hidden, Head(weight, 500, 10), torch.zeros(30, 1).long(), Sampling())[0].sum().backward()
+    assert counter.get_total_flops() == 2 * (2 * 30 * 4 * 500)
 
 
 def test_no_tensor_is_larger_than_one_chunk_of_logits():
