@@ -37,3 +37,11 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
         total.addmm_(left.to(total.dtype), right.to(total.dtype))
+
+
+def adapted_product(inputs: Tensor, weight: Tensor, inner: Tensor, second: Tensor, scale: float) -> Tensor:
+    """`inputs @ weight + scale * inner @ second`, where the last term may be far below the first's rounding.
+
+    So the large product adds into the small one. Once rounded by itself, it would not move for less than half a step.
+    """
+    return (inner @ second).addmm_(inputs, weight, beta=scale)

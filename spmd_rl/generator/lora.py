@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from spmd_rl.compat.vllm import expert_products
+from spmd_rl.kernels import adapted_product
 from spmd_rl.model.adapter import Adapter, Factors, Place
 from spmd_rl.model.sites import Site
 
@@ -39,7 +40,7 @@ class ServedAdapter:
             groups = layer.num_kv_heads if hasattr(layer, "output_order") else 1  # a shared QKV has Megatron's order
             self._layouts[site] = Place(layer.tp_rank, layer.tp_size), groups
             method = layer.quant_method  # whose result is not yet summed over the ranks
-            method.apply = functools.partial(_adapted, method.apply, first, second, self._adapter.scale)
+            method.apply = functools.partial(_adapted, first, second, self._adapter.scale)
 
     @torch.no_grad()
     def refresh(self) -> None:
@@ -51,7 +52,6 @@ class ServedAdapter:
                 kept.copy_(values)
 
 
-def _adapted(
-    product: Any, first: Tensor, second: Tensor, scale: float, layer: Any, x: Tensor, bias: Tensor | None = None
-) -> Tensor:
-    return product(layer, x, bias).addmm_(x @ first.T, second.T, alpha=scale)
+def _adapted(first: Tensor, second: Tensor, scale: float, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    output = adapted_product(x, layer.weight.T, x @ first.T, second.T, scale)
+    return output if bias is None else output.add_(bias)

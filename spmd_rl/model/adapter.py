@@ -131,7 +131,9 @@ class Adapter:
         blocks = [seconds[0].new_zeros(*seconds[0].shape[:-2], count, width) for count in rows]
         for at, part in enumerate(parts):
             blocks[part][..., at * self.rank : (at + 1) * self.rank] = seconds[at]
-        first = functional.pad(torch.cat(firsts, -2), (0, 0, 0, width - len(parts) * self.rank))
+        first = torch.cat(firsts, -2)
+        if padding := width - first.shape[-2]:
+            first = functional.pad(first, (0, 0, 0, padding))
         return first, torch.cat([block.unflatten(-2, (groups, -1)) for block in blocks], -2).flatten(-3, -2)
 
     def describe(self) -> str:

@@ -31,6 +31,10 @@ def test_grpo_with_an_adapter_keeps_the_two_sides_together_through_graphs_and_sl
     assert lines[-1]["kl"] > 0.1  # the updates were large
 
 
+def test_a_product_in_bf16_keeps_a_change_that_is_far_below_its_rounding():
+    assert on_gpu(adapters.kept_share, "cuda") == pytest.approx(1, abs=0.1)
+
+
 def update_in_small_windows(folder, saves, offload):
     from spmd_rl.plan import footprint
 

@@ -8,6 +8,8 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
+from spmd_rl.kernels import adapted_product
+
 from support import oracle
 
 ALL = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "in_proj")
@@ -76,3 +78,13 @@ def write_merged(base, adapter, folder):
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text((base / "config.json").read_text())
     return folder
+
+
+def kept_share(device):
+    """Of an adapter's product that is 2**-13 of the base's in size, on average over many values."""
+    torch.manual_seed(0)
+    shapes = (512, 256), (256, 1024), (512, 16), (16, 1024)
+    inputs, weight, inner, second = factors = [torch.randn(shape, device=device).bfloat16() for shape in shapes]
+    change = 2**-11 * inner.double() @ second.double()
+    found = adapted_product(*factors, 2**-11).double() - inputs.double() @ weight.double()
+    return ((found * change).sum() / change.square().sum()).item()

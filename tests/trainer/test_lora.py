@@ -5,6 +5,7 @@ import torch
 
 from spmd_rl.batch import Batch, Sequence
 from spmd_rl.config import LoraConfig, OptimConfig, ParallelConfig
+from spmd_rl.losses import LikelihoodLoss
 from spmd_rl.system.distributed import join
 
 from support import adapters, oracle
@@ -34,6 +35,25 @@ def test_logprobs_and_gradients_are_those_of_peft(checkpoint, tmp_path, case):
     model = adapters.with_peft(checkpoint(name), adapter)
     wanted = [expected(model, batch, adapters.peft_gradients) for batch in BATCHES]
     assert_matches_oracle(adapter, ranks, ParallelConfig(**layout), BATCHES, SETTINGS, wanted=wanted)
+
+
+def likelihoods_gradients(folder, layout):
+    with join(ParallelConfig(**layout)) as mesh:
+        trainer = new_trainer(folder, mesh, logprob_chunk_tokens=7)
+        trainer.forward_backward(BATCHES[0], LikelihoodLoss(BATCHES[0]), last=True)
+        return trainer.gradients()
+
+
+@pytest.mark.parametrize("layout", [{"tp": 2, "sp": True}, {"cp": 2}])
+def test_so_are_those_of_a_loss_on_logprobs_alone_for_which_the_head_projects_once(checkpoint, tmp_path, layout):
+    adapter = adapters.write_adapter(checkpoint("qwen3"), tmp_path / "adapter")
+    model = adapters.with_peft(checkpoint("qwen3"), adapter)
+    wanted = adapters.peft_gradients(model, -oracle.scores(model, BATCHES[0])[0].mean())
+    oracle.assert_same_gradients(on_ranks(2, likelihoods_gradients, adapter, layout)[0], wanted)
+
+
+def test_a_product_in_bf16_keeps_a_change_that_is_far_below_its_rounding():
+    assert adapters.kept_share("cpu") == pytest.approx(1, abs=0.1)
 
 
 def test_adapters_that_peft_cannot_load_have_the_gradients_of_the_chain_rule(checkpoint, tmp_path):

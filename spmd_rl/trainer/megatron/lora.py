@@ -15,6 +15,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
 from torch import Tensor
 
+from spmd_rl.kernels import adapted_product
 from spmd_rl.model.adapter import Adapter, Factor, Factors, Place
 from spmd_rl.model.names import Names, Split
 from spmd_rl.model.pretrained import Pretrained
@@ -129,20 +130,25 @@ class Adapters:
 
 
 class _Product(torch.autograd.Function):
-    """x (W + scale * B A)^T for a frozen W. The adapter's products add into W's, with no pass of their own."""
+    """x (W + scale * B A)^T for a frozen W, with no pass to add up the two products."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, first: Tensor, second: Tensor, scale: float) -> Tensor:
         ctx.scale, inner = scale, inputs @ first.T
         ctx.save_for_backward(inputs, inner, weight, first, second)
-        return (inputs @ weight.T).addmm_(inner, second.T, alpha=scale)
+        return adapted_product(inputs, weight.T, inner, second.T, scale)
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> Any:
         inputs, inner, weight, first, second = ctx.saved_tensors
-        d_inner = (d_output @ second).mul_(ctx.scale)
-        d_first, d_second = d_inner.T @ inputs, (d_output.T @ inner).mul_(ctx.scale)
-        return (d_output @ weight).addmm_(d_inner, first), None, d_first, d_second, None
+        d_inner, scale = d_output @ second, ctx.scale
+        d_first, d_second = _scaled_product(d_inner.T, inputs, scale), _scaled_product(d_output.T, inner, scale)
+        return adapted_product(d_output, weight, d_inner, first, scale), None, d_first, d_second, None
+
+
+def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
+    """In one kernel."""
+    return left.new_empty(len(left), right.shape[1]).addmm_(left, right, beta=0, alpha=scale)
 
 
 def _place(site: Site) -> Place:
