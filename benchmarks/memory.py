@@ -1,15 +1,13 @@
 """Runs GRPO in many settings with no memory flag, and holds each plan's estimated peak against the measured one.
 
     .venv/bin/python benchmarks/memory.py                 all settings, one after another
-    .venv/bin/python benchmarks/memory.py 4b 1.7b-8k      some of them
+    .venv/bin/python benchmarks/memory.py 4b 32k          some of them
 
-It needs a GPU to itself, and for the 8B shape a host with 110 GiB. It fails if a run does, if one has to repeat a pass
-for lack of memory, or if an estimate is more than 10% off.
+Each is a run as in `run.py`, and is timed too. It needs a GPU to itself, and for the 8B shape a host with 110 GiB.
+It fails if a run does, if one has to repeat a pass for lack of memory, or if an estimate is more than 10% off.
 """
 
 import argparse
-import json
-import re
 import shlex
 import subprocess
 import sys
@@ -17,46 +15,50 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from run import WORKLOADS, Workload, arguments
+from run import WORKLOADS, Workload, arguments, measure, print_table
 
 TOLERANCE = 0.1
-A, C = WORKLOADS["A"], WORKLOADS["C"]
+A, B, C = (WORKLOADS[name] for name in "ABC")
 
 
 @dataclass(frozen=True)
 class Setting:
-    shape: str
     workload: Workload
+    shape: str = "qwen3-1.7b"
+    steps: int = 2
     flags: str = ""
     ranks: int = 1
-    resumed: bool = False
+    resumed: bool = False  # after its first step
 
 
 SETTINGS = {
-    "1.7b": Setting("qwen3-1.7b", A),
-    "1.7b-8k": Setting("qwen3-1.7b", C),
-    "1.7b-32k": Setting("qwen3-1.7b", replace(C, prompts=8, new_tokens=32768)),
-    "1.7b-resumed": Setting("qwen3-1.7b", A, "--checkpoint.keep 1", resumed=True),
-    "1.7b-two-ranks": Setting("qwen3-1.7b", replace(A, prompts=16), ranks=2),
-    "4b": Setting("qwen3-4b", A),
-    "4b-reference": Setting("qwen3-4b", replace(C, prompts=16, new_tokens=2048), "--loss.kl-coef 0.01"),
-    "8b": Setting("qwen3-8b", A),
-    "8b-lora-4k": Setting("qwen3-8b", replace(C, prompts=8, new_tokens=4096), "--lora.rank 32"),
+    "A": Setting(A, steps=4),
+    "B": Setting(B, steps=4),
+    "C": Setting(C, steps=4),
+    "lora": Setting(A, steps=4, flags="--lora.rank 32"),
+    "4b": Setting(A, "qwen3-4b"),
+    "8b": Setting(A, "qwen3-8b"),
+    "32k-reference": Setting(replace(C, prompts=4, new_tokens=32768), flags="--loss.kl-coef 0.01"),
+    "resumed": Setting(A, resumed=True),
+    "two-ranks": Setting(replace(A, prompts=8), ranks=2),
 }
 
 
-def measure(setting: Setting, launcher: list[str], sharing: bool, folder: Path) -> tuple[float, float] | None:
-    """The estimated and the measured GiB on a card, over two steps. None if the run failed, or ran out of memory."""
-    command = [sys.executable, *(launcher if setting.ranks > 1 else ())]
-    command += [*arguments(setting.workload, setting.shape, 2, folder), *setting.flags.split()]
-    for more in [["--steps", "1"]] * setting.resumed + [[]]:
-        result = subprocess.run([*command, *more], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-        print(result.stdout, flush=True)
-        if result.returncode or "out of memory" in result.stdout:
-            return None
-    (estimate,) = re.findall(r"estimated peak ([\d.]+) GiB", result.stdout)
-    lines = map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines())
-    return float(estimate) * (setting.ranks if sharing else 1), max(line["memory/gpu_peak_gib"] for line in lines)
+def try_out(setting: Setting, sharing: str | None, folder: Path) -> tuple[dict[str, str], bool] | None:
+    """The figures, and whether the plan held. None if the run failed."""
+    launcher = sharing or f"-m torch.distributed.run --standalone --nproc-per-node {setting.ranks}"
+    given = shlex.split(launcher) if setting.ranks > 1 else []
+    given += [*arguments(setting.workload, setting.shape, setting.steps, folder), *setting.flags.split()]
+    first = [sys.executable, *given, "--steps", "1", "--checkpoint.keep", "1"]
+    if (setting.resumed and subprocess.run(first).returncode) or not (
+        found := measure(setting.workload, given, folder)
+    ):
+        return None
+    estimate = float(found["estimated peak, GiB"]) * (setting.ranks if sharing else 1)  # the driver reads the card
+    error = estimate / float(found["peak memory, GiB"]) - 1
+    return found | {"error of the estimate": f"{error:+.1%}"}, abs(error) <= TOLERANCE and found[
+        "passes repeated"
+    ] == "0"
 
 
 def main() -> None:
@@ -64,16 +66,15 @@ def main() -> None:
     parser.add_argument("settings", nargs="*", choices=SETTINGS)
     parser.add_argument("--sharing", metavar="ARGS", help="Python's arguments that start two ranks on one card")
     args = parser.parse_args()
-    launcher = shlex.split(args.sharing or "-m torch.distributed.run --standalone --nproc-per-node 2")
 
-    results = {}
+    missed = []
     for name in args.settings or SETTINGS:
         with tempfile.TemporaryDirectory() as scratch:
-            results[name] = measure(SETTINGS[name], launcher, bool(args.sharing), Path(scratch))
-    print(f"{'':16}{'estimated, GiB':>16}{'measured, GiB':>16}{'error':>8}")
-    for name, x in results.items():
-        print(f"{name:16}" + (f"{x[0]:16.1f}{x[1]:16.1f}{x[0] / x[1] - 1:8.1%}" if x else f"{'failed':>16}"))
-    sys.exit(not all(x and abs(x[0] / x[1] - 1) <= TOLERANCE for x in results.values()))
+            figures, held = try_out(SETTINGS[name], args.sharing, Path(scratch)) or ({}, False)
+        print_table(SETTINGS[name].shape, {name: figures})
+        missed += [name] * (not held)
+    if missed:
+        sys.exit(f"the plan did not hold for {', '.join(missed)}")
 
 
 if __name__ == "__main__":

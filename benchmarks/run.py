@@ -10,6 +10,7 @@ after the first.
 import argparse
 import json
 import random
+import re
 import statistics
 import subprocess
 import sys
@@ -107,12 +108,13 @@ def arguments(workload: Workload, shape: str, steps: int, folder: Path) -> list[
     ]
 
 
-def measure(name: str, shape: str, steps: int, flags: list[str], folder: Path) -> dict[str, str]:
-    workload, started = WORKLOADS[name], time.time()
-    if subprocess.run([sys.executable, *arguments(workload, shape, steps, folder), *flags]).returncode:
-        sys.exit(f"workload {name} failed")
+def measure(workload: Workload, given: list[str], folder: Path) -> dict[str, str] | None:
+    """Run Python with the `given` arguments, which write into `folder`/run. None if that fails."""
+    started = time.time()
+    if subprocess.run([sys.executable, *given]).returncode:
+        return None
 
-    log = folder / "run" / "metrics.jsonl"
+    log, said = folder / "run" / "metrics.jsonl", (folder / "run" / "logs" / "rank0.log").read_text()
     lines = [json.loads(line) for line in log.read_text().splitlines()]
     warm = lines[1:]
     samples = workload.prompts * workload.samples
@@ -126,6 +128,8 @@ def measure(name: str, shape: str, steps: int, flags: list[str], folder: Path) -
         "tokens/s of all steps": f"{samples * lengths / seconds:.0f}",
         "mean length": f"{statistics.fmean(x['completion/length'] for x in lines):.0f}",
         "peak memory, GiB": f"{max(x.get(memory, 0) for x in lines):.1f}",
+        "estimated peak, GiB": re.findall(r"estimated peak ([\d.]+) GiB", said)[-1],
+        "passes repeated": str(said.count("warning: out of memory")),
         "worst mismatch": f"{max(x['mismatch/mult_prob_error'] for x in lines):.4f}",
         "worst mismatch KL": f"{max(x['mismatch/kl'] for x in lines):.5f}",
         "shared weights": f"{min(x['weights/shared_fraction'] for x in lines):.0%}",
@@ -133,6 +137,12 @@ def measure(name: str, shape: str, steps: int, flags: list[str], folder: Path) -
         "compilations by step": ",".join(str(x["compilations"]) for x in lines),
         "first step done, s": f"{log.stat().st_mtime - sum(x['time/step'] for x in warm) - started:.0f}",
     }
+
+
+def print_table(title: str, columns: dict[str, dict[str, str]]) -> None:
+    print(f"\n{title:22}" + "".join(f"{name:>22}" for name in columns))
+    for figure in next(iter(columns.values()), ()):
+        print(f"{figure:22}" + "".join(f"{column[figure]:>22}" for column in columns.values()), flush=True)
 
 
 def main() -> None:
@@ -153,10 +163,9 @@ def main() -> None:
         for name in args.workloads or ["A", "B"]:
             folder = (args.keep or Path(scratch)) / f"{args.shape}-{name}"
             folder.mkdir(parents=True)
-            results[name] = measure(name, args.shape, args.steps, flags, folder)
-    print(f"\n{args.shape:22}" + "".join(f"{name:>22}" for name in results))
-    for figure in next(iter(results.values())):
-        print(f"{figure:22}" + "".join(f"{column[figure]:>22}" for column in results.values()))
+            given = [*arguments(WORKLOADS[name], args.shape, args.steps, folder), *flags]
+            results[name] = measure(WORKLOADS[name], given, folder) or sys.exit(f"workload {name} failed")
+    print_table(args.shape, results)
 
 
 if __name__ == "__main__":
