@@ -10,6 +10,7 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +29,15 @@ from spmd_rl.data.tokenizer import Tokenizer
 class Example:
     index: int  # of its row
     sequences: tuple[Sequence, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Short arrays take far longer to pickle than their bytes."""
+        return _restored, (self.index, [(each.tokens.tobytes(), each.trained.tobytes()) for each in self.sequences])
+
+
+def _restored(index: int, stored: list[tuple[bytes, bytes]]) -> Example:
+    arrays = ((np.frombuffer(ids, np.int64).copy(), np.frombuffer(trained, bool).copy()) for ids, trained in stored)
+    return Example(index, tuple(itertools.starmap(Sequence, arrays)))
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,7 @@ class Tokenizer:
         if not self._hf.is_fast:
             raise UsageError("finding the replies needs a tokenizer.json; name one with --model.tokenizer")
         return [
-            ((bos := self._bos(ids, is_chat)) + ids, [0] * len(bos) + ends)
+            (bos + ids, [0, *ends]) if (bos := self._bos(ids, is_chat)) else (ids, ends)
             for (ids, ends), is_chat in zip(self._encoded(texts, with_ends=True), rendered, strict=True)
         ]
 
