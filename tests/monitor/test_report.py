@@ -117,6 +117,16 @@ def test_each_trouble_gets_its_hint_and_a_healthy_run_none(tmp_path, later, hint
     assert [hint in text for text in found] == [True] * (hint is not None)
 
 
+@pytest.mark.parametrize(
+    ("shares", "hinted"),
+    [([0.9, 0.8, 0.6, 0.3, 0.2], False), ([0.9, 0.9, 0.9, 0.9, 0.2], True), ([0.1, 0.1, 0.1, 0.9, 0.9], False)],
+    ids=["has passed", "one good step", "two bad steps"],
+)
+def test_cut_off_samples_get_a_hint_only_while_the_trouble_lasts(tmp_path, shares, hinted):
+    folder = write_run(tmp_path / "run", [HEALTHY | {"completion/truncated": share} for share in shares])
+    assert ["cut off" in text for text in hints(history.History.read(folder))] == [True] * hinted
+
+
 def test_a_torn_line_is_counted_many_samples_are_thinned_and_another_folder_is_refused(tmp_path):
     samples = [{"step": 1 + i // 2, "completion": "x" * 190_000} for i in range(200)]  # 4.5 times the page's 8 MiB
     folder = write_run(tmp_path / "run", [HEALTHY], samples)
