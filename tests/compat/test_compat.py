@@ -28,7 +28,7 @@ from spmd_rl.system.distributed import join
 from support import ROOT
 from support.ranks import on_ranks
 from support.runs import new_generator, sample
-from support.training import new_trainer
+from support.training import EverythingLoss, mixed_batch, new_trainer
 
 
 def test_the_patched_versions_are_the_pinned_ones():
@@ -69,6 +69,19 @@ def after_import():
 @pytest.mark.skipif(importlib.util.find_spec("transformer_engine"), reason="the patches are for its absence")
 def test_megatron_imports_on_a_cpu_with_no_trace_of_a_placeholder_and_accumulates_in_fp32():
     assert on_ranks(1, after_import) == [{"lora": True, "te": False, "devices": ("cpu", "meta"), "total": 1025 + 2**-9}]
+
+
+def exchanges_of_an_update(folder):
+    with join() as mesh:
+        trainer, batch = new_trainer(folder, mesh), mixed_batch()
+        with torch.profiler.profile() as profile:
+            trainer.forward_backward(batch, EverythingLoss(batch), last=True)
+            trainer.optim_step()
+        return {event.name for event in profile.events() if event.name.endswith("_tensor_coalesced_")}
+
+
+def test_one_rank_alone_copies_neither_gradients_nor_weights(checkpoint):
+    assert on_ranks(1, exchanges_of_an_update, checkpoint("llama")) == [set()]
 
 
 def test_paged_attention_equals_dense_attention():

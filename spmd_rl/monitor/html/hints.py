@@ -6,7 +6,7 @@ from statistics import fmean
 from spmd_rl.config.sampling import usual_mismatch
 from spmd_rl.monitor.html.history import History
 
-_RECENT, _NEWEST = 10, 3  # steps
+_RECENT = 10  # steps
 
 
 def hints(run: History) -> Iterator[str]:
@@ -23,8 +23,8 @@ def hints(run: History) -> Iterator[str]:
 def learning_hints(run: History) -> Iterator[str]:
     """Those that no single step shows."""
 
-    def recent(name: str, steps: int = _RECENT) -> float:
-        return fmean(run.values(name)[-steps:] or [0])
+    def recent(name: str) -> float:
+        return fmean(run.values(name)[-_RECENT:] or [0])
 
     rates, last_step = run.series("lr"), run.options.get("--steps")
     idle = [step for step, rate in rates if rate == 0]
@@ -39,8 +39,7 @@ def learning_hints(run: History) -> Iterator[str]:
             "Such a group teaches nothing. If that is the lowest reward, read the samples: the reward may not "
             "find the answer, or the task may be too hard. If it is the highest, the model needs harder rows."
         )
-    # A model often learns to end in time within its first steps, and then needs no higher limit.
-    if (share := recent("completion/truncated")) > 0.5 and recent("completion/truncated", _NEWEST) > 0.5:
+    if (share := recent("completion/truncated")) > 0.5:
         yield (
             f"Most samples are cut off: {share:.0%} of the recent ones reach the limit before they end. "
             "Raise --rollout.max-new-tokens, or ask for shorter answers."
