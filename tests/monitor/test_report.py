@@ -118,12 +118,12 @@ def test_each_trouble_gets_its_hint_and_a_healthy_run_none(tmp_path, later, hint
 
 
 @pytest.mark.parametrize(
-    ("shares", "hinted"),
-    [([0.9, 0.8, 0.6, 0.3, 0.2], False), ([0.9, 0.9, 0.9, 0.9, 0.2], True), ([0.1, 0.1, 0.1, 0.9, 0.9], False)],
-    ids=["has passed", "one good step", "two bad steps"],
+    ("share", "done", "steps", "hinted"),
+    [(0.7, 9, 50, False), (0.95, 5, 50, True), (0.7, 10, 50, True), (0.7, 5, 5, True)],
+    ids=["early", "nearly all", "tenth step", "short run's end"],
 )
-def test_cut_off_samples_get_a_hint_only_while_the_trouble_lasts(tmp_path, shares, hinted):
-    folder = write_run(tmp_path / "run", [HEALTHY | {"completion/truncated": share} for share in shares])
+def test_a_run_gets_ten_steps_to_learn_to_end_its_samples_in_time(tmp_path, share, done, steps, hinted):
+    folder = write_run(tmp_path / "run", [HEALTHY | {"completion/truncated": share}] * done, options={"steps": steps})
     assert ["cut off" in text for text in hints(history.History.read(folder))] == [True] * hinted
 
 

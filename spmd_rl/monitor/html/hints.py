@@ -39,7 +39,8 @@ def learning_hints(run: History) -> Iterator[str]:
             "Such a group teaches nothing. If that is the lowest reward, read the samples: the reward may not "
             "find the answer, or the task may be too hard. If it is the highest, the model needs harder rows."
         )
-    if (share := recent("completion/truncated")) > 0.5:
+    is_early = run.steps < min(_RECENT, last_step or 0)  # a model often learns in its first steps to end in time
+    if (share := recent("completion/truncated")) > (0.9 if is_early else 0.5):
         yield (
             f"Most samples are cut off: {share:.0%} of the recent ones reach the limit before they end. "
             "Raise --rollout.max-new-tokens, or ask for shorter answers."
