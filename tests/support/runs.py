@@ -7,6 +7,8 @@ import runpy
 import sys
 import time
 from fnmatch import fnmatch
+from signal import SIG_DFL, SIGHUP
+from signal import signal as set_handler
 
 import numpy as np
 import torch
@@ -93,6 +95,7 @@ def train_until(flags, moment, signal, count=1, rank=0):
         if fnmatch(" ".join(map(str, [event, *args[:2]])), moment) and next(seen) == count:
             os.kill(os.getpid(), signal)
 
+    set_handler(SIGHUP, SIG_DFL)  # the tests may run under nohup, which a run would obey
     sys.addaudithook(watch)
     register_optimizer_step_pre_hook(lambda *_: watch("update"))
     train(flags)

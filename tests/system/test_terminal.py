@@ -1,3 +1,4 @@
+import contextlib
 import io
 import os
 import pty
@@ -23,9 +24,12 @@ def test_a_terminal_gets_a_bar_that_is_wiped_at_the_end(monkeypatch):
         with terminal.progress("working") as report:
             terminal.time.sleep(2.1)  # a shorter phase gets none
             report(0.5)
-        file.flush()
-        *_, bar, wiped, end = os.read(screen, 4096).decode().split("\r")
+    shown = b""
+    with contextlib.suppress(OSError):  # the writes arrive one by one, and then an error for the closed side
+        while part := os.read(screen, 4096):
+            shown += part
     os.close(screen)
+    *_, bar, wiped, end = shown.decode().split("\r")
     assert bar.startswith("working  50% |") and bar.endswith(" left")
     assert (wiped.strip(), end) == ("", "")
 
