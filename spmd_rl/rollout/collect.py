@@ -1,35 +1,21 @@
-"""From prompts to scored groups of samples, which every rank then holds in full."""
+"""Which groups a step or a validation has: their rows, their seeds, and those that a lag leaves to later steps."""
 
-import contextlib
-import itertools
-import math
-from collections.abc import Callable, Collection
-from dataclasses import replace
+from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from spmd_rl.batch import Batch, Completion, Request, Sampling, Sequence, joined
+from spmd_rl.batch import Request
 from spmd_rl.config import OnPolicyConfig
-from spmd_rl.data.dataset import Dataset
 from spmd_rl.data.order import rows_of_step
 from spmd_rl.data.prompts import Prompt
-from spmd_rl.inputs.prompts import PromptInputs, reward_columns
+from spmd_rl.inputs.prompts import PromptInputs
 from spmd_rl.monitor.clock import Clock
-from spmd_rl.rewards.functions import Call
-from spmd_rl.rewards.scorer import Score
-from spmd_rl.rollout.dealing import Dealer, Goal
+from spmd_rl.rollout.dealing import Goal
 from spmd_rl.rollout.drafts import Draft, Group, read_backlog, write_backlog
-from spmd_rl.rollout.episodes import Episode, Outcome, Player, Task
 from spmd_rl.rollout.groups import Groups
+from spmd_rl.rollout.sampler import Generating, Sampler
 from spmd_rl.system.distributed import Mesh
-from spmd_rl.system.terminal import progress
-
-if TYPE_CHECKING:
-    from spmd_rl.generator import Generator
-
-type Generating = Callable[[], contextlib.AbstractContextManager[Generator]]
 
 
 class Rollouts:
@@ -45,9 +31,8 @@ class Rollouts:
         saved: Path | None = None,
     ) -> None:
         """`saved` is the folder of `save` to go on from."""
-        self._config, self._inputs, self._generating, self._mesh, self._clock = config, inputs, generating, mesh, clock
-        limit = inputs.workload.prompt_tokens
-        self._player = Player(inputs.pool, config.env, inputs.tokenizer, limit) if inputs.pool else None
+        self._config, self._inputs, self._mesh = config, inputs, mesh
+        self._sampler = Sampler(config, inputs, generating, mesh, clock)
         # The groups that are started and not trained: after the last finished step, and after the one under way.
         self._backlog = read_backlog(saved, lambda place, step: self._started([place], step)[0]) if saved else []
         self._left = self._backlog
@@ -61,15 +46,15 @@ class Rollouts:
         count, backlog = rollout.prompts_per_step, [] if attempt else self._backlog
         ahead = 0 if attempt or is_last else rollout.groups_ahead
         groups = backlog + self._started(range((step - 1) * count + len(backlog), step * count + ahead), step, attempt)
-        if self._player is not None:
-            return self._played(self._inputs.train, groups, rollout.temperature, step - 1)
+        if self._inputs.pool:
+            return self._sampler.played(self._inputs.train, groups, rollout.temperature, step - 1)
         due = sum(group.step + rollout.max_lag <= step for group in groups) if ahead else len(groups)
         goal = Goal(rollout.samples_per_prompt, due, max(count, due))
-        groups = self._drawn(self._inputs.train, groups, rollout.temperature, step - 1, goal if ahead else None)
+        groups = self._sampler.drawn(self._inputs.train, groups, rollout.temperature, step - 1, goal if ahead else None)
         taken = [group for group in groups if group.is_whole][: goal.wanted]
         if not attempt:
             self._left = [group for group in groups if group not in taken] if ahead else []
-        return self._assembled(taken, rollout.temperature, step if rollout.max_lag or self._backlog else None)
+        return self._sampler.assembled(taken, rollout.temperature, step if rollout.max_lag or self._backlog else None)
 
     def validation(self, steps_done: int) -> Groups | None:
         """Collective. The groups of every validation row, with the same seeds each time."""
@@ -78,9 +63,9 @@ class Rollouts:
         config = self._config.val
         temperature = self._config.rollout.temperature if config.temperature is None else config.temperature
         groups = self._groups([val[row] for row in range(len(val))], config.samples_per_prompt, (0, 0), 0, 0)
-        if self._player is not None:
-            return self._played(val, groups, temperature, steps_done)
-        return self._assembled(self._drawn(val, groups, temperature, steps_done), temperature)
+        if self._inputs.pool:
+            return self._sampler.played(val, groups, temperature, steps_done)
+        return self._sampler.assembled(self._sampler.drawn(val, groups, temperature, steps_done), temperature)
 
     def end_step(self) -> None:
         self._backlog = self._left
@@ -110,147 +95,3 @@ class Rollouts:
         return [
             Group(first + at, step, x, requests[at * size : (at + 1) * size], drafts) for at, x in enumerate(prompts)
         ]
-
-    def _sampling(self, temperature: float) -> Sampling:
-        return Sampling(temperature, self._config.rollout.top_p, self._config.rollout.top_k)
-
-    def _drawn(
-        self,
-        source: Dataset[Prompt],
-        groups: list[Group],
-        temperature: float,
-        steps_done: int,
-        goal: Goal | None = None,
-    ) -> list[Group]:
-        """As far as the `goal` needs them. Those that are then whole have their scores."""
-        mesh, tp, size = self._mesh, self._inputs.engine.tp, len(groups[0].drafts)
-        groups = [replace(group, drafts=list(group.drafts)) for group in groups]  # a failed step leaves the backlog be
-        requests = [request for group in groups for request in group.requests]
-        dealer = Dealer(mesh, tp, requests, [draft for group in groups for draft in group.drafts], goal)
-        scoring: dict[int, Callable[[], list[Score]]] = {}
-        ended = itertools.count(1)
-
-        def record(at: int, draft: Draft) -> None:
-            """A sample that has changed engines is reported by each, and the longest counts."""
-            own = groups[at // size].drafts
-            own[at % size] = max(own[at % size], draft, key=lambda each: len(each.tokens))
-
-        def score_if_whole(number: int) -> None:
-            if (group := groups[number]).is_whole and group.scores is None:
-                scoring[number] = self._score(source, group.prompt, _episodes(group), steps_done)
-
-        def end(at: int, draft: Draft) -> None:
-            """One rank of each engine speaks for it, and scores a group as soon as it has all of that."""
-            record(at, draft)
-            report(min(next(ended) / max(dealer.share, 1), 1))
-            score_if_whole(at // size)
-
-        with self._generating() as generator, progress("generating") as report:
-            own = dealer.draw(generator, self._sampling(temperature), steps_done + 1, end)
-        with self._clock.phase("gather"):
-            parts, scored = zip(*mesh.gather_objects((own, set(scoring))), strict=True)
-            dealer.clean_up()
-            for at, draft in itertools.chain.from_iterable(part.items() for part in parts):
-                record(at, draft)
-        with self._clock.phase("reward"):
-            others = sorted(set(range(len(groups))).difference(*scored))  # which several engines have sampled
-            for number in others[mesh.rank // tp :: mesh.size // tp] if mesh.rank % tp == 0 else ():
-                score_if_whole(number)
-            with mesh.sharing_failure():
-                results = {number: scoring[number]() for number in sorted(scoring)}
-        with self._clock.phase("gather"):
-            scores = {number: each for part in mesh.gather_objects(results) for number, each in part.items()}
-            return [replace(group, scores=scores.get(at, group.scores)) for at, group in enumerate(groups)]
-
-    def _assembled(self, groups: list[Group], temperature: float, step: int | None = None) -> Groups:
-        """With a `step`, each token has its age then."""
-        with self._clock.phase("gather"):
-            drafts = [draft for group in groups for draft in group.drafts]
-            sequences = tuple(Sequence.of(group.prompt.ids, x.tokens) for group in groups for x in group.drafts)
-            batch = Batch(sequences, self._sampling(temperature)).with_per_sequence(
-                outcome=np.fromiter((Outcome(draft.end, 1) for draft in drafts), object),
-                score=np.fromiter((score for group in groups for score in group.scores or ()), object),
-            )
-            batch = batch.with_per_token(sampled_logprobs=np.concatenate([draft.logprobs for draft in drafts]))
-            if step is not None:
-                batch = batch.with_per_token(age=step - np.concatenate([draft.steps for draft in drafts]))
-            return Groups([group.prompt for group in groups], batch)
-
-    def _played(self, source: Dataset[Prompt], groups: list[Group], temperature: float, steps_done: int) -> Groups:
-        """An episode's process cannot move, so each engine plays a fixed run of them."""
-        assert self._player is not None
-        tp, size, sampling = self._inputs.engine.tp, len(groups[0].requests), self._sampling(temperature)
-        tasks = [Task(group.prompt, request, group.requests[0].seed) for group in groups for request in group.requests]
-        engine, engines = self._mesh.rank // tp, self._mesh.size // tp
-        mine = range(len(tasks) * engine // engines, len(tasks) * (engine + 1) // engines)
-        done: dict[int, Episode] = {}
-        scoring: dict[int, Callable[[], list[Score]]] = {}
-
-        def end(at: int, episode: Episode) -> None:
-            done[mine[at]] = episode
-            report(len(done) / len(mine))
-            score_if_whole(mine[at] // size, done)
-
-        def score_if_whole(group: int, known: dict[int, Episode]) -> None:
-            if all(i in known for i in range(group * size, (group + 1) * size)):
-                members = [known[group * size + i] for i in range(size)]
-                scoring[group] = self._score(source, groups[group].prompt, members, steps_done)
-
-        with self._generating() as generator, progress("generating") as report:
-            failure = self._player.play(lambda feed: generator.serve(feed, sampling), (tasks[i] for i in mine), end)
-        with self._clock.phase("reward"):
-            if len(groups) % engines:  # a group that several engines have sampled is scored where it begins
-                parts = self._mesh.gather_objects({i: x for i, x in done.items() if i // size not in scoring})
-                joint = {i: episode for part in parts for i, episode in part.items()}
-                for first in (i for i in done if i % size == 0 and i // size not in scoring):
-                    score_if_whole(first // size, joint)
-            with self._mesh.sharing_failure():
-                if failure is not None:
-                    raise failure
-                scores = [score for group in sorted(scoring) for score in scoring[group]()]
-        with self._clock.phase("gather"):
-            batch = self._gathered(sampling, [done[i] for i in sorted(done)], scores)
-            return Groups([group.prompt for group in groups], batch, has_env=True)
-
-    def _score(
-        self, source: Dataset[Prompt], prompt: Prompt, episodes: list[Episode], steps_done: int
-    ) -> Callable[[], list[Score]]:
-        played = [episode for episode in episodes if episode.turns]
-        ids = [joined(turn.tokens for turn in episode.turns).tolist() for episode in played]
-        columns = {name: prompt.row.fields.get(field) for name, field in reward_columns(source).items()}
-        texts = [self._inputs.tokenizer.decode(episode.turns[-1].tokens.tolist()) for episode in played]
-        call = Call(prompt.content, columns, texts, ids, steps_done, self._config.steps)
-        call = replace(call, opens_thought=prompt.text.rstrip().endswith("<think>"))
-        if self._player is not None:
-            call = replace(call, episodes=[(episode.first_messages, episode.messages) for episode in played])
-        scorer = self._inputs.scorer
-        result = scorer.submit(call, prompt.row)
-
-        def scores() -> list[Score]:
-            found = iter(result())
-            return [next(found) if episode.turns else scorer.blank() for episode in episodes]
-
-        return scores
-
-    def _gathered(self, sampling: Sampling, own: list[Episode], scores: list[Score]) -> Batch:
-        logprobs = np.concatenate([np.empty(0, np.float32), *(turn.logprobs for x in own for turn in x.turns)])
-        part = Batch(tuple(Sequence(x.tokens, x.trained) for x in own), sampling).with_per_token(
-            sampled_logprobs=logprobs
-        )
-        part = part.with_per_sequence(outcome=np.fromiter((x.outcome for x in own), object))
-        (first, *others), scored = zip(*self._mesh.gather_objects((part, scores)), strict=True)
-        batch, scores = sum(others, first), list(itertools.chain.from_iterable(scored))
-        if self._config.env.name or self._config.env.gym:
-            scores = list(map(_with_env_reward, scores, (x.reward for x in batch.per_sequence["outcome"])))
-        return batch.with_per_sequence(score=np.fromiter(scores, object))
-
-
-def _episodes(group: Group) -> list[Episode]:
-    return [Episode(group.prompt.ids, [Completion(x.tokens, x.logprobs, x.end == "length")]) for x in group.drafts]
-
-
-def _with_env_reward(score: Score, reward: float | None) -> Score:
-    parts = score.parts | {"env": math.nan if reward is None else reward}
-    if reward is None or score.timeouts:
-        return replace(score, parts=parts)
-    return replace(score, parts=parts, total=reward + (0 if math.isnan(score.total) else score.total))
