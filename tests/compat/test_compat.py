@@ -84,6 +84,29 @@ def test_one_rank_alone_copies_neither_gradients_nor_weights(checkpoint):
     assert on_ranks(1, exchanges_of_an_update, checkpoint("llama")) == [set()]
 
 
+def copies_held_at_each_write(folder):
+    import spmd_rl.trainer.megatron  # noqa: F401, I001
+    import torch.distributed.checkpoint as stored
+    from torch.multiprocessing.reductions import StorageWeakRef
+
+    whole, save, copies, held = torch.arange(24.0).view(4, 6), torch.save, [], []
+
+    def counting(tensor, file):
+        copies.append(StorageWeakRef(tensor.untyped_storage()))
+        held.append(sum(not copy.expired() for copy in copies))
+        save(tensor, file)
+
+    torch.save, read = counting, torch.zeros_like(whole)
+    views = dict(zip("abcd", whole, strict=True))  # which the writer copies, as it does a GPU's tensors
+    stored.save(views, checkpoint_id=folder, no_dist=True)
+    stored.load(dict(zip("abcd", read, strict=True)), checkpoint_id=folder, no_dist=True)
+    return held, torch.cat(list(views.values())).tolist(), read.flatten().tolist()
+
+
+def test_the_checkpoint_writer_holds_one_copy_at_a_time(tmp_path):
+    assert on_ranks(1, copies_held_at_each_write, tmp_path) == [([1] * 4, list(range(24)), list(range(24)))]
+
+
 def test_paged_attention_equals_dense_attention():
     torch.manual_seed(0)
     lengths, counts, table = [7, 3, 9], [1, 3, 1], torch.tensor([[5, 1, 0], [2, 0, 0], [3, 6, 4]])

@@ -63,7 +63,7 @@ def _sharded_state(model: Pretrained, shards: list[Shard], optimizer: Optimizer)
 
 
 def _alone(view: Tensor) -> Tensor:
-    """The same memory as a storage of its own. torch's writer copies a view, and keeps all copies until it is done."""
+    """The same memory as a storage of its own. torch's writer would copy a view first."""
     return torch.from_numpy(view.numpy()) if view.is_cpu else view
 
 
