@@ -13,7 +13,7 @@ import transformers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from spmd_rl.data.chat import Chat, Malformed, Messages
-from spmd_rl.data.encoding import BREAK, Encoded, encoded
+from spmd_rl.data.encoding import BREAK, Encoded, Encoder
 from spmd_rl.data.template import KEPT_CLOSER, MARK, Template
 from spmd_rl.errors import UsageError
 from spmd_rl.model.pretrained import Pretrained, local_folder
@@ -107,7 +107,7 @@ class Tokenizer:
     def loses(self, text: str, ids: list[int]) -> bool:
         """Whether the text's `ids` lack more of it than white space."""
         if self._keeps_all:
-            return self._unknown in ids and self._hf.unk_token not in text
+            return self._unknown is not None and self._unknown in ids and self._hf.unk_token not in text
         return "".join(text.replace(BREAK, "").split()) not in "".join(self.decode(ids, special=True).split())
 
     def between_turns(self, observations: Chat, limit: int) -> list[int] | None:
@@ -178,9 +178,13 @@ class Tokenizer:
         """Some name an ordinary special token as their unknown one."""
         return None if self._hf.unk_token_id in (*self.stop_ids, self._hf.bos_token_id) else self._hf.unk_token_id
 
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self._hf.backend_tokenizer)
+
     def _encoded(self, texts: list[str], with_ends: bool = False) -> list[Encoded]:
         if self._hf.is_fast and type(self._hf).__module__.startswith("transformers."):  # else it may do more
-            return encoded(self._hf.backend_tokenizer, texts, with_ends)
+            return self._encoder(texts, with_ends)
         each = (self._hf(x, add_special_tokens=False, return_offsets_mapping=with_ends, verbose=False) for x in texts)
         return [(x["input_ids"], [end for _, end in x.get("offset_mapping", ())]) for x in each]
 

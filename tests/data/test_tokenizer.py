@@ -8,13 +8,14 @@ import pytest
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import AddedToken, decoders, models, pre_tokenizers, trainers
+from tokenizers import AddedToken, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer
+from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 from spmd_rl import grpo
 from spmd_rl.config import DataConfig, ModelConfig
 from spmd_rl.data.chat import Chat
-from spmd_rl.data.encoding import encoded
+from spmd_rl.data.encoding import Encoder
 from spmd_rl.data.prompts import load_prompts
 from spmd_rl.data.tokenizer import Tokenizer
 from spmd_rl.model.families import find_model
@@ -60,24 +61,51 @@ def test_a_mistral_folder_with_tekken_json_has_its_own_template(folder):
     assert text == "<s><|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n"
 
 
-def trained_backend(splitter):
+def trained_encoder(splitter, *added, normalizer=None, processor=None):
     backend = tokenizers.Tokenizer(models.BPE(unk_token="<unk>"))
-    backend.pre_tokenizer, backend.decoder = splitter, decoders.Fuse()
-    backend.train_from_iterator(["ab ab a b\n\n"], trainers.BpeTrainer(special_tokens=["<unk>"], show_progress=False))
-    backend.add_tokens([AddedToken("<l>", lstrip=True), AddedToken("<r>", rstrip=True), "<a>", "<a>b"])
-    return backend
+    backend.pre_tokenizer, backend.normalizer, backend.post_processor = splitter, normalizer, processor
+    corpus = ["ab ab a b\n\n \n a. 17 's  \u00e9\u0301\t"]
+    backend.train_from_iterator(corpus, trainers.BpeTrainer(special_tokens=["<unk>"], show_progress=False))
+    backend.add_tokens([AddedToken("<l>", lstrip=True), "<a>", "<a>b", "   ", *added])
+    return backend, Encoder(backend)
 
 
-BACKENDS = [trained_backend(x) for x in (pre_tokenizers.ByteLevel(), pre_tokenizers.Metaspace(prepend_scheme="first"))]
-PIECES = st.lists(st.sampled_from(["a", "b", " ", "\n", "\u00e9", "<l>", "<r>", "<a>"]), max_size=8).map("".join)
+def split_by(pattern):
+    split = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
+    return pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
 
 
-@given(st.sampled_from(BACKENDS), PIECES, st.lists(PIECES, min_size=8, max_size=10))
-def test_texts_that_begin_alike_get_the_ids_that_each_has_alone(backend, shared, rests):
-    alone = [backend.encode(shared + rest) for rest in rests]
+BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False)
+BY_WORDS = [
+    trained_encoder(BYTES),
+    trained_encoder(BYTES, processor=processors.ByteLevel(add_prefix_space=False, trim_offsets=True)),
+    trained_encoder(pre_tokenizers.Sequence([pre_tokenizers.Digits(True), BYTES])),
+    trained_encoder(split_by(PRETOKENIZE_REGEX), normalizer=normalizers.NFC()),
+    trained_encoder(pre_tokenizers.Metaspace(prepend_scheme="first")),
+]
+WHOLE = [
+    trained_encoder(BYTES, AddedToken("<r>", rstrip=True)),
+    trained_encoder(BYTES, "a b"),
+    trained_encoder(split_by(r"\n")),  # its tokens span words
+    trained_encoder(pre_tokenizers.Metaspace(prepend_scheme="first", split=False)),
+    trained_encoder(None, normalizer=normalizers.Prepend("\u2581")),
+]
+PIECES = st.lists(st.sampled_from([*"ab   \n\t.17\u00e9\u0301\u00a0", "'s", "<l>", "<r>", "<a>"]), max_size=12).map(
+    "".join
+)
+
+
+def test_words_are_remembered_only_where_nothing_reaches_across_a_space():
+    assert [encoder.goes_by_words for _, encoder in BY_WORDS + WHOLE] == [True] * len(BY_WORDS) + [False] * len(WHOLE)
+
+
+@given(PIECES, st.lists(PIECES, min_size=8, max_size=10))
+def test_many_texts_get_the_ids_that_each_has_alone(shared, rests):
     texts = [shared + rest for rest in rests]
-    assert encoded(backend, texts, True) == [(x.ids, [end for _, end in x.offsets]) for x in alone]
-    assert [ids for ids, _ in encoded(backend, texts, False)] == [x.ids for x in alone]
+    for backend, encoder in BY_WORDS + WHOLE:
+        alone = [backend.encode(text) for text in texts]
+        assert encoder(texts, True) == [(x.ids, [end for _, end in x.offsets]) for x in alone]
+        assert [ids for ids, _ in encoder(texts, False)] == [x.ids for x in alone]
 
 
 def peak_gib():
