@@ -35,7 +35,7 @@ class Unusable(Malformed):
     """A row that is dropped and counted, with this as the reason."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Chat:
     messages: Messages
     tools: Tools | None = None

@@ -25,7 +25,7 @@ from spmd_rl.data.template import KEPT_CLOSER, MARK
 from spmd_rl.data.tokenizer import Tokenizer
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Example:
     index: int  # of its row
     sequences: tuple[Sequence, ...]
@@ -40,7 +40,7 @@ def _restored(index: int, stored: list[tuple[bytes, bytes]]) -> Example:
     return Example(index, tuple(itertools.starmap(Sequence, arrays)))
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Text:
     text: str
     start: int = 0  # for plain text, where training begins

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from spmd_rl.errors import UsageError
 _LIMITS = "--data.max-prompt-tokens, or the model's context less --rollout.max-new-tokens"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Prompt:
     """All but `row` is empty if an environment writes each episode's first messages."""
 
@@ -27,6 +28,15 @@ class Prompt:
     content: str | Messages  # what reward functions are shown
     text: str  # what the model is shown
     ids: Ints
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Plain values are several times as quick to pickle as an object or a short array."""
+        row = self.row.index, self.row.place, self.row.fields, self.row.spellings
+        return _restored, (row, self.content, self.text, self.ids.tobytes())
+
+
+def _restored(row: tuple[Any, ...], content: str | Messages, text: str, ids: bytes) -> Prompt:
+    return Prompt(Row(*row), content, text, np.frombuffer(ids, np.int64).copy())
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ type Stored = tuple[str, Any, bool]  # where it is, its value, and whether its f
 type Report = Callable[[float], None]  # is told the share that has been read
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # a frozen one takes four times as long to make, here and in the rows' other forms
 class Row:
     index: int  # from 0
     place: str  # how to find it, for messages: "data.jsonl, line 7"

@@ -18,7 +18,7 @@ _LAST_TURN = re.compile(r".*(?:\A|\n)Assistant:", re.DOTALL)  # of a chat writte
 _GYM = "responses_create_params"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Content:
     """A prompt, and the replies to train on: none, one, or a chosen and a rejected one.
 
