@@ -46,8 +46,6 @@ class Rollouts:
         count, backlog = rollout.prompts_per_step, [] if attempt else self._backlog
         ahead = 0 if attempt or is_last else rollout.groups_ahead
         groups = backlog + self._started(range((step - 1) * count + len(backlog), step * count + ahead), step, attempt)
-        if self._inputs.pool:
-            return self._sampler.played(self._inputs.train, groups, rollout.temperature, step - 1)
         due = sum(group.step + rollout.max_lag <= step for group in groups) if ahead else len(groups)
         goal = Goal(rollout.samples_per_prompt, due, max(count, due))
         groups = self._sampler.drawn(self._inputs.train, groups, rollout.temperature, step - 1, goal if ahead else None)
@@ -63,8 +61,6 @@ class Rollouts:
         config = self._config.val
         temperature = self._config.rollout.temperature if config.temperature is None else config.temperature
         groups = self._groups([val[row] for row in range(len(val))], config.samples_per_prompt, (0, 0), 0, 0)
-        if self._inputs.pool:
-            return self._sampler.played(val, groups, temperature, steps_done)
         return self._sampler.assembled(self._sampler.drawn(val, groups, temperature, steps_done), temperature)
 
     def end_step(self) -> None:

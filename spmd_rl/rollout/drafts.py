@@ -1,5 +1,6 @@
 """Groups that are under way, and those that a step leaves to the next, also in a checkpoint."""
 
+import functools
 import itertools
 import zipfile
 import zlib
@@ -14,6 +15,7 @@ from spmd_rl.batch import Completion, Ints, Request, joined
 from spmd_rl.data.prompts import Prompt
 from spmd_rl.errors import RunError
 from spmd_rl.rewards.scorer import Score
+from spmd_rl.rollout.episodes import Episode, Outcome
 from spmd_rl.storage.files import check_version
 from spmd_rl.system.terminal import say
 
@@ -30,6 +32,17 @@ class Draft:
     logprobs: NDArray[np.float32] = field(default_factory=lambda: np.empty(0, np.float32))  # as each was sampled
     steps: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))  # in which each was
     end: str = ""  # why it has ended, if it has
+    played: Episode | None = None  # all of it, if it had an environment
+
+    @classmethod
+    def of(cls, episode: Episode, step: int) -> "Draft":
+        sampled = functools.reduce(lambda draft, turn: draft.extended(turn, step), episode.turns, cls())
+        return replace(sampled, end="stop", played=episode)
+
+    def episode(self, prompt: Prompt) -> Episode:
+        """Once it has ended."""
+        turn = Completion(self.tokens, self.logprobs, self.end == "length")
+        return self.played or Episode(prompt.ids, [turn], Outcome(self.end, 1))
 
     def rest(self, request: Request) -> Request:
         """A token's randomness follows from the seed and its position, so the sample goes on as it would have."""
@@ -54,6 +67,10 @@ class Group:
     @property
     def is_whole(self) -> bool:
         return all(draft.end for draft in self.drafts)
+
+    @property
+    def episodes(self) -> list[Episode]:
+        return [draft.episode(self.prompt) for draft in self.drafts]
 
     @property
     def task(self) -> int:

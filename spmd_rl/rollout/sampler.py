@@ -9,17 +9,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from spmd_rl.batch import Batch, Completion, Sampling, Sequence, joined
+from spmd_rl.batch import Batch, Sampling, Sequence, joined
 from spmd_rl.config import OnPolicyConfig
 from spmd_rl.data.dataset import Dataset
 from spmd_rl.data.prompts import Prompt
+from spmd_rl.errors import RunError
 from spmd_rl.inputs.prompts import PromptInputs, reward_columns
 from spmd_rl.monitor.clock import Clock
 from spmd_rl.rewards.functions import Call
 from spmd_rl.rewards.scorer import Score
 from spmd_rl.rollout.dealing import Dealer, Goal
 from spmd_rl.rollout.drafts import Draft, Group
-from spmd_rl.rollout.episodes import Episode, Outcome, Player, Task
+from spmd_rl.rollout.episodes import Episode, Player, Task
 from spmd_rl.rollout.groups import Groups
 from spmd_rl.system.distributed import Mesh
 from spmd_rl.system.terminal import progress
@@ -28,10 +29,11 @@ if TYPE_CHECKING:
     from spmd_rl.generator import Generator
 
 type Generating = Callable[[], contextlib.AbstractContextManager[Generator]]
+type _End = Callable[[int, Draft], None]
 
 
 class Sampler:
-    """Its public methods are collective. With an environment groups are `played`, and otherwise `drawn`."""
+    """Its public methods are collective."""
 
     def __init__(
         self, config: OnPolicyConfig, inputs: PromptInputs, generating: Generating, mesh: Mesh, clock: Clock
@@ -56,17 +58,18 @@ class Sampler:
         groups = [replace(group, drafts=list(group.drafts)) for group in groups]  # a failed step leaves the backlog be
         requests = [request for group in groups for request in group.requests]
         dealer = Dealer(mesh, tp, requests, [draft for group in groups for draft in group.drafts], goal)
+        sampling, failure = self._sampling(temperature), None
         scoring: dict[int, Callable[[], list[Score]]] = {}
         ended = itertools.count(1)
 
         def record(at: int, draft: Draft) -> None:
             """A sample that has changed engines is reported by each, and the longest counts."""
             own = groups[at // size].drafts
-            own[at % size] = max(own[at % size], draft, key=lambda each: len(each.tokens))
+            own[at % size] = max(own[at % size], draft, key=lambda each: (bool(each.end), len(each.tokens)))
 
         def score_if_whole(number: int) -> None:
             if (group := groups[number]).is_whole and group.scores is None:
-                scoring[number] = self._score(source, group.prompt, _episodes(group), steps_done)
+                scoring[number] = self._score(source, group.prompt, group.episodes, steps_done)
 
         def end(at: int, draft: Draft) -> None:
             """One rank of each engine speaks for it, and scores a group as soon as it has all of that."""
@@ -75,7 +78,10 @@ class Sampler:
             score_if_whole(at // size)
 
         with self._generating() as generator, progress("generating") as report:
-            own = dealer.draw(generator, self._sampling(temperature), steps_done + 1, end)
+            if self._player is None:
+                own = dealer.draw(generator, sampling, steps_done + 1, end)
+            else:
+                own, failure = self._play(generator, groups, sampling, steps_done + 1, end)
         with self._clock.phase("gather"):
             parts, scored = zip(*mesh.gather_objects((own, set(scoring))), strict=True)
             dealer.clean_up()
@@ -86,6 +92,8 @@ class Sampler:
             for number in others[mesh.rank // tp :: mesh.size // tp] if mesh.rank % tp == 0 else ():
                 score_if_whole(number)
             with mesh.sharing_failure():
+                if failure is not None:
+                    raise failure
                 results = {number: scoring[number]() for number in sorted(scoring)}
         with self._clock.phase("gather"):
             scores = {number: each for part in mesh.gather_objects(results) for number, each in part.items()}
@@ -95,51 +103,31 @@ class Sampler:
         """With a `step`, each token has its age then."""
         with self._clock.phase("gather"):
             drafts = [draft for group in groups for draft in group.drafts]
-            sequences = tuple(Sequence.of(group.prompt.ids, x.tokens) for group in groups for x in group.drafts)
+            episodes = [episode for group in groups for episode in group.episodes]
+            sequences = tuple(Sequence(episode.tokens, episode.trained) for episode in episodes)
             batch = Batch(sequences, self._sampling(temperature)).with_per_sequence(
-                outcome=np.fromiter((Outcome(draft.end, 1) for draft in drafts), object),
+                outcome=np.fromiter((episode.outcome for episode in episodes), object),
                 score=np.fromiter((score for group in groups for score in group.scores or ()), object),
             )
             batch = batch.with_per_token(sampled_logprobs=np.concatenate([draft.logprobs for draft in drafts]))
             if step is not None:
                 batch = batch.with_per_token(age=step - np.concatenate([draft.steps for draft in drafts]))
-            return Groups([group.prompt for group in groups], batch)
+            return Groups([group.prompt for group in groups], batch, has_env=self._player is not None)
 
-    def played(self, source: Dataset[Prompt], groups: list[Group], temperature: float, steps_done: int) -> Groups:
+    def _play(
+        self, generator: "Generator", groups: list[Group], sampling: Sampling, step: int, end: _End
+    ) -> tuple[dict[int, Draft], RunError | None]:
         """An episode's process cannot move, so each engine plays a fixed run of them."""
         assert self._player is not None
-        tp, size, sampling = self._inputs.engine.tp, len(groups[0].requests), self._sampling(temperature)
         tasks = [Task(group.prompt, request, group.requests[0].seed) for group in groups for request in group.requests]
-        engine, engines = self._mesh.rank // tp, self._mesh.size // tp
-        mine = range(len(tasks) * engine // engines, len(tasks) * (engine + 1) // engines)
-        done: dict[int, Episode] = {}
-        scoring: dict[int, Callable[[], list[Score]]] = {}
+        engine, engines = self._mesh.rank // self._inputs.engine.tp, self._mesh.size // self._inputs.engine.tp
+        mine, own = range(len(tasks) * engine // engines, len(tasks) * (engine + 1) // engines), {}
 
-        def end(at: int, episode: Episode) -> None:
-            done[mine[at]] = episode
-            report(len(done) / len(mine))
-            score_if_whole(mine[at] // size, done)
+        def finish(number: int, episode: Episode) -> None:
+            own[mine[number]] = draft = Draft.of(episode, step)
+            end(mine[number], draft)
 
-        def score_if_whole(group: int, known: dict[int, Episode]) -> None:
-            if all(i in known for i in range(group * size, (group + 1) * size)):
-                members = [known[group * size + i] for i in range(size)]
-                scoring[group] = self._score(source, groups[group].prompt, members, steps_done)
-
-        with self._generating() as generator, progress("generating") as report:
-            failure = self._player.play(lambda feed: generator.serve(feed, sampling), (tasks[i] for i in mine), end)
-        with self._clock.phase("reward"):
-            if len(groups) % engines:  # a group that several engines have sampled is scored where it begins
-                parts = self._mesh.gather_objects({i: x for i, x in done.items() if i // size not in scoring})
-                joint = {i: episode for part in parts for i, episode in part.items()}
-                for first in (i for i in done if i % size == 0 and i // size not in scoring):
-                    score_if_whole(first // size, joint)
-            with self._mesh.sharing_failure():
-                if failure is not None:
-                    raise failure
-                scores = [score for group in sorted(scoring) for score in scoring[group]()]
-        with self._clock.phase("gather"):
-            batch = self._gathered(sampling, [done[i] for i in sorted(done)], scores)
-            return Groups([group.prompt for group in groups], batch, has_env=True)
+        return own, self._player.play(lambda feed: generator.serve(feed, sampling), (tasks[i] for i in mine), finish)
 
     def _score(
         self, source: Dataset[Prompt], prompt: Prompt, episodes: list[Episode], steps_done: int
@@ -157,25 +145,12 @@ class Sampler:
 
         def scores() -> list[Score]:
             found = iter(result())
-            return [next(found) if episode.turns else scorer.blank() for episode in episodes]
+            given = [next(found) if episode.turns else scorer.blank() for episode in episodes]
+            if self._config.env.name or self._config.env.gym:
+                return list(map(_with_env_reward, given, (episode.outcome.reward for episode in episodes)))
+            return given
 
         return scores
-
-    def _gathered(self, sampling: Sampling, own: list[Episode], scores: list[Score]) -> Batch:
-        logprobs = np.concatenate([np.empty(0, np.float32), *(turn.logprobs for x in own for turn in x.turns)])
-        part = Batch(tuple(Sequence(x.tokens, x.trained) for x in own), sampling).with_per_token(
-            sampled_logprobs=logprobs
-        )
-        part = part.with_per_sequence(outcome=np.fromiter((x.outcome for x in own), object))
-        (first, *others), scored = zip(*self._mesh.gather_objects((part, scores)), strict=True)
-        batch, scores = sum(others, first), list(itertools.chain.from_iterable(scored))
-        if self._config.env.name or self._config.env.gym:
-            scores = list(map(_with_env_reward, scores, (x.reward for x in batch.per_sequence["outcome"])))
-        return batch.with_per_sequence(score=np.fromiter(scores, object))
-
-
-def _episodes(group: Group) -> list[Episode]:
-    return [Episode(group.prompt.ids, [Completion(x.tokens, x.logprobs, x.end == "length")]) for x in group.drafts]
 
 
 def _with_env_reward(score: Score, reward: float | None) -> Score:
