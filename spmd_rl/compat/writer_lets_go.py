@@ -10,6 +10,11 @@ import torch
 from torch import Tensor
 
 
+def uncopied(view: Tensor) -> Tensor:
+    """The same memory as a storage of its own, since the writer would first copy a view that lies on the host."""
+    return torch.from_numpy(view.numpy()) if view.is_cpu else view
+
+
 def apply() -> None:
     from torch.distributed.checkpoint import filesystem
 

@@ -10,14 +10,13 @@ import json
 from pathlib import Path
 from pickle import UnpicklingError
 
-import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.dist_checkpointing.core import CheckpointingException
-from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 
+from spmd_rl.compat.writer_lets_go import uncopied
 from spmd_rl.errors import RunError
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.trainer.megatron.convert import Shard
@@ -55,16 +54,11 @@ def _sharded_state(model: Pretrained, shards: list[Shard], optimizer: Optimizer)
     frozen = [shard.parameter for shard in shards if not shard.parameter.requires_grad]
     kinds["weight"] |= {each: Slice(0, each.view(-1)) for each in frozen}
     tensors = [
-        ShardedTensor(f"{kind}/{box.name}", _alone(data), data.dtype, box.shape, box.whole, box.corner, None)
+        ShardedTensor(f"{kind}/{box.name}", uncopied(data), data.dtype, box.shape, box.whole, box.corner, None)
         for kind, slices in kinds.items()
         for box, data in placed(model, shards, slices)
     ]
     return {str(number): tensor for number, tensor in enumerate(tensors)}
-
-
-def _alone(view: Tensor) -> Tensor:
-    """The same memory as a storage of its own. torch's writer would copy a view first."""
-    return torch.from_numpy(view.numpy()) if view.is_cpu else view
 
 
 def _is_duplicate(shard: Shard) -> bool:
