@@ -23,7 +23,7 @@ from spmd_rl.model.families import find_model
 from spmd_rl.model.merge import merged
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.model.read import cast
-from spmd_rl.model.write import write_config, write_weights
+from spmd_rl.model.write import as_in_files, write_config, write_weights
 from spmd_rl.run import cli
 from spmd_rl.storage.checkpoints import QUANTIZERS, Checkpoint, Damaged
 from spmd_rl.system.terminal import counted, say
@@ -74,12 +74,12 @@ def _write(model: Pretrained, config: ExportConfig, files: Path, folder: Path) -
         (folder / "config.json").unlink(missing_ok=True)
         write_peft(model, {name: x.to(dtype, copy=True) for name, x in by_name(model.adapter.whole())}, folder)
         return
-    write_config(model, folder, tokenizer.stop_ids if tokenizer else [])  # release 4aa353e's checkpoints lack some
+    stop_ids = tokenizer.stop_ids if tokenizer else []  # release 4aa353e's checkpoints lack some
+    write_config(model, folder, stop_ids, dtype)
     settings = json.loads((folder / "config.json").read_bytes()) | documents.get("config.json", {})
-    settings["dtype"] = settings["torch_dtype"] = str(dtype).removeprefix("torch.")
     for name, document in (documents | {"config.json": settings}).items():
         (folder / name).write_text(json.dumps(document, indent=2) + "\n")
-    write_weights(weights, folder)
+    write_weights(as_in_files(model, weights), folder)
 
 
 def _contents(

@@ -132,7 +132,7 @@ def _of_peft(name: str, flag: str, folder: Path) -> StoredAdapter:
     if not (files := [folder / file for file in _PEFT_WEIGHTS if (folder / file).exists()]):
         raise UsageError(f"{flag}: the adapter {name} lacks {_PEFT_WEIGHTS[0]}")
     alpha *= math.sqrt(rank) if settings.get("use_rslora") else 1
-    tensors = StoredWeights.of_files(files[:1], {})
+    tensors = StoredWeights.of_files(files[:1])
     return StoredAdapter(flag, name, rank, alpha, tensors, settings.get("base_model_name_or_path"), folder)
 
 
@@ -140,16 +140,22 @@ def _target_modules(model: Pretrained, chosen: set[str]) -> list[str]:
     """As PEFT finds them: by their last part, if that names no others."""
     leaves = {name.rpartition(".")[2] for name in chosen}
     alike = {name for site in sites_of(model) for name in site.stored if name.rpartition(".")[2] in leaves}
-    return sorted(leaves if alike == chosen else (_loaded_name(model, name).replace(".{}", "") for name in chosen))
+    is_enough = alike == chosen and not model.whole_architecture
+    return sorted(leaves if is_enough else (_loaded_name(model, name).replace(".{}", "") for name in chosen))
 
 
 def _loaded_name(model: Pretrained, stored: str) -> str:
-    """PEFT's names are those of transformers' modules, whose trunk is `model` whatever the files call it."""
-    return "model" + stored.removeprefix(model.stored_paths.trunk)
+    """PEFT's names are those of transformers' modules, whatever the files call their trunk."""
+    return model.wrapping.trunk + stored.removeprefix(model.stored_paths.trunk)
 
 
 def _stored_name(model: Pretrained, name: str) -> str:
-    return re.sub(r"^model\.", f"{model.stored_paths.trunk}.", name.removeprefix(_PEFT_PREFIX))
+    """An adapter may have been trained on the whole model, or on its text model alone."""
+    return re.sub(
+        r"^(language_model\.)?model\.(language_model\.)?",
+        f"{model.stored_paths.trunk}.",
+        name.removeprefix(_PEFT_PREFIX),
+    )
 
 
 def _base_name(model: Pretrained) -> str | None:

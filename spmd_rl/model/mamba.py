@@ -1,12 +1,12 @@
 """The Mamba-2 mixer: its sizes, the names of its weights, and its scan in plain torch, for a host with no GPU."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from spmd_rl.model.names import Names, module
+from spmd_rl.model.names import Names, fused, module
 
 _CHUNK_TOKENS = 32
 
@@ -27,6 +27,10 @@ class Mamba:
         return self.heads * self.head_dim
 
     @property
+    def state_size(self) -> int:
+        return self.width * self.state
+
+    @property
     def conv_rows(self) -> tuple[int, int, int]:
         """Of x, B and C."""
         return self.width, self.groups * self.state, self.groups * self.state
@@ -39,21 +43,15 @@ class Mamba:
     @property
     def parts(self) -> dict[str, Names]:
         return {
-            "mixer.in_proj.weight": replace(module("mamba_in", "in_proj"), sections=self.projection_rows),
-            "mixer.conv1d_weight": replace(module("mamba_conv", "conv1d"), sections=self.conv_rows),
-            "mixer.conv1d_bias": replace(module("mamba_conv", "conv1d", leaf="bias"), sections=self.conv_rows),
+            "mixer.in_proj.weight": fused("in_proj", {"in_proj": self.projection_rows}),
+            "mixer.conv1d_weight": fused("conv1d", {"conv1d": self.conv_rows}),
+            "mixer.conv1d_bias": fused("conv1d", {"conv1d": self.conv_rows}, leaf="bias"),
             "mixer.A_log": Names("rows", "A", ("A_log",), derive=lambda log: -log.float().exp()),
             "mixer.D": Names("rows", "D", ("D",)),
             "mixer.dt_bias": Names("rows", "dt_bias", ("dt_bias",)),
             "mixer.norm.weight": module("rows", "norm"),
             "mixer.out_proj.weight": module("columns", "out_proj"),
         }
-
-    @property
-    def megatron_settings(self) -> dict[str, int]:
-        """Bridge cuts the weights by these."""
-        heads = {"mamba_num_heads": self.heads, "mamba_head_dim": self.head_dim}
-        return heads | {"mamba_num_groups": self.groups, "mamba_state_dim": self.state}
 
 
 def scan(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 HEAD = "lm_head.weight"
 
-type Split = Literal["none", "rows", "columns", "qkv", "gate_up", "mamba_in", "mamba_conv"]
+type Split = Literal["none", "rows", "columns", "gate_up", "fused"]
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,8 @@ class Names:
     split: Split  # how it is put together, and cut for tensor parallelism
     served: str  # vLLM's
     stored: tuple[str, ...]  # the tensors that it fuses; an expert's have {} for its number
-    sections: tuple[int, ...] = ()  # the rows of a stored tensor, if each rank has a share of several runs of them
+    sections: tuple[tuple[int, ...], ...] = ()  # the runs of rows in each of those, if a rank has a share of each run
+    groups: int = 0  # if those shares are not a rank's, but each of this many groups'
     derive: Callable[[Tensor], Tensor] | None = None  # if vLLM holds a function of it
 
 
@@ -30,9 +31,12 @@ class Paths:
     embedding: str = "embed_tokens"
     final_norm: str = "norm"
     first_norm: str = "input_layernorm"  # before a layer's attention or mixer
-    first_block: str = "self_attn"
+    attention: str = "self_attn"
+    mixer: str = "mixer"
     second_norm: str = "post_attention_layernorm"  # before its MLP or experts
-    second_block: str = "mlp"
+    mlp: str = "mlp"
+    after_first: str = "post_attention_layernorm"  # for a model with a norm after each block too
+    after_second: str = "post_feedforward_layernorm"
 
 
 def module(split: Split, served: str, *stored: str, leaf: str = "weight") -> Names:
@@ -44,17 +48,36 @@ def experts(split: Split, served: str, *stored: str) -> Names:
     return Names(split, f"experts.routed_experts.{served}_weight", tuple(f"experts.{{}}.{x}.weight" for x in stored))
 
 
+def fused(served: str, stored: dict[str, tuple[int, ...]], groups: int = 0, leaf: str = "weight") -> Names:
+    """`stored` has each module's runs of rows."""
+    return replace(module("fused", served, *stored, leaf=leaf), sections=tuple(stored.values()), groups=groups)
+
+
+def shared_expert(path: str) -> dict[str, Names]:
+    first = module("gate_up", f"{path}.gate_up_proj", f"{path}.gate_proj", f"{path}.up_proj")
+    second = module("columns", f"{path}.down_proj")
+    return {"mlp.shared_experts.linear_fc1.weight": first, "mlp.shared_experts.linear_fc2.weight": second}
+
+
 TRANSFORMER_PARTS = {
-    "self_attention.linear_qkv.weight": module("qkv", "qkv_proj", "q_proj", "k_proj", "v_proj"),
-    "self_attention.linear_qkv.bias": module("qkv", "qkv_proj", "q_proj", "k_proj", "v_proj", leaf="bias"),
     "self_attention.linear_proj.weight": module("columns", "o_proj"),
     "self_attention.q_layernorm.weight": module("none", "q_norm"),
     "self_attention.k_layernorm.weight": module("none", "k_norm"),
     "mlp.linear_fc1.weight": module("gate_up", "gate_up_proj", "gate_proj", "up_proj"),
     "mlp.linear_fc2.weight": module("columns", "down_proj"),
     "mlp.router.weight": module("none", "gate"),
+    "mlp.router.expert_bias": module("none", "gate", leaf="e_score_correction_bias"),
     "mlp.experts.linear_fc1.weight": experts("gate_up", "w13", "gate_proj", "up_proj"),
     "mlp.experts.linear_fc2.weight": experts("columns", "w2", "down_proj"),
+}
+_FIELDS = {  # of `Paths`, by Megatron's names within a layer
+    "input_layernorm": "first_norm",
+    "self_attention": "attention",
+    "mixer": "mixer",
+    "first_output_norm": "after_first",
+    "pre_mlp_layernorm": "second_norm",
+    "mlp": "mlp",
+    "second_output_norm": "after_second",
 }
 
 
@@ -71,9 +94,7 @@ def names_of(ours: str, parts: dict[str, Names], stored: Paths, served: Paths) -
             return within("embedding", replace(norm, split="rows"))
         case ["decoder", "final_layernorm", _]:
             return within("final_norm", norm)
-        case [_, _, number, "input_layernorm.weight" | "pre_mlp_layernorm.weight" as part]:
-            return within("first_norm" if part.startswith("input") else "second_norm", norm, f"layers.{number}.")
         case [_, _, number, part]:
-            block = "second_block" if part.startswith("mlp.") else "first_block"
-            return within(block, parts[part], f"layers.{number}.")
+            owner, _, rest = part.partition(".")
+            return within(_FIELDS[owner], norm if rest == "weight" else parts[part], f"layers.{number}.")
     raise KeyError(ours)

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,8 +17,8 @@ from spmd_rl.config import ModelConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.model.adapter import Adapter
 from spmd_rl.model.architecture import Architecture
-from spmd_rl.model.read import StoredWeights
-from spmd_rl.storage.checkpoints import QUANTIZERS, Checkpoint
+from spmd_rl.model.read import StoredWeights, with_prefix
+from spmd_rl.storage.checkpoints import QUANTIZERS, UNTRAINED, Checkpoint
 
 FAMILIES: dict[str, type["Pretrained"]] = {}  # by their model type
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
@@ -90,11 +90,24 @@ class Pretrained(Architecture):
         )
 
     def weights(self) -> StoredWeights:
-        """Fetches them, and refuses a file that is cut short."""
-        try:
+        """The text model's. Fetches them, and refuses a file that is cut short."""
+        with self._reading():
             if self.checkpoint is not None:
                 return StoredWeights.of_checkpoint(self.checkpoint.state)
-            return StoredWeights.of_files(self.weight_files, self.former_names)
+            own = StoredWeights.of_files(self.weight_files).chosen(lambda x: not x.startswith(self.untrained_prefixes))
+        prefixes = {theirs: ours for ours, theirs in self.wrapping.prefixes.items()} | self.former_names
+        return own.renamed(lambda name: with_prefix(name, prefixes)).unstacked(self.experts)
+
+    def untrained(self) -> StoredWeights:
+        """The other tensors, such as a vision tower's, under their names in the files."""
+        with self._reading():
+            files = list(self.checkpoint.state.glob(UNTRAINED)) if self.checkpoint else self.weight_files
+            return StoredWeights.of_files(files).chosen(lambda name: name.startswith(self.untrained_prefixes))
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             raise UsageError(f"{self.flag}: {error}") from None
 

@@ -1,8 +1,10 @@
 """Stored weights by name, each read from the disk when it is asked for."""
 
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -18,6 +20,19 @@ def cast(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
     return weight.to(torch.float32 if name.endswith(".e_score_correction_bias") else dtype)
 
 
+@dataclass(frozen=True)
+class Wrapping:
+    """How a text model lies within a larger one. Everywhere but in such a model's files, we use its own names."""
+
+    prefixes: dict[str, str] = field(default_factory=dict)  # how its names begin, and what the files have for that
+    trunk: str = "model"  # among transformers' modules
+
+
+def with_prefix(name: str, prefixes: Mapping[str, str]) -> str:
+    """The first of the keys that it begins with is replaced."""
+    return next((new + name.removeprefix(old) for old, new in prefixes.items() if name.startswith(old)), name)
+
+
 class StoredWeights(Mapping[str, Tensor]):
     """Opening and reading raise OSError for a file that is damaged."""
 
@@ -25,7 +40,7 @@ class StoredWeights(Mapping[str, Tensor]):
         self._readers = readers
 
     @classmethod
-    def of_files(cls, files: list[Path], former_names: Mapping[str, str]) -> "StoredWeights":
+    def of_files(cls, files: list[Path]) -> "StoredWeights":
         """Hugging Face's safetensors or .bin files."""
         readers: dict[str, Callable[[], Tensor]] = {}
         for file in files:
@@ -38,7 +53,7 @@ class StoredWeights(Mapping[str, Tensor]):
                     readers |= {name: functools.partial(opened.get_tensor, name) for name in opened.keys()}  # noqa: SIM118
             except (OSError, RuntimeError, SafetensorError, UnpicklingError) as error:
                 raise OSError(f"cannot read {file}: {error}") from None
-        return cls({former_names.get(name, name): reader for name, reader in readers.items()})
+        return cls(readers)
 
     @classmethod
     def of_checkpoint(cls, state: Path, kind: str = "weight") -> "StoredWeights":
@@ -66,6 +81,24 @@ class StoredWeights(Mapping[str, Tensor]):
 
     def renamed(self, rename: Callable[[str], str]) -> "StoredWeights":
         return StoredWeights({rename(name): reader for name, reader in self._readers.items()})
+
+    def chosen(self, is_wanted: Callable[[str], bool]) -> "StoredWeights":
+        return StoredWeights({name: reader for name, reader in self._readers.items() if is_wanted(name)})
+
+    def unstacked(self, experts: int) -> "StoredWeights":
+        """With each expert's matrices by themselves, where the files have a layer's in one tensor."""
+        readers, stack = dict(self._readers), functools.lru_cache(2)(self.__getitem__)
+
+        def read(name: str, expert: int, part: int, parts: int) -> Tensor:
+            return stack(name)[expert].chunk(parts)[part]
+
+        for name in [name for name in readers if name.endswith((".experts.gate_up_proj", ".experts.down_proj"))]:
+            path, _, leaf = name.rpartition(".")
+            leaves = leaf.removesuffix("_proj").split("_")
+            del readers[name]
+            for expert, (part, own) in itertools.product(range(experts), enumerate(leaves)):
+                readers[f"{path}.{expert}.{own}_proj.weight"] = functools.partial(read, name, expert, part, len(leaves))
+        return StoredWeights(readers)
 
     def __getitem__(self, name: str) -> Tensor:
         return self._readers[name]()

@@ -41,26 +41,23 @@ def sites_of(model: Architecture) -> list[Site]:
 def _block(model: Architecture, layer: int, block: Block) -> Iterator[Site]:
     hidden = model.config.hidden_size
 
-    def site(part: str, width: int, is_output: bool, rows: tuple[int, ...], experts: int) -> Site:
+    def site(part: str, width: int = hidden, rows: tuple[int, ...] = (), experts: int = 0) -> Site:
         names = model.names(f"{(name := f'decoder.layers.{layer}.{part}')}.weight")
         stored = tuple(each.removesuffix(".weight") for each in names.stored)
-        runs = tuple((count,) for count in rows) if len(stored) > 1 else (rows,)
-        return Site(name, stored, names.served, layer, width, is_output, runs, experts)
-
-    def pair(first: str, rows: tuple[int, ...], last: str, width: int, experts: int = 0) -> Iterator[Site]:
-        yield site(first, hidden, False, rows, experts)
-        yield site(last, width, True, (hidden,), experts)
+        runs = names.sections or tuple((count,) for count in rows or [hidden])
+        return Site(name, stored, names.served, layer, width, names.split == "columns", runs, experts)
 
     def mlp(path: str, width: int, experts: int = 0) -> Iterator[Site]:
-        rows = (width, width) if model.activation == "swiglu" else (width,)
-        return pair(f"{path}.linear_fc1", rows, f"{path}.linear_fc2", width, experts)
+        yield site(f"{path}.linear_fc1", hidden, (width,) * (1 + model.is_gated), experts)
+        yield site(f"{path}.linear_fc2", width, experts=experts)
 
     if block == "attention":
-        width, keys = (x * model.head_dim for x in (model.config.num_attention_heads, model.config.num_key_value_heads))
-        yield from pair("self_attention.linear_qkv", (width, keys, keys), "self_attention.linear_proj", width)
-    elif block == "mamba":
-        assert model.mamba is not None
-        yield from pair("mixer.in_proj", model.mamba.projection_rows, "mixer.out_proj", model.mamba.width)
+        yield site("self_attention.linear_qkv")
+        yield site("self_attention.linear_proj", model.config.num_attention_heads * model.head_dim)
+    elif block == "mixer":
+        assert model.mixer is not None
+        *inputs, output = (name.removesuffix(".weight") for name in model.mixer.parts if name.endswith("_proj.weight"))
+        yield from (*map(site, inputs), site(output, model.mixer.width))
     elif block == "mlp":
         yield from mlp("mlp", model.mlp_width)
     else:

@@ -1,29 +1,40 @@
 """Writes a model as a Hugging Face folder."""
 
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from spmd_rl.model.pretrained import Pretrained
+from spmd_rl.model.read import with_prefix
 
 
-def write_config(model: Pretrained, folder: Path, stop_ids: Collection[int] = ()) -> None:
+def write_config(
+    model: Pretrained, folder: Path, stop_ids: Collection[int] = (), stored_as: torch.dtype | None = None
+) -> None:
     """With the source's own keys, which the libraries of its day read, and every token at which training stopped."""
-    settings, dtype = _read(model.folder / "config.json"), str(model.dtype).removeprefix("torch.")
+    settings, dtype = _read(model.folder / "config.json"), str(stored_as or model.dtype).removeprefix("torch.")
     settings.pop("auto_map", None)  # it names code that is not in this folder, and that we never ran
-    settings |= {"architectures": [model.architecture], "dtype": dtype, "torch_dtype": dtype}
-    if model.rope and "rope_theta" not in settings:  # transformers 4 would silently take 10,000
-        scaling = None if model.rope["rope_type"] == "default" else model.rope
-        settings |= {"rope_theta": model.rope["rope_theta"], "rope_scaling": scaling}
+    settings |= {
+        "architectures": [model.whole_architecture or model.architecture],
+        "dtype": dtype,
+        "torch_dtype": dtype,
+    }
+    text = settings.get("text_config", settings)
+    text |= dict.fromkeys(text.keys() & {"dtype", "torch_dtype"}, dtype)
+    if (rope := model.ropes.get(None)) and "rope_theta" not in text:  # transformers 4 would silently take 10,000
+        text |= {"rope_theta": rope["rope_theta"], "rope_scaling": None if rope["rope_type"] == "default" else rope}
     (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
 
     source = model.folder / "generation_config.json"
-    usual = {name: settings[name] for name in settings.keys() & {"bos_token_id", "eos_token_id", "pad_token_id"}}
+    usual = {
+        name: x for name, x in (text | settings).items() if name in ("bos_token_id", "eos_token_id", "pad_token_id")
+    }
     generation = _read(source) if source.exists() else dict(sorted(usual.items()))
     named = generation.get("eos_token_id")
     named = named if isinstance(named, list) else [] if named is None else [named]
@@ -42,6 +53,12 @@ def write_tensors(tensors: dict[str, Tensor], file: Path) -> None:
         save_file(tensors, file, {"format": "pt"})
     except SafetensorError as error:  # its name for a full disk
         raise OSError(str(error)) from error
+
+
+def as_in_files(model: Pretrained, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """The text model's `tensors` under the names that the whole model has for them, and then all its others."""
+    yield from ((with_prefix(name, model.wrapping.prefixes), tensor) for name, tensor in tensors)
+    yield from model.untrained().items()
 
 
 def write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path, file_bytes: int = 4 * 2**30) -> None:

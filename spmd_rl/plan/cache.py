@@ -16,7 +16,7 @@ def cache_bounds(
     """The bytes of KV cache that will just do, and those that are of use. The engine keeps one block back."""
     least = workload.longest * size.kv_per_token + 2 * size.kv_per_sequence
     if given.kv_cache_gib is None:
-        tokens = (workload.prompts if model.shares_prompts else workload.samples) * workload.prompt_tokens
+        tokens = (workload.prompts if model.caches_prompts else workload.samples) * workload.prompt_tokens
         tokens += _likely_tokens(workload)
         everything = tokens * size.kv_per_token + (workload.samples + 1) * size.kv_per_sequence
         return least, max(least, everything * workload.concurrent // workload.samples)

@@ -110,7 +110,7 @@ class Footprint:
             self.streaming = 3 * max(embedding, layer_experts, 3 * hidden * model.mlp_width) * item
 
         # One layer at a time repeats a shared prompt's keys and values, and their gradients, for each sample.
-        group = (config.train.share_prompts and model.shares_prompts) * workload.samples // workload.prompts
+        group = config.train.share_prompts * workload.samples // workload.prompts
         repeats = group * (2 * shape.num_attention_heads + 4 * shape.num_key_value_heads) * model.head_dim // tp
         under_way = pp * (1 + 1 / parallel.vpp if parallel.vpp > 1 else 1)  # micro-batches in a pipeline
         kept, widest = max(x.activations for x in stages), max(x.activations for x in layers)
@@ -146,18 +146,22 @@ def _adapter(adapter: Adapter, tp: int, ep: int, layers: list[bool]) -> tuple[in
 def _block(model: Pretrained, parallel: ParallelConfig, block: Block, stream: int) -> _Values:
     """Each keeps its norm's input and output for the backward pass, and what lies between its projections."""
     shape, hidden, tp = model.config, model.config.hidden_size, parallel.tp
-    norm, products = _Values(unsplit=hidden, activations=2 * stream), 3 if model.activation == "swiglu" else 2
+    norm, products = _Values(unsplit=hidden, activations=2 * stream), 2 + model.is_gated
+    if model.has_output_norms:
+        norm += _Values(unsplit=hidden, activations=stream)
     if model.adapter is not None:  # which keeps its input whole under sequence parallelism
         norm += _Values(activations=hidden - stream + 4 * model.adapter.rank)
     if block == "attention":  # QKV before and after RoPE
         queries, keys = shape.num_attention_heads * model.head_dim, shape.num_key_value_heads * model.head_dim
-        return norm + _Values(hidden * (2 * queries + 2 * keys), activations=(3 * queries + 4 * keys) // tp)
-    if block == "mamba":
-        mamba = model.mamba
-        assert mamba is not None
-        rows, channels = sum(mamba.projection_rows), sum(mamba.conv_rows)
-        small = channels * (mamba.kernel + 1) + 3 * mamba.heads + mamba.width
-        return norm + _Values(hidden * (rows + mamba.width) + small, activations=(2 * rows + 3 * mamba.width) // tp)
+        gates = queries * model.has_attention_gate
+        kept = 3 * queries + 4 * keys + 3 * gates
+        return norm + _Values(hidden * (2 * queries + 2 * keys + gates), activations=kept // tp)
+    if block == "mixer":
+        mixer = model.mixer
+        assert mixer is not None
+        rows = sum(sum(map(sum, x.sections)) for name, x in mixer.parts.items() if name.endswith("_proj.weight"))
+        small = sum(mixer.conv_rows) * (mixer.kernel + 1) + 3 * mixer.heads + mixer.width
+        return norm + _Values(hidden * (rows + mixer.width) + small, activations=(2 * rows + 3 * mixer.width) // tp)
     width = model.mlp_width if block == "mlp" else model.shared_width
     dense = norm + _Values(products * hidden * width, activations=products * width // tp)
     if block == "mlp":

@@ -1,5 +1,6 @@
 """A quantized model in ModelOpt's Hugging Face form, which vLLM, SGLang and TensorRT-LLM read."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 from typing import Any
@@ -28,8 +29,10 @@ def quantization_settings(scheme: Scheme, model: Architecture) -> tuple[dict[str
 
     sites = sites_of(model)
     algorithms = {site: _algorithm(scheme, site) for site in sites}
-    for first, second in zip(sites[::2], sites[1::2], strict=True):
-        if first.experts and algorithms[first] != algorithms[second]:
+    if model.whole_architecture:
+        raise _no_packed_form(f"the text model within a {model.whole_architecture}")
+    for first, second in itertools.batched((site for site in sites if site.experts), 2):
+        if algorithms[first] != algorithms[second]:
             raise _no_packed_form(f"experts whose two projections differ ({first.key})")
 
     def modules(site: Site) -> list[str]:

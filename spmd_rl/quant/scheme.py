@@ -92,6 +92,7 @@ def resolve(config: QuantConfig, model: Architecture) -> Scheme:
     for site in sites:
         feeds_attention = site.layer not in attending and site.layer + 1 in attending
         is_spared = config.spare_attention and (".self_attention." in site.name or feeds_attention)
+        is_spared |= site.name.endswith(".rate_proj")  # a row for each head is too few for vLLM's kernels
         for role in () if is_spared or _is_excluded(site.aliases, config.exclude) else ROLES:
             if (chosen := _chosen(rules, _quantizers(site, role))) is not None:
                 _check_format(source, site, role, chosen)

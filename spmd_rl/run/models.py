@@ -29,10 +29,7 @@ class Models:
         self.plan = plan = plan_memory(model, workload, run.config, mesh.size, mesh.device.type, free, host)
         say(f"memory    {free / GIB:.1f} GiB free: {plan.describe(run.memory.in_use)}")
         # All models deal a batch to the ranks alike, so that a teacher's scores lie where the student needs them.
-        share = given.share_prompts and all(each.shares_prompts for each in models)
-        self._train = replace(
-            given, micro_batch_tokens=plan.micro_batch_tokens, recompute=RECOMPUTE in plan.measures, share_prompts=share
-        )
+        self._train = replace(given, micro_batch_tokens=plan.micro_batch_tokens, recompute=RECOMPUTE in plan.measures)
         self.frozen: dict[str, ScoringModel] = {each.role: self.load_frozen(each) for each in workload.frozen}
 
     def load_frozen(self, frozen: Frozen) -> FrozenModel:

@@ -20,6 +20,7 @@ from spmd_rl.system.terminal import say
 FORMAT_VERSION = 1
 FOLDER = "checkpoints"  # in a run's
 
+UNTRAINED = "untrained.safetensors"  # in the trainer's state, if the model has tensors beside its text model's
 QUANTIZERS = "quantizers.json"  # in the trainer's state and in hf/, if the run is quantized
 ADAPTER = "adapter.json"  # in the trainer's state, if that holds only an adapter
 _MANIFEST, _BEST = "checkpoint.json", "best"

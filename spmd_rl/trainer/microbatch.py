@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -18,13 +19,24 @@ class MicroBatch:
     tokens: Ints  # [tokens]
     positions: Ints  # [tokens] each token's position in its sequence
     query_bounds: Ints  # [segments + 1] where the segments start
-    key_rows: Ints  # [keys] for one segment after another, the tokens that it sees: its prefix, then itself
-    key_bounds: Ints  # [segments + 1] where each segment's part of `key_rows` starts
+    prefixes: Ints  # [segments] the one that each sees before itself, or -1; those that see one follow it directly
     predictors: Ints  # [trained] the token whose output predicts each trained token
     targets: Ints  # [trained] the trained tokens' ids
     token_index: Ints  # [trained] their flat indices in the batch
     sequences: Ints  # [sequences] the batch's sequences that are here
     owner: Ints  # [trained] each trained token's index into `sequences`
+
+    @cached_property
+    def key_rows(self) -> Ints:
+        """[keys] for one segment after another, the tokens that it sees: its prefix, then itself."""
+        seen = (each for at, prefix in enumerate(self.prefixes) for each in (prefix, at) if each >= 0)
+        return joined(np.arange(*self.query_bounds[at : at + 2]) for at in seen)
+
+    @cached_property
+    def key_bounds(self) -> Ints:
+        """[segments + 1] where each segment's part of `key_rows` starts."""
+        lengths = np.diff(self.query_bounds)
+        return np.pad((lengths + lengths[self.prefixes] * (self.prefixes >= 0)).cumsum(), (1, 0))
 
     def padded(self, multiple: int) -> "MicroBatch":
         """For ranks that split the row evenly: with untrained segments that round up its length.
@@ -33,14 +45,12 @@ class MicroBatch:
         """
         if not (count := -len(self.tokens) % multiple):
             return self
-        added = np.arange(count)
         return replace(
             self,
             tokens=np.pad(self.tokens, (0, count), constant_values=self.tokens[0]),
             positions=np.pad(self.positions, (0, count)),
-            query_bounds=joined([self.query_bounds, len(self.tokens) + 1 + added]),
-            key_rows=joined([self.key_rows, len(self.tokens) + added]),
-            key_bounds=joined([self.key_bounds, len(self.key_rows) + 1 + added]),
+            query_bounds=joined([self.query_bounds, len(self.tokens) + 1 + np.arange(count)]),
+            prefixes=np.pad(self.prefixes, (0, count), constant_values=-1),
         )
 
 
@@ -73,8 +83,7 @@ def micro_batches(
 
 def filler() -> MicroBatch:
     """For a rank that must take part in a pass but has no sequence: two tokens, neither of them trained."""
-    both, bounds, none = np.arange(2), np.array([0, 2]), joined([])
-    return MicroBatch(np.zeros(2, np.int64), both, bounds, both, bounds, none, none, none, none, none)
+    return MicroBatch(np.zeros(2, np.int64), np.arange(2), np.array([0, 2]), np.array([-1]), *[joined([])] * 5)
 
 
 def _bundles(batch: Batch, sequences: Iterable[int], share: bool, budget: int, ranks: int) -> list[_Bundle]:
@@ -112,25 +121,25 @@ def _common_prefix(members: list[Sequence]) -> int:
 
 
 def _laid_out(batch: Batch, bundles: list[_Bundle]) -> MicroBatch:
-    tokens, positions, key_rows, predictors, targets = [], [], [], [], []
+    tokens, positions, prefixes, predictors, targets = [], [], [], [], []
     bounds = [0]
 
-    def add_segment(ids: Ints, start: int, end: int, prefix_rows: Ints) -> Ints:
+    def add_segment(ids: Ints, start: int, end: int, prefix: int) -> Ints:
         rows = np.arange(bounds[-1], bounds[-1] + end - start)
         tokens.append(ids[start:end])
         positions.append(np.arange(start, end))
-        key_rows.append(joined([prefix_rows, rows]))
+        prefixes.append(prefix)
         bounds.append(bounds[-1] + len(rows))
         return rows
 
     for bundle in bundles:
-        prefix_rows = joined([])
+        prefix = len(prefixes) if bundle.prefix else -1
         if bundle.prefix:
-            prefix_rows = add_segment(batch.sequences[bundle.members[0]].tokens, 0, bundle.prefix, prefix_rows)
+            add_segment(batch.sequences[bundle.members[0]].tokens, 0, bundle.prefix, -1)
         for index in bundle.members:
             sequence = batch.sequences[index]
             trained = np.flatnonzero(sequence.trained)
-            rows = add_segment(sequence.tokens, bundle.prefix, trained[-1], prefix_rows)
+            rows = add_segment(sequence.tokens, bundle.prefix, trained[-1], prefix)
             predictors.append(rows[trained - 1 - bundle.prefix])
             targets.append(sequence.tokens[trained])
 
@@ -139,8 +148,7 @@ def _laid_out(batch: Batch, bundles: list[_Bundle]) -> MicroBatch:
         tokens=joined(tokens),
         positions=joined(positions),
         query_bounds=np.array(bounds),
-        key_rows=joined(key_rows),
-        key_bounds=np.cumsum([0, *map(len, key_rows)]),
+        prefixes=np.array(prefixes),
         predictors=joined(predictors),
         targets=joined(targets),
         token_index=batch.token_indices(sequences),

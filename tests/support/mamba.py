@@ -29,7 +29,7 @@ def triton_errors(device, lengths=(5, 40, 1, 24)):
     x, dt, a, b, c, d, dt_bias = arguments = [each.requires_grad_() for each in scan_arguments(sum(lengths))]
     segments = zip(*(each.split(lengths) for each in (x, dt, b, c)), strict=True)
     wanted = torch.cat([token_by_token(x, dt, a, b, c, d, dt_bias) for x, dt, b, c in segments])
-    layout = SimpleNamespace(positions=torch.cat([torch.arange(length) for length in lengths]).to(device))
+    layout = SimpleNamespace(segments=torch.repeat_interleave(torch.tensor(lengths)).int().to(device))
     found = scan_on_gpu(*(each.to(device) for each in arguments), layout, 32).cpu()
     results = ([y, *torch.autograd.grad(y.square().sum(), arguments)] for y in (found, wanted))
     return [((ours - theirs).norm() / theirs.norm()).item() for ours, theirs in zip(*results, strict=True)]

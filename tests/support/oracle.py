@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarpe
 def load(folder):
     plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **plain)
-    for mixer in (module for module in model.modules() if hasattr(module, "A_log")):
+    for mixer in (module for module in model.modules() if hasattr(module, "A_log") and hasattr(module, "D")):
         mixer.register_forward_pre_hook(_in_one_chunk)
     return model
 

@@ -4,8 +4,9 @@ import json
 import string
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"]
 VOCABULARY = [*SPECIAL, "ab", *string.ascii_lowercase, *string.digits, *" \n.,?+-=*/<>#BWQA:'"]
@@ -34,7 +35,54 @@ _HYBRID = {
     "use_mamba_kernels": False,
     "time_step_min": 1e-12,  # Hugging Face's torch code alone clamps the time step here
 }
+_QWEN35 = {
+    "model_type": "qwen3_5_text",
+    "hidden_size": 64,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 32},
+    **_rope("default", partial_rotary_factor=0.25, mrope_section=[2, 1, 1], mrope_interleaved=True),
+}
+_GEMMA3 = {
+    "model_type": "gemma3_text",
+    "hidden_size": 96,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 11,
+    "query_pre_attn_scalar": 20,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+    },
+}
+_GLM = {
+    "model_type": "glm4_moe",
+    "hidden_size": 64,
+    "attention_bias": True,
+    "use_qk_norm": True,
+    "tie_word_embeddings": False,
+    **{"n_routed_experts": 16, "moe_intermediate_size": 32, "routed_scaling_factor": 2.5},
+    **{"n_group": 4, "topk_group": 2, "num_experts_per_tok": 6},  # three from a group, which its best two score
+}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16}
+_QWENS_TOWER = _TOWER | {
+    "depth": 1,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+    "num_position_embeddings": 4,
+    "patch_size": 2,
+}
+_GEMMAS_TOWER = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "vision_use_head": False}
 MODELS = {
+    "qwen3.5": _QWEN35 | {"within": ("qwen3_5", _QWENS_TOWER), "further": "mtp.fc.weight"},
+    "qwen3.5-text": _QWEN35,
+    "qwen3.5-moe": _QWEN35
+    | _MOE
+    | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 32, "tie_word_embeddings": False}
+    | {"within": ("qwen3_5_moe", _QWENS_TOWER), "further": "mtp.layers.0.mlp.experts.down_proj", "is_stacked": True},
+    "gemma3": _GEMMA3,
+    "gemma3-vision": _GEMMA3 | {"within": ("gemma3", _GEMMAS_TOWER)},
+    "glm": _GLM | {"further": "model.layers.2.eh_proj.weight"},
+    "mistral-window": {"model_type": "mistral", "sliding_window": 11},
     "hybrid": _HYBRID,
     "hybrid-dense": _HYBRID | {"layers_block_type": ["mamba", "mlp", "attention", "mamba"]},
     "hybrid-bf16": _HYBRID | {"dtype": "bfloat16"},
@@ -86,17 +134,29 @@ def write_tokenizer(folder, template=CHATML):
 def write_model(name, folder):
     """Default initialization hides mistakes: norms are 1, biases 0, and attention is almost uniform."""
     torch.manual_seed(0)
-    config = AutoConfig.for_model(**_COMMON | MODELS[name])
-    model = AutoModelForCausalLM.from_config(config)
+    settings = _COMMON | MODELS[name]
+    within, further, is_stacked = (settings.pop(key, None) for key in ("within", "further", "is_stacked"))
+    config, usual_norm = (
+        AutoConfig.for_model(**settings),
+        float(not settings["model_type"].startswith(("qwen3_5", "gemma"))),
+    )
+    if within:
+        parts = {"text_config": config, "vision_config": within[1], "tie_word_embeddings": config.tie_word_embeddings}
+        model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(within[0], **parts))
+    else:
+        model = AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for key, parameter in model.named_parameters():
-            parameter.normal_(*((1.0, 0.2) if "norm" in key else (0.0, 0.1)))
+            parameter.normal_(*((1.0 if "attn.norm" in key else usual_norm, 0.2) if "norm" in key else (0.0, 0.1)))
             if key.endswith((".A_log", ".dt_bias", ".D", "conv1d.weight")):  # a state that lasts, and counts
                 parameter.normal_({"A_log": -2.0, "dt_bias": -0.5}.get(key.rpartition(".")[2], 0.0), 0.7)
         for key, buffer in model.named_buffers():
             if key.endswith("e_score_correction_bias"):
                 buffer.normal_(0.0, 0.1)
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, save_original_format=not is_stacked)
+    if further:  # a head that transformers has no place for
+        file = folder / "model.safetensors"
+        save_file(load_file(file) | {further: torch.randn(8, 4, 4)}, file, {"format": "pt"})
     write_tokenizer(folder)
     return folder
 

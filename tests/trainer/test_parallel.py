@@ -164,7 +164,10 @@ def test_weights_are_streamed_for_a_stated_reason_unless_sharing_is_forced(check
 @pytest.mark.parametrize(
     ("name", "change", "named"),
     [
-        ("mistral", {"sliding_window": 16}, "sliding-window attention"),
+        ("llama", {"sliding_window": 16}, "sliding-window attention"),
+        ("gemma3", {"attn_logit_softcapping": 50.0, "use_bidirectional_attention": True}, "softcapping; use_bidirect"),
+        ("glm", {"norm_topk_prob": False}, "norm_topk_prob False"),
+        ("qwen3.5-text", {"attn_output_gate": False}, "attn_output_gate False"),
         ("moe", {"use_sliding_window": True, "sliding_window": 16}, "sliding-window attention"),
         ("moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
         ("hybrid", {"moe_latent_size": 32}, "moe_latent_size 32"),

@@ -29,6 +29,7 @@ def paged_attention(
     seq_lens: Tensor,
     scale: float,
     block_table: Tensor,
+    sliding_window: int = -1,
     **_: Any,
 ) -> None:
     """Causal attention of each request's newest tokens. Requests with equally many of them go in one call."""
@@ -38,9 +39,10 @@ def paged_attention(
         lengths, newest = seq_lens[requests, None], torch.arange(count)
         blocks = block_table[requests, : -(-int(lengths.max()) // key_cache.shape[2])]
         keys, values = (cache[blocks].transpose(1, 2).flatten(2, 3) for cache in (key_cache, value_cache))
-        unwritten = (torch.arange(keys.shape[2]) >= lengths)[:, None, :, None]  # a Mamba state may have lain there
+        unwritten = (torch.arange(keys.shape[2]) >= lengths)[:, None, :, None]  # a mixer's state may have lain there
         keys, values = keys.masked_fill_(unwritten, 0), values.masked_fill_(unwritten, 0)
-        visible = torch.arange(keys.shape[2]) <= (lengths - count + newest)[:, None, :, None]
+        distances = (lengths - count + newest)[:, None, :, None] - torch.arange(keys.shape[2])
+        visible = (distances >= 0) & (distances < (sliding_window if sliding_window > 0 else torch.inf))
         rows = query_start_loc[requests, None] + newest
         attended = functional.scaled_dot_product_attention(
             query[rows].transpose(1, 2), keys, values, visible, scale=scale, enable_gqa=True
@@ -71,7 +73,7 @@ def apply() -> None:
     from vllm.v1.attention.backends import cpu_attn
 
     _replace(CustomOp, dispatch_forward=lambda self, *_, **__: self.forward_native)
-    _replace(torch.ops._C, silu_and_mul=None)  # looked up by the layer, which then never calls it
+    _replace(torch.ops._C, silu_and_mul=None, gelu_tanh_and_mul=None)  # looked up by layers that never call them
     _replace(torch.ops._C, init_cpu_memory_env=lambda _: None)
     _replace(_cpu_ops, cpu_attn_get_scheduler_metadata=lambda **_: None)
     _replace(_cpu_ops, cpu_attn_reshape_and_cache=write_cache, cpu_attention_with_kv_cache=paged_attention)

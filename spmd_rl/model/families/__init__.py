@@ -89,9 +89,9 @@ def _of_its_family(options: ModelConfig, folder: Path, role: str, checkpoint: Ch
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise UsageError(f"{flag}: cannot use the config.json of {options.name}: {error}") from None
-    model = FAMILIES[model_type](config, options, folder, role, checkpoint)
-    config.architectures = config.architectures or [model.architecture]
-    if features := list(model.unsupported()):
+    model = FAMILIES[model_type](config.get_text_config(), options, folder, role, checkpoint)
+    is_other = config.architectures and config.architectures != [model.whole_architecture or model.architecture]
+    if features := [*[f"the architecture {config.architectures}"] * bool(is_other), *model.unsupported()]:
         raise UsageError(f"{flag}: {options.name} has what is not supported: {'; '.join(features)}")
     if options.router_aux_coef and not model.experts:
         raise UsageError(f"--model.router-aux-coef needs a model with experts, and {options.name} has none")

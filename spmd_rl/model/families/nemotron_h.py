@@ -3,40 +3,39 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-from spmd_rl.model.architecture import KV_BLOCK_TOKENS, Block
+from spmd_rl.model.architecture import Block
 from spmd_rl.model.mamba import Mamba
 from spmd_rl.model.names import Names, Paths, experts, module
 from spmd_rl.model.pretrained import Pretrained
 
-_BLOCKS: dict[str, Block] = {"full_attention": "attention", "linear_attention": "mamba", "mlp": "mlp", "moe": "moe"}
+_BLOCKS: dict[str, Block] = {"full_attention": "attention", "linear_attention": "mixer", "mlp": "mlp", "moe": "moe"}
 _PARTS = {
     "mlp.linear_fc1.weight": module("rows", "up_proj"),
     "mlp.experts.linear_fc1.weight": experts("rows", "w13", "up_proj"),
     "mlp.shared_experts.linear_fc1.weight": module("rows", "shared_experts.up_proj"),
     "mlp.shared_experts.linear_fc2.weight": module("columns", "shared_experts.down_proj"),
-    "mlp.router.expert_bias": module("none", "gate", leaf="e_score_correction_bias"),
 }
 
 
 class NemotronH(Pretrained):
     model_type, architecture, vllm_class = "nemotron_h", "NemotronHForCausalLM", "nemotron_h:NemotronHForCausalLM"
-    activation, rope, padding_id = "relu2", None, None
-    shares_prompts = False  # a sample would have to start from its prompt's states
+    activation, has_rope, padding_id = "relu2", False, None
     without_context_parallelism, gpu_packages = "Mamba layers", ("mamba-ssm",)
     beyond_peft = ("out_proj", "experts")
-    stored_paths = Paths("backbone", "embeddings", "norm_f", "norm", "mixer", "norm", "mixer")
+    stored_paths = Paths("backbone", "embeddings", "norm_f", "norm", "mixer", "mixer", "norm", "mixer")
     served_paths = replace(stored_paths, trunk="model", embedding="embed_tokens")
-    former_names = {"backbone.embedding.weight": "backbone.embeddings.weight"}  # as transformers 5.12 wrote it
+    former_names = {"backbone.embedding.": "backbone.embeddings."}  # as transformers 5.12 wrote it
 
     @property
     def layers(self) -> list[tuple[Block, ...]]:
         return [(_BLOCKS[block],) for block in self.config.layers_block_type]
 
-    @property
+    @cached_property
     def parts(self) -> dict[str, Names]:
-        return super().parts | _PARTS | self.mamba.parts
+        return super().parts | _PARTS
 
     @property
     def norm_eps(self) -> float:
@@ -51,31 +50,18 @@ class NemotronH(Pretrained):
         return self.config.moe_shared_expert_intermediate_size if self.experts else 0
 
     @property
-    def mamba(self) -> Mamba:
+    def mixer(self) -> Mamba:
         names = "mamba_num_heads", "mamba_head_dim", "n_groups", "ssm_state_size", "conv_kernel", "chunk_size"
         return Mamba(*(getattr(self.config, name) for name in names))
 
     @property
     def megatron_settings(self) -> dict[str, Any]:
-        return self.mamba.megatron_settings | {
+        return {
             "is_hybrid_model": True,  # which scales random weights for one block a layer
             "moe_router_score_function": "sigmoid",
             "moe_router_enable_expert_bias": self.experts > 0,
             "moe_router_topk_scaling_factor": self.config.routed_scaling_factor,
         }
-
-    def cache_bytes(self, tp: int, item: int) -> tuple[int, int]:
-        """vLLM gives a block of keys and values the size of a Mamba state, and pads the layers into equal groups."""
-        mamba, token = self.mamba, 2 * self.config.num_key_value_heads * self.head_dim // tp * item  # in one layer
-        state = (sum(mamba.conv_rows) * (mamba.kernel - 1) * item + mamba.width * mamba.state * 4) // tp
-        page = math.ceil(state / (KV_BLOCK_TOKENS * token)) * KV_BLOCK_TOKENS * token
-        counts = [count for count in (self.count("mamba"), self.count("attention")) if count]
-        group = max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
-        padded = [math.ceil(count / group) * group for count in counts]
-        return (sum(padded[1:]) * token, sum(padded) * page) if self.count("mamba") else super().cache_bytes(tp, item)
-
-    def split_sizes(self) -> dict[str, int]:
-        return super().split_sizes() | {"Mamba groups": self.mamba.groups}
 
     def unsupported(self) -> Iterator[str]:
         yield from super().unsupported()
@@ -85,7 +71,7 @@ class NemotronH(Pretrained):
         if self.experts:  # Megatron's router normalizes exactly when there is more than one weight
             wanted |= {"moe_latent_size": None, "n_group": 1, "n_shared_experts": 1}
             wanted["norm_topk_prob"] = config.num_experts_per_tok > 1
-        yield from (f"{name} {getattr(config, name)!r}" for name, x in wanted.items() if getattr(config, name) != x)
+        yield from self.differences(wanted)
         if tuple(config.time_step_limit) != (0, math.inf):
             yield "time_step_limit"
         if config.sliding_window:

@@ -24,28 +24,28 @@ class Layout(PackedSeqParams):
     """All that attention needs to know of a micro-batch, so that no layer has to ask the device for anything."""
 
     host: MicroBatch
-    positions: Tensor  # [this context-parallel rank's tokens]
     key_rows: Tensor | None  # None if no prefix is shared, and so each segment sees just itself
-    cos: Tensor  # [those tokens, 1, head_dim / 2] fp32
-    sin: Tensor
+    rotations: dict[str | None, Tensor]  # for each RoPE, [this rank's tokens, size] fp32: the cosines, then the sines
+    recurrence: Any = None  # what the first mixer works out for all
 
 
 class Rope:
     """Rotation angles, from the frequencies that the checkpoint's configuration prescribes."""
 
     def __init__(self, model: Pretrained, device: torch.device) -> None:
-        if model.rope is None:
-            frequencies, self._scale = torch.zeros(model.head_dim // 2), 1.0
-        elif (kind := model.rope["rope_type"]) == "default":
-            exponents = torch.arange(0, model.head_dim, 2, dtype=torch.float32) / model.head_dim
-            frequencies, self._scale = 1.0 / model.rope["rope_theta"] ** exponents, 1.0
-        else:
-            frequencies, self._scale = ROPE_INIT_FUNCTIONS[kind](model.config, torch.device("cpu"))
-        self._frequencies = frequencies.to(device)
+        self._kinds = {None: (torch.zeros(model.head_dim // 2, device=device), 1.0)} if not model.ropes else {}
+        for kind, rope in model.ropes.items():
+            if rope["rope_type"] == "default":
+                size = int(model.head_dim * rope.get("partial_rotary_factor", 1))
+                frequencies, scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size), 1.0
+            else:
+                compute = ROPE_INIT_FUNCTIONS[rope["rope_type"]]
+                frequencies, scale = compute(model.config, torch.device("cpu"), layer_type=kind)
+            self._kinds[kind] = frequencies.to(device), scale  # type: ignore[index]
 
-    def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        angles = positions[:, None, None] * self._frequencies
-        return angles.cos() * self._scale, angles.sin() * self._scale
+    def __call__(self, positions: Tensor) -> dict[str | None, Tensor]:
+        angles = ((kind, positions[:, None] * frequencies, scale) for kind, (frequencies, scale) in self._kinds.items())
+        return {kind: torch.cat([each.cos(), each.sin()], 1) * scale for kind, each, scale in angles}
 
 
 class PackedSelfAttention(SelfAttention):
@@ -54,40 +54,54 @@ class PackedSelfAttention(SelfAttention):
     Without Transformer Engine, Megatron's own attention refuses packed input, and its RoPE waits for the host.
     """
 
+    def __init__(self, *args: Any, window: int | None, rope: str | None, scale: float, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._rope, self._reach = rope, {"window": window, "scale": scale}
+
     def forward(self, hidden_states: Tensor, *_: Any, packed_seq_params: Layout, **__: Any) -> Any:
-        layout = packed_seq_params
+        layout, config = packed_seq_params, self.config
         mixed, _bias = self.linear_qkv(hidden_states)  # [tokens, 1, width]
-        norms = (self.q_layernorm.weight, self.k_layernorm.weight) if self.config.qk_layernorm else (None, None)
-        groups, eps = self.num_query_groups_per_partition, self.config.layernorm_epsilon
-        query, key, value = _heads(mixed, layout.cos, layout.sin, groups, eps, *norms)
+        grouped = mixed.view(len(mixed), self.num_query_groups_per_partition, -1, config.kv_channels)
+        norms = (self.q_layernorm.weight, self.k_layernorm.weight) if config.qk_layernorm else (None, None)
+        habits = config.attention_output_gate, config.layernorm_zero_centered_gamma, config.layernorm_epsilon
+        query, key, value, gate = _heads(grouped, layout.rotations[self._rope], *norms, *habits)
         attend = _flash_attention if query.is_cuda and query.dtype == torch.bfloat16 else _attention_by_segment
         if (group := self.pg_collection.cp).size() == 1:
-            attended = attend(query, key, value, layout)
+            attended = attend(query, key, value, layout, **self._reach)
         else:
             query, key, value = (to_all_tokens(heads, group) for heads in (query, key, value))
-            attended = to_all_heads(attend(query, key, value, layout), group)
-        return self.linear_proj(attended.reshape(len(mixed), 1, -1))
+            attended = to_all_heads(attend(query, key, value, layout, **self._reach), group)
+        return self.linear_proj((attended if gate is None else attended * gate).reshape(len(mixed), 1, -1))
 
 
 @fused
 def _heads(
-    mixed: Tensor, cos: Tensor, sin: Tensor, groups: int, eps: float, query_norm: Tensor | None, key_norm: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
+    grouped: Tensor,
+    rotations: Tensor,
+    query_norm: Tensor | None,
+    key_norm: Tensor | None,
+    has_gate: bool,
+    has_offset: bool,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """Split, normalize and rotate. Each key/value group holds its query heads, then its key, then its value."""
+    cos, sin = rotations[:, None].chunk(2, 2)
 
     def rotated(heads: Tensor, norm: Tensor | None) -> Tensor:
         heads = heads.flatten(1, 2).float()
         if norm is not None:
-            heads = heads * torch.rsqrt(heads.square().mean(-1, keepdim=True) + eps) * norm.float()
-        first, second = heads.chunk(2, -1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(mixed.dtype)
+            heads = heads * torch.rsqrt(heads.square().mean(-1, keepdim=True) + eps) * (norm.float() + int(has_offset))
+        first, second, rest = heads.tensor_split([cos.shape[2], 2 * cos.shape[2]], 2)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(grouped.dtype)
 
-    grouped = mixed.view(mixed.shape[0], groups, -1, 2 * cos.shape[2])
     query, key, value = grouped.split([grouped.shape[2] - 2, 1, 1], 2)
-    return rotated(query, query_norm), rotated(key, key_norm), value.squeeze(2).contiguous()
+    query, gate = (query[:, :, ::2], query[:, :, 1::2].flatten(1, 2).sigmoid()) if has_gate else (query, None)
+    return rotated(query, query_norm), rotated(key, key_norm), value.squeeze(2).contiguous(), gate
 
 
-def _flash_attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout) -> Tensor:
+def _flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, window: int | None, scale: float
+) -> Tensor:
     """With more keys than queries, the kernel aligns its causal mask at the end: a tail sees all of its prefix."""
     attend = functools.partial(
         varlen_attn,
@@ -95,7 +109,8 @@ def _flash_attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout) 
         cu_seq_k=layout.cu_seqlens_kv,
         max_q=layout.max_seqlen_q,
         max_k=layout.max_seqlen_kv,
-        window_size=(-1, 0),
+        window_size=(window - 1 if window else -1, 0),
+        scale=scale,
         enable_gqa=True,
     )
     if (rows := layout.key_rows) is None:
@@ -123,7 +138,9 @@ def _repeated(key: Tensor, value: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]
     return key.float()[rows].to(key.dtype), value.float()[rows].to(value.dtype)
 
 
-def _attention_by_segment(query: Tensor, key: Tensor, value: Tensor, layout: Layout) -> Tensor:
+def _attention_by_segment(
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, window: int | None, scale: float
+) -> Tensor:
     if layout.key_rows is not None:
         key, value = _repeated(key, value, layout.key_rows)
 
@@ -134,6 +151,9 @@ def _attention_by_segment(query: Tensor, key: Tensor, value: Tensor, layout: Lay
     keys, values = segments(key, layout.host.key_bounds), segments(value, layout.host.key_bounds)
     for q, k, v in zip(segments(query, layout.host.query_bounds), keys, values, strict=True):
         prefix = k.shape[2] - q.shape[2]
-        visible = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(prefix) if prefix else None
-        outputs.append(functional.scaled_dot_product_attention(q, k, v, visible, is_causal=not prefix, enable_gqa=True))
+        visible = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(prefix) if prefix or window else None
+        if visible is not None and window:
+            visible = visible.triu(prefix - window + 1)
+        options: dict[str, Any] = {"is_causal": visible is None, "scale": scale, "enable_gqa": True}
+        outputs.append(functional.scaled_dot_product_attention(q, k, v, visible, **options))
     return torch.cat(outputs, 2)[0].transpose(0, 1)

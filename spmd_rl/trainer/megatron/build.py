@@ -23,6 +23,11 @@ from spmd_rl.trainer.megatron.layers import block_spec
 from spmd_rl.trainer.megatron.lora import Adapters
 
 _SEEDS_PER_STAGE = 100_000  # Megatron adds small offsets of its own
+_ACTIVATIONS = {
+    "swiglu": torch.nn.functional.silu,
+    "geglu": functools.partial(torch.nn.functional.gelu, approximate="tanh"),
+    "relu2": squared_relu,
+}
 
 
 def _pipeline(model: Pretrained, parallel: ParallelConfig) -> list[list[str]]:
@@ -77,11 +82,11 @@ def _settings(model: Pretrained, config: TrainConfig, mesh: Mesh, trainable: boo
 
 def _shape(model: Pretrained) -> dict[str, Any]:
     """Every family is a GPT model, some with layers that lack one half, so that there is one forward path."""
-    config, is_gated = model.config, model.activation == "swiglu"
+    config = model.config
     shape = {
         "num_layers": len(model.layers),
         "hidden_size": config.hidden_size,
-        "ffn_hidden_size": config.intermediate_size,
+        "ffn_hidden_size": model.mlp_width or model.expert_width,
         "num_attention_heads": config.num_attention_heads,
         "num_query_groups": config.num_key_value_heads,
         "kv_channels": model.head_dim,
@@ -90,8 +95,10 @@ def _shape(model: Pretrained) -> dict[str, Any]:
         "qk_layernorm": model.has_qk_norm,
         "add_bias_linear": False,
         "add_qkv_bias": model.has_qkv_bias,
-        "gated_linear_unit": is_gated,
-        "activation_func": torch.nn.functional.silu if is_gated else squared_relu,
+        "gated_linear_unit": model.is_gated,
+        "activation_func": _ACTIVATIONS[model.activation],
+        "attention_output_gate": model.has_attention_gate,
+        "layernorm_zero_centered_gamma": bool(model.norm_offset),
         "init_method_std": config.initializer_range,
     }
     if model.experts:
@@ -160,6 +167,11 @@ def build_model(
             module.frozen_expert_bias = True
         if isinstance(module, LanguageModelEmbedding) and model.padding_id is not None:
             module.register_forward_hook(functools.partial(_detach_padding, model.padding_id), with_kwargs=True)
+        if isinstance(module, LanguageModelEmbedding) and model.embedding_scale != 1:
+            scale = (
+                torch.tensor(model.embedding_scale).to(model.dtype).item()
+            )  # rounded, as the other libraries have it
+            module.register_forward_hook(lambda *given, scale=scale: given[-1] * scale)
     converter = Converter(model, chunks, mesh)
     if blank:
         for shard in converter.shards:

@@ -18,18 +18,40 @@ from spmd_rl.model.read import cast
 from spmd_rl.system.distributed import Mesh
 from spmd_rl.system.terminal import counted
 from spmd_rl.trainer.megatron.groups import tensor_group
-from spmd_rl.trainer.megatron.mamba import MambaMixer
+from spmd_rl.trainer.megatron.mixer import Mixer
 
 _ROUTER_BIAS = "router.expert_bias"  # a buffer: it is stored with the weights, but never trained
 _MAPPINGS: dict[Split, Any] = {
     "none": param_mapping.ReplicatedMapping,
     "rows": param_mapping.ColumnParallelMapping,
     "columns": param_mapping.RowParallelMapping,
-    "qkv": param_mapping.QKVMapping,
     "gate_up": param_mapping.GatedMLPMapping,
-    "mamba_in": param_mapping.MambaInProjMapping,
-    "mamba_conv": param_mapping.MambaConv1dMapping,
 }
+
+
+class _Fused(param_mapping.MegatronParamMapping):
+    """Each group of rows, or else each rank's, has a share of every run of every stored tensor."""
+
+    def __init__(self, name: str, names: Names) -> None:
+        super().__init__(name, dict(zip(names.stored, names.stored, strict=True)))
+        self._names, self._rows = names, param_mapping.ColumnParallelMapping(name, name)
+        self._groups = names.groups or self.tp_size
+
+    def hf_to_megatron(self, weights: dict[str, Tensor], module: Any) -> Tensor:
+        parts = zip(weights.values(), self._names.sections, strict=True)
+        runs = [run.unflatten(0, (self._groups, -1)) for tensor, sizes in parts for run in tensor.split(sizes)]
+        return self._rows.hf_to_megatron(torch.cat(runs, 1).flatten(0, 1), module)
+
+    def megatron_to_hf(self, weight: Tensor | None, module: Any) -> dict[str, Tensor]:
+        (whole,), sections = self._rows.megatron_to_hf(weight, module).values(), self._names.sections
+        shares = [size // self._groups for sizes in sections for size in sizes]
+        runs = (run.flatten(0, 1) for run in whole.unflatten(0, (self._groups, -1)).split(shares, 1))
+        stored = zip(self._names.stored, sections, strict=True)
+        return {name: torch.cat([next(runs) for _ in sizes]) for name, sizes in stored}
+
+
+def _mapping(name: str, names: Names) -> Any:
+    return _Fused(name, names) if names.split == "fused" else _MAPPINGS[names.split](name, *names.stored)
 
 
 @dataclass(frozen=True)
@@ -68,11 +90,11 @@ class Converter:
 
         # Every stage takes part in exporting every tensor, so all walk one list.
         own, width = {shard.name: shard for shard in self.shards if not shard.is_copy}, mesh.size // mesh.parallel.pp
-        stages = mesh.gather_objects([(name, x.names.split, x.names.stored) for name, x in own.items()])
+        stages = mesh.gather_objects([(name, replace(x.names, derive=None)) for name, x in own.items()])
         self._exports = [
-            (_MAPPINGS[split](name, *stored), own[name] if stage == mesh.pp_rank else None)
+            (_mapping(name, names), own[name] if stage == mesh.pp_rank else None)
             for stage, entries in enumerate(stages[mesh.rank % width :: width])
-            for name, split, stored in entries
+            for name, names in entries
         ]
 
     @torch.no_grad()
@@ -91,16 +113,21 @@ class Converter:
                 tensor = torch.nn.functional.pad(tensor, (0, 0, 0, model.padded_vocab_size - model.config.vocab_size))
             return tensor
 
+        def check(names: Any, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+            if found != wanted:
+                raise UsageError(
+                    f"{model.flag}: {names} has the shape {tuple(found)} in the weights of "
+                    f"{model.options.name}, but {tuple(wanted)} by its config.json"
+                )
+
         for shard in counted(self.shards, "loading weights"):
-            mapping = _MAPPINGS[shard.names.split](shard.name, *shard.names.stored)
+            mapping = _mapping(shard.name, shard.names)
             names, target = mapping.hf_param, shard.of(shard.parameter)
             source = read(names) if isinstance(names, str) else {part: read(name) for part, name in names.items()}
+            for name, runs in zip(shard.names.stored, shard.names.sections, strict=False):
+                check(name, source[name].shape, (sum(runs), *target.shape[1:]))
             loaded = mapping.hf_to_megatron(source, _module_as_bridge_expects(shard))
-            if loaded.shape != target.shape:
-                raise UsageError(
-                    f"{model.flag}: {names} has the shape {tuple(loaded.shape)} in the weights of "
-                    f"{model.options.name}, but {tuple(target.shape)} by its config.json"
-                )
+            check(names, loaded.shape, target.shape)
             target.copy_(loaded)
 
         unused = {name for name in stored if not name.endswith("inv_freq")} - ({HEAD} if tied else set())
@@ -143,7 +170,7 @@ def named_weights(chunks: list[Any]) -> Iterator[tuple[str, Any, Tensor]]:
             if layer := re.match(r"decoder\.layers\.(\d+)(.*)", name):
                 own = chunk.decoder.layers[int(layer[1])]
                 name = f"decoder.layers.{own.layer_number - 1}{layer[2]}"
-                name = name.replace("self_attention", "mixer") if isinstance(own.self_attention, MambaMixer) else name
+                name = name.replace("self_attention", "mixer") if isinstance(own.self_attention, Mixer) else name
             yield name, module, weight
 
 

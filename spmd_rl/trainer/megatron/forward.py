@@ -110,7 +110,6 @@ class Forward:
         return tensor_parallel.reduce_from_tensor_model_parallel_region(spread, self._context)
 
     def _layout(self, micro: MicroBatch, own: slice) -> Layout:
-        cos, sin = self._rope(positions := self._send(micro.positions[own]))
         return Layout(
             qkv_format="thd",
             cu_seqlens_q=self._send(micro.query_bounds).int(),
@@ -118,10 +117,8 @@ class Forward:
             max_seqlen_q=int(np.diff(micro.query_bounds).max()),
             max_seqlen_kv=int(np.diff(micro.key_bounds).max()),
             host=micro,
-            positions=positions,
             key_rows=self._send(micro.key_rows) if len(micro.key_rows) > len(micro.tokens) else None,
-            cos=cos,
-            sin=sin,
+            rotations=self._rope(self._send(micro.positions[own])),
         )
 
     def _send(self, values: Ints) -> Tensor:

@@ -14,12 +14,20 @@ from megatron.core.transformer.transformer_block import (
     TransformerBlockSubmodules,
     get_num_layers_to_build,
 )
-from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
+from megatron.core.transformer.transformer_layer import TransformerLayer, get_transformer_layer_offset
+from torch import Tensor
+from torch.nn import functional
 
-from spmd_rl.model.architecture import Architecture, Block
+from spmd_rl.kernels import fused
+from spmd_rl.model.architecture import Architecture
+from spmd_rl.model.delta_net import DeltaNet
+from spmd_rl.model.mamba import Mamba
 from spmd_rl.trainer.megatron.attention import PackedSelfAttention
+from spmd_rl.trainer.megatron.delta_net import DeltaNetMixer
 from spmd_rl.trainer.megatron.experts import GroupedExperts
 from spmd_rl.trainer.megatron.mamba import MambaMixer
+
+_MIXERS: dict[type, type] = {Mamba: MambaMixer, DeltaNet: DeltaNetMixer}
 
 
 class RMSNorm(torch.nn.RMSNorm):
@@ -27,26 +35,49 @@ class RMSNorm(torch.nn.RMSNorm):
 
     def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
         super().__init__(hidden_size, eps, dtype=config.params_dtype)
+        self._offset = int(config.layernorm_zero_centered_gamma)
+        self.weight.data -= self._offset
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]  # sums its gradient
+
+    def forward(self, values: Tensor) -> Tensor:
+        return _offset_norm(values, self.weight, self._offset, self.eps) if self._offset else super().forward(values)
+
+
+@fused
+def _offset_norm(values: Tensor, weight: Tensor, offset: int, eps: float | None) -> Tensor:
+    return functional.rms_norm(values.float(), weight.shape, weight.float() + offset, eps).to(values.dtype)
+
+
+class NormedLayer(TransformerLayer):
+    """With a norm after each block, too."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for place, block in (("first", self.self_attention), ("second", self.mlp)):
+            norm = RMSNorm(self.config, self.config.hidden_size, self.config.layernorm_epsilon)
+            self.add_module(f"{place}_output_norm", norm)
+            block.register_forward_hook(lambda _, __, result, norm=norm: (norm(result[0]), None))
 
 
 def block_spec(model: Architecture, config: Any, vp_stage: int | None = None) -> ModuleSpec:
     """The layers of this rank's pipeline stage."""
-    own = model.layers[get_transformer_layer_offset(config, vp_stage) :][: get_num_layers_to_build(config, vp_stage)]
-    layers = [_layer_spec(model, config, blocks) for blocks in own]
+    first = get_transformer_layer_offset(config, vp_stage)
+    layers = [_layer_spec(model, config, first + at) for at in range(get_num_layers_to_build(config, vp_stage))]
     return ModuleSpec(TransformerBlock, submodules=TransformerBlockSubmodules(layers, RMSNorm))
 
 
-def _layer_spec(model: Architecture, config: Any, blocks: tuple[Block, ...]) -> ModuleSpec:
+def _layer_spec(model: Architecture, config: Any, number: int) -> ModuleSpec:
     layer = get_gpt_layer_local_spec(qk_layernorm=config.qk_layernorm, normalization="RMSNorm")
     parts, attention = layer.submodules, layer.submodules.self_attention
+    blocks, layer.module = model.layers[number], NormedLayer if model.has_output_norms else layer.module
+    attention.params |= {"window": model.window(number), "rope": model.rope_of(number), "scale": model.attention_scale}
     parts.input_layernorm = parts.pre_mlp_layernorm = RMSNorm
     attention.module, attention.submodules.core_attention = PackedSelfAttention, IdentityOp
     if config.qk_layernorm:
         attention.submodules.q_layernorm = attention.submodules.k_layernorm = RMSNorm
 
-    if "mamba" in blocks:
-        parts.self_attention = ModuleSpec(MambaMixer, params={"sizes": model.mamba})
+    if "mixer" in blocks:
+        parts.self_attention = ModuleSpec(_MIXERS[type(model.mixer)], params={"sizes": model.mixer})
     elif "attention" not in blocks:
         parts.input_layernorm, parts.self_attention, parts.self_attn_bda = IdentityOp, IdentityOp, IdentityFuncOp
     if "moe" in blocks:

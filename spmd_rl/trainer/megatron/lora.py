@@ -81,7 +81,7 @@ class Adapters:
         parameter.sum_gradients_across_tp_domain = not parameter.tensor_model_parallel
 
         split: Split = "none" if not factor.is_split else "columns" if factor.letter == "A" else "rows"
-        sections = site.rows[factor.part] if split == "rows" else ()
+        sections = (site.rows[factor.part],) if split == "rows" else ()
         count = site.experts // place.ep
         for index, name in enumerate(factor.names[place.ep_rank * count :][: count or 1]):
             names = Names(split, site.served, (name,), sections)

@@ -36,17 +36,12 @@ def _boxes(model: Pretrained, shard: Shard) -> Iterator[Box]:
 
 def _row_runs(model: Pretrained, names: Names, rows: int, rank: int, ranks: int) -> Iterator[tuple[str, int, int, int]]:
     """A rank's `rows`, as runs from whole tensors: each one's name and rows, and the run's first row and length."""
-    if len(names.stored) == 1:  # a rank has its share of each section
-        (name,), sections = names.stored, names.sections or (rows * ranks,)
-        total = model.config.vocab_size if name in (model.embedding, HEAD) else rows * ranks
-        for at, size in enumerate(sections):
-            yield name, total, sum(sections[:at]) + rank * size // ranks, size // ranks
-        return
-
-    queries = model.head_dim * model.config.num_attention_heads // model.config.num_key_value_heads
-    # QKV's pattern repeats for each key/value group.
-    pattern = (queries, model.head_dim, model.head_dim) if names.split == "qkv" else (rows // 2, rows // 2)
-    repeats = rows // sum(pattern)
-    for repeat in range(rank * repeats, (rank + 1) * repeats):
-        for name, count in zip(names.stored, pattern, strict=True):
-            yield name, count * repeats * ranks, repeat * count, count
+    sections, groups = (
+        names.sections or ((rows * ranks // len(names.stored),),) * len(names.stored),
+        names.groups or ranks,
+    )
+    for group in range(rank * groups // ranks, (rank + 1) * groups // ranks):
+        for name, runs in zip(names.stored, sections, strict=True):
+            total = model.config.vocab_size if name in (model.embedding, HEAD) else sum(runs)
+            for at, size in enumerate(runs):
+                yield name, total, sum(runs[:at]) + group * size // groups, size // groups

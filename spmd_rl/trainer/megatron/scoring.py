@@ -2,7 +2,6 @@
 
 import gc
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -47,8 +46,6 @@ class ScoringModel:
             raise ValueError("the trainer needs `micro_batch_tokens`; a run takes it from its memory plan")
         self._model, self._config, self._mesh, self.vocab_size = model, config, mesh, vocab_size
         self.given = config  # what these options leave unset may change when memory runs out
-        if not model.shares_prompts:
-            self._config = replace(config, share_prompts=False)
         self._chunks, self._converter, self.adapters = build_model(model, config, mesh, seed, trainable, blank)
         self._forward = Forward(model, self._chunks, config.logprob_chunk_tokens, mesh, vocab_size)
         self._round = mesh.parallel.pp if mesh.parallel.vpp > 1 else 1  # virtual stages take micro-batches in rounds

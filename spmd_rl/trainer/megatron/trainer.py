@@ -18,10 +18,10 @@ from spmd_rl.model.adapter import by_name
 from spmd_rl.model.adapter_files import write_peft, write_record
 from spmd_rl.model.merge import merged
 from spmd_rl.model.pretrained import Pretrained
-from spmd_rl.model.write import write_config, write_weights
+from spmd_rl.model.write import as_in_files, write_config, write_tensors, write_weights
 from spmd_rl.quant.quantizers import Quantizers
 from spmd_rl.quant.scheme import Quantization
-from spmd_rl.storage.checkpoints import QUANTIZERS
+from spmd_rl.storage.checkpoints import QUANTIZERS, UNTRAINED
 from spmd_rl.system.distributed import Mesh
 from spmd_rl.trainer.dither import dither
 from spmd_rl.trainer.megatron import state
@@ -137,7 +137,8 @@ class Trainer(ScoringModel):
         adapter, factors = self._model.adapter, self._adapter_tensors()
         with self.unrounded():
             if self._mesh.rank == 0:
-                write_weights(merged(self.hf_tensors(), factors, adapter.scale if adapter else 0), folder)
+                tensors = merged(self.hf_tensors(), factors, adapter.scale if adapter else 0)
+                write_weights(as_in_files(self._model, tensors), folder)
                 write_config(self._model, folder)
             else:
                 collections.deque(self.hf_tensors(), maxlen=0)
@@ -158,6 +159,8 @@ class Trainer(ScoringModel):
         self._save_quantizers(folder)
         if self.adapters and self._mesh.rank == 0:
             write_record(self._model, folder)
+        elif self._mesh.rank == 0 and (untrained := dict(self._model.untrained())):  # an export needs no other file
+            write_tensors(untrained, folder / UNTRAINED)
 
     def grads_released(self) -> contextlib.AbstractContextManager[None]:
         """Free the gradient buffers for a while, between two updates."""

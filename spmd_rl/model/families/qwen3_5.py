@@ -1,0 +1,69 @@
+"""Gated delta net layers among gated attention, with MLPs or with experts. We train the text model alone."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from spmd_rl.model.architecture import Block
+from spmd_rl.model.delta_net import DeltaNet
+from spmd_rl.model.names import Names, Paths, module, shared_expert
+from spmd_rl.model.pretrained import Pretrained
+from spmd_rl.model.read import Wrapping
+
+_WRAPPING = Wrapping({"model.": "model.language_model."}, "model.language_model")
+
+
+class Qwen35Text(Pretrained):
+    model_type, architecture, vllm_class = "qwen3_5_text", "Qwen3_5ForCausalLM", "qwen3_5:Qwen3_5ForCausalLM"
+    vllm_config = {"mamba_ssm_dtype": "float32"}
+    has_qk_norm = has_partial_rope = has_attention_gate = True
+    norm_offset = 1
+    without_context_parallelism, gpu_packages = "delta net layers", ("fla-core",)
+    untrained_prefixes = ("model.visual.", "mtp.")
+    former_names = {"model.language_model.": "model."}  # as transformers saves a text model it took out
+    stored_paths = served_paths = Paths(mixer="linear_attn")
+
+    @property
+    def layers(self) -> list[tuple[Block, ...]]:
+        second: Block = "moe" if self.experts else "mlp"
+        return [("mixer" if kind == "linear_attention" else "attention", second) for kind in self.config.layer_types]
+
+    @property
+    def mixer(self) -> DeltaNet:
+        names = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim"
+        return DeltaNet(*(getattr(self.config, f"linear_{name}") for name in names))
+
+    def unsupported(self) -> Iterator[str]:
+        yield from super().unsupported()
+        usual: dict[str, Any] = {"attn_output_gate": True, "norm_topk_prob": True, "layer_scale": False}
+        yield from self.differences(usual | {"output_gate_type": "silu", "linear_allow_neg_eigval": False})
+
+
+class Qwen35MoeText(Qwen35Text):
+    model_type, architecture = "qwen3_5_moe_text", "Qwen3_5MoeForCausalLM"
+    vllm_class = "qwen3_5:Qwen3_5MoeForCausalLM"
+
+    @cached_property
+    def parts(self) -> dict[str, Names]:
+        gate = {"mlp.shared_experts.gate_weight": module("none", "shared_expert_gate")}
+        return super().parts | shared_expert("shared_expert") | gate
+
+    @property
+    def experts(self) -> int:
+        return self.config.num_experts
+
+    @property
+    def shared_width(self) -> int:
+        return self.config.shared_expert_intermediate_size
+
+    @property
+    def megatron_settings(self) -> dict[str, Any]:
+        return {"moe_shared_expert_gate": True}
+
+
+class Qwen35(Qwen35Text):
+    model_type, whole_architecture, wrapping = "qwen3_5", "Qwen3_5ForConditionalGeneration", _WRAPPING
+
+
+class Qwen35Moe(Qwen35MoeText):
+    model_type, whole_architecture, wrapping = "qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", _WRAPPING
