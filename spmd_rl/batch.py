@@ -129,6 +129,7 @@ class Request:
     prompt: Ints
     max_new_tokens: int
     seed: int
+    wants_routes: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,6 +138,7 @@ class Completion:
     logprobs: NDArray[np.float32]  # under the distribution that they were drawn from
     truncated: bool  # it reached `max_new_tokens` and did not end its turn
     finished: bool = True  # or it was recalled, and these are its tokens so far
+    routes: NDArray[Any] | None = None  # [the prompt's tokens and these but the last, layers, chosen experts]
 
 
 @dataclass(frozen=True)

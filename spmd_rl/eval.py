@@ -91,7 +91,7 @@ def _sampled(config: OnPolicyConfig, inputs: PromptInputs, mesh: Mesh, quantized
         weight = cast(name, stored[name], model.dtype).to(mesh.device)
         return quantizers.rounded_if_due(name, weight) if quantizers else weight
 
-    weights = StreamedWeights(lambda: ((name, read(name)) for name in sorted(stored)))
+    weights = StreamedWeights(model, lambda: ((name, read(name)) for name in sorted(stored)))
     adapter = ServedAdapter(model.adapter, model.adapter.whole) if model.adapter else None
     if mesh.rank % inputs.engine.tp == 0:
         inputs.scorer.warm_up()

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 # The compiler chooses this fusion by the number of tokens, and would compile again each time that crosses a threshold.
 _FOR_ALL_LENGTHS: dict[str, Any] = {"triton.mix_order_reduction": False}
@@ -29,6 +30,25 @@ def fused[**P, R](function: Callable[P, R]) -> Callable[P, R]:
         return compiled()(*args, **kwargs)
 
     return call
+
+
+def masked_attention(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, scale: float, sinks: Tensor | None
+) -> Tensor:
+    """Of [sequences, heads, tokens, size]; causal if no mask is given. A sink is a further key, with no value."""
+    if sinks is not None:
+        assert visible is not None
+        scores = torch.where(visible, 0, -torch.inf).to(query.dtype).expand(*query.shape[:3], -1)
+        visible = torch.cat([scores, sinks.to(query.dtype)[:, None, None].expand(*query.shape[:3], 1)], 3)
+        key, value = (functional.pad(each, (0, 0, 0, 1)) for each in (key, value))
+    options: dict[str, Any] = {"is_causal": visible is None, "scale": scale, "enable_gqa": True}
+    return functional.scaled_dot_product_attention(query, key, value, visible, **options)
+
+
+def clamped_swiglu(mixed: Tensor) -> Tensor:
+    """gpt-oss's activation, whose two halves alternate."""
+    gate, up = mixed[..., ::2].clamp(max=7), mixed[..., 1::2].clamp(-7, 7)
+    return gate * (1.702 * gate).sigmoid() * (up + 1)
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -34,6 +34,8 @@ class ModelConfig:
     """Run the code that a tokenizer brings along. A model's own code is never needed, and never run."""
     router_aux_coef: float = bounded(0.0, ge=0)
     """Weight of an MoE's load-balancing loss. It is taken over each micro-batch, so it depends on the packing."""
+    router_replay: bool = False
+    """In an MoE, the trainer uses the experts that the generator chose. That lowers the mismatch."""
 
 
 @dataclass(frozen=True)

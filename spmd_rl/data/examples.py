@@ -47,6 +47,7 @@ class _Text:
     chat: Chat | None = None
     turns: tuple[int, ...] = ()  # for a chat, the messages to train
     given: Chat | None = None  # as the row has it
+    closing: str = ""  # what `text` has after the template's
 
 
 def load_examples(
@@ -99,7 +100,8 @@ def _text(row: Row, prompt: str | Messages, reply: str | Messages, tokenizer: To
         trained = tuple(i for i in turns if masks.is_trained(messages[i]) and i)  # a first turn answers nothing
         chat = _with_openers(given := chat_of(row, messages), tokenizer)
         chat = _with_last_thought(chat, tokenizer) if len(messages) - 1 in trained else chat
-        result = _Text(tokenizer.render(chat, open_turn=False), 0, chat, trained, given)
+        closing = tokenizer.closing("tool_calls" in messages[-1]) if len(messages) - 1 in trained else ""
+        result = _Text(tokenizer.render(chat, open_turn=False) + closing, 0, chat, trained, given, closing)
     result.text.encode()
     return result
 
@@ -147,7 +149,7 @@ def _sequence(text: _Text, ids: list[int], ends: list[int], tokenizer: Tokenizer
         trained[bisect.bisect_right(ends, text.start) :] = True
     else:
         for turn in text.turns:
-            start = _start(text.text, text.chat, turn, tokenizer)
+            start = _start(text.text.removesuffix(text.closing), text.chat, turn, tokenizer)
             first = bisect.bisect_right(ends, start)
             trained[first : _last_token(text, turn, start, ids, ends, tokenizer) + 1] = True
             for begin, end in _untrained(text, turn, start, tokenizer) if PARTS in text.chat.messages[turn] else ():
@@ -195,8 +197,10 @@ def _last_token(text: _Text, turn: int, start: int, ids: list[int], ends: list[i
     """The token that ends the turn, or for a template that has none, the last one of the turn's text."""
     assert text.chat is not None
     chat, first = text.chat, bisect.bisect_right(ends, start)
-    if tokenizer.end_of_turn is not None:
-        stops = (at for at in range(first, len(ids)) if ids[at] in tokenizer.stop_ids)
+    if tokenizer.ends_turns:
+        is_earlier = turn + 1 < len(chat.messages) and "tool_calls" not in chat.messages[turn]
+        closers = (*tokenizer.stop_ids, tokenizer.end_of_earlier_turn) if is_earlier else tokenizer.stop_ids
+        stops = (at for at in range(first, len(ids)) if ids[at] in closers)
         reply = chat.messages[turn]["content"].rpartition("</think>")[2]  # the reasoning may have been dropped
         quoted = sum(reply.count(stop) for stop in tokenizer.stop_texts)
         return next(itertools.islice(stops, quoted, None), len(ids) - 1)

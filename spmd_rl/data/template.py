@@ -10,7 +10,17 @@ from typing import Any
 import jinja2
 
 from spmd_rl.compat import quick_chat_template
-from spmd_rl.data.chat import Chat, Malformed, Messages, Tools, as_tools, tool_call
+from spmd_rl.data.chat import (
+    REASONING_KEYS,
+    Chat,
+    Malformed,
+    Message,
+    Messages,
+    Tools,
+    as_tools,
+    thought_and_reply,
+    tool_call,
+)
 from spmd_rl.data.toolcalls import with_call_ids, with_calls_spelled_out, with_tools_spelled_out
 
 MARK = "zq0MARK0qz"  # letters and digits pass through every filter of a template
@@ -39,6 +49,8 @@ class Template:
         messages, tools = chat.messages, chat.tools
         if reserved := self._reserved.intersection(chat.switches):
             raise Malformed(f"`{min(reserved)}` is not supported in `chat_template_kwargs`")
+        if self._has_thoughts_apart:
+            messages = [_with_thought_apart(each) if each["role"] == "assistant" else each for each in messages]
         if tools and not self._knows_tools:
             messages, tools = with_tools_spelled_out(messages, tools), None
         if any(each["role"] == "tool" or "tool_calls" in each for each in messages):
@@ -52,7 +64,11 @@ class Template:
         """The text from the end of the assistant's words to where it speaks again."""
         needs_tools = following.tools and (self._calls(True) != self._calls(False) or not self._tried(EXCHANGE))
         tools = following.tools if needs_tools else None
-        text = self.render(Chat([*EXCHANGE, *following.messages], tools, following.switches))
+        before, first = EXCHANGE, following.messages[0] if following.messages else EXCHANGE[0]
+        if first["role"] == "tool" and self._names_results_by_calls:
+            call = tool_call(first.get("name") or "tool", {"a": MARK})
+            before = [EXCHANGE[0], {"role": "assistant", "content": "", "tool_calls": [call]}]
+        text = self.render(Chat([*before, *following.messages], tools, following.switches))
         if MARK not in text:
             raise Malformed("the chat template leaves out the assistant's earlier turns")
         return text.partition(MARK)[2]
@@ -65,6 +81,18 @@ class Template:
     @functools.cached_property
     def _quickly(self) -> Callable[[Messages, bool], str | None]:
         return quick_chat_template.renderer(self._hf, self._switches)
+
+    @functools.cached_property
+    def _has_thoughts_apart(self) -> bool:
+        """Whether it shows reasoning only from a key `thinking`, and in a form of its own."""
+        text = self._tried([EXCHANGE[0], {"role": "assistant", "content": "a", "thinking": MARK}])
+        return MARK in text and "<think>" not in text
+
+    @functools.cached_property
+    def _names_results_by_calls(self) -> bool:
+        call = {"role": "assistant", "content": "", "tool_calls": [tool_call("zq0tool0qz", {"a": MARK})]}
+        text = self._tried([EXCHANGE[0], call, {"role": "tool", "content": "a"}])
+        return MARK in text and "zq0tool0qz" in text.partition(MARK)[2]
 
     @functools.cached_property
     def _knows_tools(self) -> bool:
@@ -90,3 +118,9 @@ class Template:
             return text
         more = self._switches | switches
         return self._hf.apply_chat_template(messages, tools, tokenize=False, add_generation_prompt=open_turn, **more)
+
+
+def _with_thought_apart(message: Message) -> Message:
+    thought, reply = thought_and_reply(message)
+    bare = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+    return bare | {"content": reply.lstrip(), "thinking": thought.strip()} if thought.strip() else message

@@ -1,5 +1,6 @@
 """Text to token ids and back, the way the model was taught to see them."""
 
+import contextlib
 import hashlib
 import json
 import re
@@ -8,12 +9,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import tokenizers
 import transformers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from spmd_rl.data.chat import Chat, Malformed, Messages
 from spmd_rl.data.encoding import BREAK, Encoded, Encoder
+from spmd_rl.data.harmony import read_turn
 from spmd_rl.data.template import KEPT_CLOSER, MARK, Template
 from spmd_rl.errors import UsageError
 from spmd_rl.model.pretrained import Pretrained, local_folder
@@ -119,11 +122,19 @@ class Tokenizer:
         if self.far_exceeds(text, limit):
             return None
         (ids,) = self.encode([text], [True])
-        ids = ids if self.end_of_turn is None else ids[ids.index(self.end_of_turn) + 1 :]
+        if self.ends_turns:  # of which the model has sampled one
+            ids = ids[
+                next((at + 1 for at, i in enumerate(ids) if i in (*self.stop_ids, self.end_of_earlier_turn)), 0) :
+            ]
         return ids if len(ids) <= limit else None
 
     def decode(self, ids: list[int], special: bool = False) -> str:
         return self._hf.decode(ids, skip_special_tokens=not special)
+
+    def decode_reply(self, ids: list[int]) -> str:
+        """As a reward sees it. Channels would run together without their special tokens."""
+        turn = read_turn(self.decode_turn(ids)) if self._has_channels else None
+        return self.decode(ids) if turn is None else turn.content
 
     def decode_turn(self, ids: list[int]) -> str:
         """Without the token that ended it, but with other special ones, which may mark a tool call."""
@@ -148,8 +159,39 @@ class Tokenizer:
     @cached_property
     def end_of_turn(self) -> int | None:
         """The special token that the template puts after a reply. Base models' files often do not name it."""
-        following = self._hf.encode(self._template.ending().lstrip(), add_special_tokens=False)
+        return self._special_at_start(self._template.ending())
+
+    @cached_property
+    def end_of_earlier_turn(self) -> int | None:
+        """The same where the user speaks next. Harmony has another one there, and GLM just the user's header."""
+        return self._special_before("user")
+
+    @cached_property
+    def ends_turns(self) -> bool:
+        """Whether a token marks where the assistant stops."""
+        return self.end_of_turn is not None or self.end_of_earlier_turn in self.stop_ids
+
+    def closing(self, has_calls: bool) -> str:
+        """What a whole chat's text lacks to end the last turn, where that is the next one's header."""
+        if self.end_of_turn is not None or not self.ends_turns:
+            return ""
+        found = self._special_before("tool") if has_calls else None
+        return self.decode(
+            [i for i in (found, self.end_of_earlier_turn) if i is not None and i in self.stop_ids][:1], True
+        )
+
+    def _special_before(self, role: str) -> int | None:
+        with contextlib.suppress(jinja2.TemplateError, TypeError, ValueError):
+            return self._special_at_start(self._template.after_a_reply(Chat([{"role": role, "content": "a"}])))
+        return None
+
+    def _special_at_start(self, text: str) -> int | None:
+        following = self._hf.encode(text.lstrip(), add_special_tokens=False)
         return following[0] if following and following[0] in self._hf.added_tokens_decoder else None
+
+    @cached_property
+    def _has_channels(self) -> bool:
+        return "<|channel|>" in self._hf.get_added_vocab()
 
     def fingerprint(self) -> str:
         described = json.dumps([self._hf.get_vocab(), self._hf.chat_template], sort_keys=True)

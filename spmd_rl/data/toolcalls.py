@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 from spmd_rl.data.chat import Malformed, Message, Messages, Tools, tool_call
+from spmd_rl.data.harmony import read_turn
 
 _TAGGED = re.compile(r"<(tool_call|TOOLCALL)>(.*?)(</\1>|\Z)", re.DOTALL)  # Hermes, Qwen, Nemotron
 _ANNOUNCED = re.compile(r"<\|python_tag\|>|\[TOOL_CALLS\]")  # Llama, Mistral
@@ -14,6 +15,8 @@ _BARE = re.compile(r'\s*\{\s*(?:"type": ?"function",\s*)?"name"\s*:\s*"([^"]*)"(
 _NAME_FIRST = re.compile(r"\s*([\w.-]+)(?:\[CALL_ID\](\w+))?\[ARGS\](.*)", re.DOTALL)  # Devstral
 _XML_CALL = re.compile(r"\s*<function=([^<>\s]+)>(.*)</function>\s*", re.DOTALL)
 _XML_ARGUMENT = re.compile(r"<parameter=([^<>\s]+)>\n?(.*?)\n?(</parameter>|\Z)", re.DOTALL)
+_KEYED_CALL = re.compile(r"\s*([\w.-]+)\s*(<arg_key>.*)?", re.DOTALL)  # GLM
+_KEYED_ARGUMENT = re.compile(r"<arg_key>\s*(.*?)\s*(?:</arg_key>\s*<arg_value>(.*?))?(</arg_value>|\Z)", re.DOTALL)
 _INSTRUCTION = (
     'You can call these tools:\n{}\nTo call one, write <tool_call>{{"name": NAME, "arguments": {{...}}}}</tool_call>.'
 )
@@ -24,7 +27,10 @@ def parse_reply(text: str, tools: Tools | None) -> Message:
     """The assistant's message, with any `tool_calls` taken out of its content. Raises `Malformed` on a broken call."""
     thought, closer, reply = text.rpartition("</think>")  # a call that is only thought of is none
     calls = []
-    if tools and (tagged := _TAGGED.findall(reply)):
+    if turn := read_turn(text):
+        thought, closer, reply = "", "", turn.content
+        calls = [_call({"name": name, "arguments": body.strip() or {}}) for name, body in turn.calls if tools]
+    elif tools and (tagged := _TAGGED.findall(reply)):
         if not tagged[-1][2]:
             raise Malformed(f"<{tagged[-1][0]}> is not closed")
         calls, reply = [call for _, body, _ in tagged for call in _calls(body, tools)], _TAGGED.sub("", reply).rstrip()
@@ -82,28 +88,30 @@ def with_call_ids(messages: Messages, only_short: bool) -> Messages:
 
 def _calls(body: str, tools: Tools) -> list[dict[str, Any]]:
     if xml := _XML_CALL.fullmatch(body):
-        return [tool_call(xml[1], _xml_arguments(xml[1], xml[2], tools))]
+        return [tool_call(xml[1], _unquoted(xml[1], _XML_ARGUMENT.findall(xml[2]), tools))]
+    if (keyed := _KEYED_CALL.fullmatch(body)) and (keyed[2] or _parameters_of(keyed[1], tools) is not None):
+        return [tool_call(keyed[1], _unquoted(keyed[1], _KEYED_ARGUMENT.findall(keyed[2] or ""), tools))]
     if named := _NAME_FIRST.fullmatch(body):
         parsed = {"name": named[1], "id": named[2], "arguments": named[3]}
     else:
         parsed = _parsed(body)
-    calls = []
-    for call in parsed if isinstance(parsed, list) and parsed else [parsed]:
-        arguments = call.get("arguments", call.get("parameters", {})) if isinstance(call, dict) else None
-        arguments = _parsed(arguments) if isinstance(arguments, str) else arguments
-        if not (isinstance(arguments, dict) and isinstance(call.get("name"), str)):
-            raise Malformed('a call must be a JSON object with a "name" and an object of "arguments"')
-        named_id = {"id": call["id"]} if isinstance(call.get("id"), str) else {}
-        calls.append(tool_call(call["name"], arguments) | named_id)
-    return calls
+    return [_call(each) for each in (parsed if isinstance(parsed, list) and parsed else [parsed])]
 
 
-def _xml_arguments(name: str, body: str, tools: Tools) -> dict[str, Any]:
-    """Values have no quotes in this form, so the tool's schema says what they are."""
+def _call(given: Any) -> dict[str, Any]:
+    arguments = given.get("arguments", given.get("parameters", {})) if isinstance(given, dict) else None
+    arguments = _parsed(arguments) if isinstance(arguments, str) else arguments
+    if not (isinstance(arguments, dict) and isinstance(given.get("name"), str)):
+        raise Malformed('a call must be a JSON object with a "name" and an object of "arguments"')
+    return tool_call(given["name"], arguments) | ({"id": given["id"]} if isinstance(given.get("id"), str) else {})
+
+
+def _unquoted(name: str, given: list[tuple[str, str, str]], tools: Tools) -> dict[str, Any]:
+    """Values have no quotes in these forms, so the tool's schema says what they are."""
     properties, arguments = (_parameters_of(name, tools) or {}).get("properties", {}), {}
-    for key, value, closer in _XML_ARGUMENT.findall(body):
+    for key, value, closer in given:
         if not closer:
-            raise Malformed(f"<parameter={key}> is not closed")
+            raise Malformed(f"the argument {key:.60} is not closed")
         arguments[key] = _typed(value, _types(properties.get(key)))
     return arguments
 

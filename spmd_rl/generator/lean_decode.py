@@ -27,6 +27,13 @@ class LeanScheduler(AsyncScheduler):
         if all(group.manager_cls is FullAttentionManager for group in self.kv_cache_config.kv_cache_groups):
             self._skip_allocation_within_blocks()
 
+    def before_freeing(self, request: Any) -> None:
+        """A hook, for which the request still has its blocks."""
+
+    def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        self.before_freeing(request)
+        return super()._free_request(request, *args, **kwargs)
+
     def _skip_allocation_within_blocks(self) -> None:
         manager, block_size = self.kv_cache_manager, self.block_size
         allocate, no_blocks = manager.allocate_slots, manager.empty_kv_cache_blocks

@@ -55,10 +55,13 @@ def split_cache(table: Tensor, lengths: Tensor, block_size: int, longest_run: in
 
 
 def apply(model: torch.nn.Module, prompt_tokens: int) -> None:
-    """Before CUDA graphs are captured. It changes only layers that run FlashAttention 3 over the whole context."""
+    """Before CUDA graphs are captured. It changes only layers of FlashAttention 3 with no window, sink or cap."""
     kernels = [getattr(module, "impl", None) for module in model.modules()]
     flash: list[Any] = [kernel for kernel in kernels if getattr(kernel, "vllm_flash_attn_version", None) == 3]
-    for index, kernel in enumerate(kernel for kernel in flash if kernel.sliding_window == (-1, -1)):
+    plain = (
+        each for each in flash if each.sliding_window == (-1, -1) and each.sinks is None and not each.logits_soft_cap
+    )
+    for index, kernel in enumerate(plain):
         kernel.forward = functools.partial(_attend, kernel, kernel.forward, index == 0, prompt_tokens)
 
 

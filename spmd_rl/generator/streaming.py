@@ -1,15 +1,16 @@
 """Copies the trainer's weights into an engine that is split differently, through vLLM's own loaders."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader.reload import layerwise
 
 from spmd_rl.errors import RunError
+from spmd_rl.model.architecture import Architecture
+from spmd_rl.model.read import Tensors
 
 
 class StreamedWeights:
@@ -19,8 +20,8 @@ class StreamedWeights:
     CUDA graphs read. So the extra memory is a few times one module's weights, whatever the size of the model.
     """
 
-    def __init__(self, source: Callable[[], Iterable[tuple[str, Tensor]]]) -> None:
-        self._source = source
+    def __init__(self, model: Architecture, source: Callable[[], Tensors]) -> None:
+        self._source = lambda: model.to_vllm(source())
 
     def building(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from spmd_rl.compat import versions
-from spmd_rl.config import RunConfig
+from spmd_rl.config import OnPolicyConfig, RunConfig
 from spmd_rl.data.dataset import Dataset
 from spmd_rl.data.tokenizer import Tokenizer
 from spmd_rl.errors import UsageError
@@ -109,6 +109,8 @@ def checked_model(config: RunConfig, teacher: Pretrained | None = None) -> tuple
     versions.require(*versions.PATCHED)
     if not config.dry_run:
         check_driver()
+    if config.model.router_replay and not isinstance(config, OnPolicyConfig):
+        raise UsageError("--model.router-replay needs a generator's choices, and this program samples nothing")
     model = find_model(model_options(config), lora=config.lora)
     if model.adapter and config.quant.format:
         raise UsageError(

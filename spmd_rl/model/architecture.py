@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 from spmd_rl.model.delta_net import DeltaNet
 from spmd_rl.model.mamba import Mamba
 from spmd_rl.model.names import TRANSFORMER_PARTS, Names, Paths, fused, names_of
-from spmd_rl.model.read import Wrapping
+from spmd_rl.model.read import StoredWeights, Tensors, Wrapping, with_prefix
 
 KV_BLOCK_TOKENS = 16
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -32,8 +32,10 @@ class Architecture:
     untrained_prefixes: ClassVar[tuple[str, ...]] = ()  # of the tensors that only pass through to an export
     vllm_class: ClassVar[str]  # as MODULE:CLASS, within vllm.model_executor.models
     vllm_config: ClassVar[dict[str, Any]] = {}  # what that class needs changed in the configuration
-    activation: ClassVar[Literal["swiglu", "geglu", "relu2"]] = "swiglu"
+    activation: ClassVar[Literal["swiglu", "geglu", "clamped_swiglu", "relu2"]] = "swiglu"
     has_qkv_bias: ClassVar[bool] = False
+    has_further_biases: ClassVar[bool] = False  # on attention's output, on routers and in experts
+    has_sinks: ClassVar[bool] = False  # a learned logit for each head, which takes a share of its attention
     has_qk_norm: ClassVar[bool] = False
     has_rope: ClassVar[bool] = True
     has_partial_rope: ClassVar[bool] = False  # whether the configuration's is obeyed, or else refused
@@ -43,6 +45,8 @@ class Architecture:
     norm_offset: ClassVar[int] = 0  # which is added to a norm's weight
     without_context_parallelism: ClassVar[str | None] = None  # the layers that cannot have it
     beyond_peft: ClassVar[tuple[str, ...]] = ()  # the modules whose adapters PEFT does not load
+    unpacks: ClassVar[str | None] = None  # the method of quantization that `from_files` undoes
+    has_packed_form: ClassVar[bool] = True  # in which a quantized run's export can be served
     gpu_packages: ClassVar[tuple[str, ...]] = ()
     stored_paths: ClassVar[Paths] = Paths()  # in Hugging Face's files
     served_paths: ClassVar[Paths] = Paths()  # in vLLM
@@ -104,7 +108,9 @@ class Architecture:
     def unsupported(self) -> Iterator[str]:
         """What the configuration asks for that we would compute wrongly."""
         config = self.config
-        if getattr(config, "quantization_config", None):
+        if (packing := getattr(config, "quantization_config", None)) and packing.get(
+            "quant_method", ""
+        ) != self.unpacks:
             yield "quantized weights"
         if any(map(self.window, range(len(self.layers)))) and not self.has_windows:
             yield "sliding-window attention"
@@ -115,8 +121,20 @@ class Architecture:
         )
         if any(x.get("partial_rotary_factor", 1) != 1 for x in self.ropes.values()) and not self.has_partial_rope:
             yield "partial_rotary_factor"
-        if self.activation == "swiglu" and config.hidden_act != "silu":
+        if "swiglu" in self.activation and config.hidden_act != "silu":
             yield f"the activation {config.hidden_act!r}"
+
+    def from_files(self, stored: StoredWeights) -> StoredWeights:
+        """The text model's tensors as `parts` names them."""
+        prefixes = {theirs: ours for ours, theirs in self.wrapping.prefixes.items()} | self.former_names
+        return stored.renamed(lambda name: with_prefix(name, prefixes)).unstacked(self.experts)
+
+    def to_files(self, tensors: Tensors) -> Tensors:
+        return ((with_prefix(name, self.wrapping.prefixes), tensor) for name, tensor in tensors)
+
+    def to_vllm(self, tensors: Tensors) -> Tensors:
+        """As its loaders take them."""
+        return tensors
 
     # The rest follows from the above.
 

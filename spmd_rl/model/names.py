@@ -1,6 +1,6 @@
 """From Megatron's name of a weight to its names in Hugging Face's files and in vLLM."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -48,7 +48,7 @@ def experts(split: Split, served: str, *stored: str) -> Names:
     return Names(split, f"experts.routed_experts.{served}_weight", tuple(f"experts.{{}}.{x}.weight" for x in stored))
 
 
-def fused(served: str, stored: dict[str, tuple[int, ...]], groups: int = 0, leaf: str = "weight") -> Names:
+def fused(served: str, stored: Mapping[str, tuple[int, ...]], groups: int = 0, leaf: str = "weight") -> Names:
     """`stored` has each module's runs of rows."""
     return replace(module("fused", served, *stored, leaf=leaf), sections=tuple(stored.values()), groups=groups)
 

@@ -17,7 +17,7 @@ from spmd_rl.config import ModelConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.model.adapter import Adapter
 from spmd_rl.model.architecture import Architecture
-from spmd_rl.model.read import StoredWeights, with_prefix
+from spmd_rl.model.read import StoredWeights
 from spmd_rl.storage.checkpoints import QUANTIZERS, UNTRAINED, Checkpoint
 
 FAMILIES: dict[str, type["Pretrained"]] = {}  # by their model type
@@ -95,8 +95,7 @@ class Pretrained(Architecture):
             if self.checkpoint is not None:
                 return StoredWeights.of_checkpoint(self.checkpoint.state)
             own = StoredWeights.of_files(self.weight_files).chosen(lambda x: not x.startswith(self.untrained_prefixes))
-        prefixes = {theirs: ours for ours, theirs in self.wrapping.prefixes.items()} | self.former_names
-        return own.renamed(lambda name: with_prefix(name, prefixes)).unstacked(self.experts)
+        return self.from_files(own)
 
     def untrained(self) -> StoredWeights:
         """The other tensors, such as a vision tower's, under their names in the files."""

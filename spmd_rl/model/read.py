@@ -3,7 +3,7 @@
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from pickle import UnpicklingError
@@ -13,6 +13,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.distributed import checkpoint as dcp
+
+type Tensors = Iterable[tuple[str, Tensor]]
 
 
 def cast(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -99,6 +101,9 @@ class StoredWeights(Mapping[str, Tensor]):
             for expert, (part, own) in itertools.product(range(experts), enumerate(leaves)):
                 readers[f"{path}.{expert}.{own}_proj.weight"] = functools.partial(read, name, expert, part, len(leaves))
         return StoredWeights(readers)
+
+    def __or__(self, other: "StoredWeights") -> "StoredWeights":
+        return StoredWeights(self._readers | other._readers)
 
     def __getitem__(self, name: str) -> Tensor:
         return self._readers[name]()

@@ -41,14 +41,14 @@ def sites_of(model: Architecture) -> list[Site]:
 def _block(model: Architecture, layer: int, block: Block) -> Iterator[Site]:
     hidden = model.config.hidden_size
 
-    def site(part: str, width: int = hidden, rows: tuple[int, ...] = (), experts: int = 0) -> Site:
+    def site(part: str, width: int = hidden, rows: int = hidden, experts: int = 0) -> Site:
         names = model.names(f"{(name := f'decoder.layers.{layer}.{part}')}.weight")
         stored = tuple(each.removesuffix(".weight") for each in names.stored)
-        runs = names.sections or tuple((count,) for count in rows or [hidden])
+        runs = names.sections or ((rows // len(stored),),) * len(stored)
         return Site(name, stored, names.served, layer, width, names.split == "columns", runs, experts)
 
     def mlp(path: str, width: int, experts: int = 0) -> Iterator[Site]:
-        yield site(f"{path}.linear_fc1", hidden, (width,) * (1 + model.is_gated), experts)
+        yield site(f"{path}.linear_fc1", hidden, width * (1 + model.is_gated), experts)
         yield site(f"{path}.linear_fc2", width, experts=experts)
 
     if block == "attention":

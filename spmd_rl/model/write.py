@@ -11,7 +11,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from spmd_rl.model.pretrained import Pretrained
-from spmd_rl.model.read import with_prefix
 
 
 def write_config(
@@ -20,6 +19,7 @@ def write_config(
     """With the source's own keys, which the libraries of its day read, and every token at which training stopped."""
     settings, dtype = _read(model.folder / "config.json"), str(stored_as or model.dtype).removeprefix("torch.")
     settings.pop("auto_map", None)  # it names code that is not in this folder, and that we never ran
+    settings.pop("quantization_config", None)  # the weights were unpacked as they were read
     settings |= {
         "architectures": [model.whole_architecture or model.architecture],
         "dtype": dtype,
@@ -56,8 +56,8 @@ def write_tensors(tensors: dict[str, Tensor], file: Path) -> None:
 
 
 def as_in_files(model: Pretrained, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """The text model's `tensors` under the names that the whole model has for them, and then all its others."""
-    yield from ((with_prefix(name, model.wrapping.prefixes), tensor) for name, tensor in tensors)
+    """The text model's `tensors` as the whole model's files have them, and then all its others."""
+    yield from model.to_files(tensors)
     yield from model.untrained().items()
 
 

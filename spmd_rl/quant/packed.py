@@ -29,8 +29,8 @@ def quantization_settings(scheme: Scheme, model: Architecture) -> tuple[dict[str
 
     sites = sites_of(model)
     algorithms = {site: _algorithm(scheme, site) for site in sites}
-    if model.whole_architecture:
-        raise _no_packed_form(f"the text model within a {model.whole_architecture}")
+    if model.whole_architecture or not model.has_packed_form:
+        raise _no_packed_form(f"a {model.whole_architecture or model.architecture}")
     for first, second in itertools.batched((site for site in sites if site.experts), 2):
         if algorithms[first] != algorithms[second]:
             raise _no_packed_form(f"experts whose two projections differ ({first.key})")

@@ -75,7 +75,12 @@ class Rollouts:
         """`size` requests for each prompt, with seeds that no other `stream` has."""
         entropy = np.random.SeedSequence([self._config.seed, *stream], spawn_key=[1])
         seeds, new_tokens = entropy.generate_state(len(prompts) * size, np.uint64), self._config.rollout.max_new_tokens
-        return [Request(prompts[i // size].ids, new_tokens, int(seed) >> 1) for i, seed in enumerate(seeds)]
+        # Without replay, a group's first sample is enough to count how the routes differ. Validation needs none.
+        is_routed, replays = self._inputs.model.experts > 0 and stream != (0, 0), self._config.model.router_replay
+        return [
+            Request(prompts[i // size].ids, new_tokens, int(seed) >> 1, is_routed and (replays or i % size == 0))
+            for i, seed in enumerate(seeds)
+        ]
 
     def _started(self, places: Collection[int], step: int, attempt: int = 0) -> list[Group]:
         """Each has the row and the seeds that its place has in a run without lag."""

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,12 +33,13 @@ class Draft:
     logprobs: NDArray[np.float32] = field(default_factory=lambda: np.empty(0, np.float32))  # as each was sampled
     steps: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))  # in which each was
     end: str = ""  # why it has ended, if it has
+    routes: NDArray[Any] | None = None  # as the engine that ended it had them
     played: Episode | None = None  # all of it, if it had an environment
 
     @classmethod
     def of(cls, episode: Episode, step: int) -> "Draft":
         sampled = functools.reduce(lambda draft, turn: draft.extended(turn, step), episode.turns, cls())
-        return replace(sampled, end="stop", played=episode)
+        return replace(sampled, end="stop", routes=episode.routes, played=episode)
 
     def episode(self, prompt: Prompt) -> Episode:
         """Once it has ended."""
@@ -47,12 +49,14 @@ class Draft:
     def rest(self, request: Request) -> Request:
         """A token's randomness follows from the seed and its position, so the sample goes on as it would have."""
         prompt = joined([request.prompt, self.tokens]) if len(self.tokens) else request.prompt
-        return Request(prompt, request.max_new_tokens - len(self.tokens), request.seed)
+        return replace(request, prompt=prompt, max_new_tokens=request.max_new_tokens - len(self.tokens))
 
     def extended(self, more: Completion, step: int) -> "Draft":
         steps = np.concatenate([self.steps, np.full(len(more.tokens), step, np.int32)])
         end = "length" if more.truncated else "stop" if more.finished else ""
-        return Draft(joined([self.tokens, more.tokens]), np.concatenate([self.logprobs, more.logprobs]), steps, end)
+        return Draft(
+            joined([self.tokens, more.tokens]), np.concatenate([self.logprobs, more.logprobs]), steps, end, more.routes
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +93,8 @@ def write_backlog(groups: list[Group], state: Path) -> None:
             tokens=np.concatenate([draft.tokens for draft in drafts]),
             logprobs=np.concatenate([draft.logprobs for draft in drafts]),
             steps=np.concatenate([draft.steps for draft in drafts]),
+            allow_pickle=False,
+            **{f"routes_{at}": draft.routes for at, draft in enumerate(drafts) if draft.routes is not None},
         )
 
 
@@ -103,7 +109,8 @@ def read_backlog(state: Path, start: Callable[[int, int], Group]) -> list[Group]
     check_version(file, {"format_version": int(stored["format_version"])}, FORMAT_VERSION)
     lengths, ends = stored["samples"].T
     columns = (np.split(stored[name], lengths.cumsum()[:-1]) for name in ("tokens", "logprobs", "steps"))
-    drafts, groups, anew = map(Draft, *columns, (_ENDS[end] for end in ends)), [], 0
+    routes = (stored.get(f"routes_{at}") for at in range(len(ends)))
+    drafts, groups, anew = map(Draft, *columns, (_ENDS[end] for end in ends), routes), [], 0
     for place, step, task, count in stored["groups"].tolist():
         group, own = start(place, step), list(itertools.islice(drafts, count))
         groups.append(replace(group, drafts=own) if group.task == task else group)

@@ -44,6 +44,7 @@ class Episode:
     outcome: Outcome = field(default_factory=Outcome)
     first_messages: Messages = field(default_factory=list)
     messages: Messages = field(default_factory=list)  # the later ones
+    routes: Any = None  # the last turn's, which has those of all before it
 
     @property
     def turns(self) -> list[Completion]:
@@ -177,8 +178,9 @@ class Player:
         outcome, room = episode.outcome, task.request.max_new_tokens
         while True:
             seed = int(np.random.SeedSequence([task.request.seed, outcome.turns]).generate_state(1, np.uint64)[0]) >> 1
-            completion: Completion = yield Request(episode.tokens, room, seed)
-            episode.pieces.append(completion)
+            completion: Completion = yield Request(episode.tokens, room, seed, task.request.wants_routes)
+            episode.pieces.append(replace(completion, routes=None))
+            episode.routes = completion.routes
             outcome.turns, room = outcome.turns + 1, room - len(completion.tokens)
             text = self._tokenizer.decode_turn(completion.tokens.tolist())
             episode.messages.append({"role": "assistant", "content": text})

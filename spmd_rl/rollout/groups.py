@@ -88,7 +88,9 @@ class Groups:
                 "row": prompt.row.index,
                 "group": index // self.size,
                 "prompt": tokenizer.decode(opening.tolist(), special=True) if self.has_env else prompt.text,
-                "completion": tokenizer.decode(rest.tolist(), special=self.has_env),
+                "completion": (
+                    tokenizer.decode(rest.tolist(), True) if self.has_env else tokenizer.decode_reply(rest.tolist())
+                ),
                 "reward": score.total,
                 "advantage": None if advantages is None else float(advantages.flat[index]),
                 "finish_reason": outcome.finish_reason,

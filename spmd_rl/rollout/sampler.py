@@ -110,6 +110,8 @@ class Sampler:
                 score=np.fromiter((score for group in groups for score in group.scores or ()), object),
             )
             batch = batch.with_per_token(sampled_logprobs=np.concatenate([draft.logprobs for draft in drafts]))
+            if self._inputs.model.experts:
+                batch = batch.with_per_sequence(routes=np.fromiter((draft.routes for draft in drafts), object))
             if step is not None:
                 batch = batch.with_per_token(age=step - np.concatenate([draft.steps for draft in drafts]))
             return Groups([group.prompt for group in groups], batch, has_env=self._player is not None)
@@ -135,7 +137,7 @@ class Sampler:
         played = [episode for episode in episodes if episode.turns]
         ids = [joined(turn.tokens for turn in episode.turns).tolist() for episode in played]
         columns = {name: prompt.row.fields.get(field) for name, field in reward_columns(source).items()}
-        texts = [self._inputs.tokenizer.decode(episode.turns[-1].tokens.tolist()) for episode in played]
+        texts = [self._inputs.tokenizer.decode_reply(episode.turns[-1].tokens.tolist()) for episode in played]
         call = Call(prompt.content, columns, texts, ids, steps_done, self._config.steps)
         call = replace(call, opens_thought=prompt.text.rstrip().endswith("<think>"))
         if self._player is not None:

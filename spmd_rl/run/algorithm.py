@@ -149,7 +149,7 @@ class OnPolicy(Algorithm):
             )
 
     def finish_step(self, metrics: Metrics) -> Metrics:
-        """Check that the weights are still shared, and warn of what looks wrong."""
+        """Collective. Check that the weights are still shared, and warn of what looks wrong."""
         quantization = self.inputs.quantization
         limit = self.config.mismatch.warn or usual_mismatch(bool(quantization and quantization.scheme.sites("input")))
         if not (error := metrics.get("mismatch/mult_prob_error", 1)) <= limit and metrics.get(FRESH, 1):
@@ -161,7 +161,7 @@ class OnPolicy(Algorithm):
         for name, what in _LOST_EPISODES.items():
             if share := metrics.get(f"env/{name}"):
                 say(f"warning: {share:.1%} of the episodes {what}")
-        return metrics | {"weights/shared_fraction": self.models.generator.shared_fraction()}
+        return metrics | self.trainer.routing() | {"weights/shared_fraction": self.models.generator.shared_fraction()}
 
     @classmethod
     @contextlib.contextmanager

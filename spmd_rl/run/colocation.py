@@ -21,7 +21,7 @@ class Colocation(Models):
         super().__init__(inputs, run)
         say(f"weights   {layout.describe()}")
         self.trainer = self.load_trainer()
-        weights: SharedWeights | StreamedWeights = StreamedWeights(self.trainer.hf_tensors)
+        weights: SharedWeights | StreamedWeights = StreamedWeights(model, self.trainer.hf_tensors)
         if layout.shared:
             weights = SharedWeights(model, self.trainer.weights())
         rounding = self.trainer.quantized.quantizers.inputs if self.trainer.quantized else {}

@@ -4,8 +4,10 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from spmd_rl.batch import Batch, Ints, Sequence, joined
 from spmd_rl.config import TrainConfig
@@ -25,6 +27,7 @@ class MicroBatch:
     token_index: Ints  # [trained] their flat indices in the batch
     sequences: Ints  # [sequences] the batch's sequences that are here
     owner: Ints  # [trained] each trained token's index into `sequences`
+    routes: NDArray[np.int16] | None = None  # [tokens, layers, chosen experts] the generator's, or -1 where unknown
 
     @cached_property
     def key_rows(self) -> Ints:
@@ -51,6 +54,9 @@ class MicroBatch:
             positions=np.pad(self.positions, (0, count)),
             query_bounds=joined([self.query_bounds, len(self.tokens) + 1 + np.arange(count)]),
             prefixes=np.pad(self.prefixes, (0, count), constant_values=-1),
+            routes=None
+            if self.routes is None
+            else np.pad(self.routes, ((0, count), (0, 0), (0, 0)), constant_values=-1),
         )
 
 
@@ -83,7 +89,8 @@ def micro_batches(
 
 def filler() -> MicroBatch:
     """For a rank that must take part in a pass but has no sequence: two tokens, neither of them trained."""
-    return MicroBatch(np.zeros(2, np.int64), np.arange(2), np.array([0, 2]), np.array([-1]), *[joined([])] * 5)
+    bounds, none = np.array([0, 2]), joined([])
+    return MicroBatch(np.zeros(2, np.int64), np.arange(2), bounds, np.array([-1]), none, none, none, none, none)
 
 
 def _bundles(batch: Batch, sequences: Iterable[int], share: bool, budget: int, ranks: int) -> list[_Bundle]:
@@ -122,11 +129,13 @@ def _common_prefix(members: list[Sequence]) -> int:
 
 def _laid_out(batch: Batch, bundles: list[_Bundle]) -> MicroBatch:
     tokens, positions, prefixes, predictors, targets = [], [], [], [], []
-    bounds = [0]
+    bounds, given, routes = [0], batch.per_sequence.get("routes"), []
 
-    def add_segment(ids: Ints, start: int, end: int, prefix: int) -> Ints:
+    def add_segment(index: int, start: int, end: int, prefix: int) -> Ints:
         rows = np.arange(bounds[-1], bounds[-1] + end - start)
-        tokens.append(ids[start:end])
+        tokens.append(batch.sequences[index].tokens[start:end])
+        if given is not None and given[index] is not None:
+            routes.append((rows, given[index][start:end]))
         positions.append(np.arange(start, end))
         prefixes.append(prefix)
         bounds.append(bounds[-1] + len(rows))
@@ -135,11 +144,11 @@ def _laid_out(batch: Batch, bundles: list[_Bundle]) -> MicroBatch:
     for bundle in bundles:
         prefix = len(prefixes) if bundle.prefix else -1
         if bundle.prefix:
-            add_segment(batch.sequences[bundle.members[0]].tokens, 0, bundle.prefix, -1)
+            add_segment(min(bundle.members), 0, bundle.prefix, -1)
         for index in bundle.members:
             sequence = batch.sequences[index]
             trained = np.flatnonzero(sequence.trained)
-            rows = add_segment(sequence.tokens, bundle.prefix, trained[-1], prefix)
+            rows = add_segment(index, bundle.prefix, trained[-1], prefix)
             predictors.append(rows[trained - 1 - bundle.prefix])
             targets.append(sequence.tokens[trained])
 
@@ -154,4 +163,12 @@ def _laid_out(batch: Batch, bundles: list[_Bundle]) -> MicroBatch:
         token_index=batch.token_indices(sequences),
         sequences=sequences,
         owner=np.repeat(np.arange(len(sequences)), [len(part) for part in targets]),
+        routes=_spread(routes, bounds[-1]) if routes else None,
     )
+
+
+def _spread(parts: list[tuple[Ints, NDArray[Any]]], count: int) -> NDArray[np.int16]:
+    whole = np.full((count, *parts[0][1].shape[1:]), -1, np.int16)
+    for rows, values in parts:
+        whole[rows] = values
+    return whole

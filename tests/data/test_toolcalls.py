@@ -25,6 +25,9 @@ CALL = '{"name": "f", "arguments": {"s": "7", "n": 7}}'
         f"<TOOLCALL>[{CALL}]</TOOLCALL>",
         '[TOOL_CALLS]f[ARGS]{"s": "7", "n": 7}',
         "<tool_call>\n<function=f>\n<parameter=s>\n7\n</parameter>\n<parameter=n>\n7\n</parameter>\n</function>\n</tool_call>",
+        "<tool_call>f\n<arg_key>s</arg_key>\n<arg_value>7</arg_value>\n<arg_key>n</arg_key><arg_value>7</arg_value></tool_call>",
+        '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"s": "7", "n": 7}',
+        ' to=functions.f<|channel|>commentary json<|message|>{"s": "7", "n": 7}',
         "<tool_call>" + json.dumps({"name": "f", "arguments": '{"s": "7", "n": 7}'}) + "</tool_call>",
     ],
 )
@@ -40,6 +43,7 @@ def test_each_familys_form_gives_the_same_call(reply):
         ('{"name": "Alice", "age": 3}', TOOLS),
         ('{"answer": 1}', TOOLS),
         ("<tool_call>", None),
+        ("<tool_call>f</tool_call>", None),
     ],
 )
 def test_a_thought_an_answer_in_json_and_a_task_without_tools_make_no_call(reply, tools):

@@ -21,7 +21,7 @@ from spmd_rl.model.families import find_model
 from spmd_rl.rewards.graders import gold_answer
 
 from support import tiny
-from support.templates import FAMILIES, MISTRAL, NEEDS_TOOLS, QWEN3, R1
+from support.templates import FAMILIES, GLM, HARMONY, MISTRAL, NEEDS_TOOLS, QWEN3, R1
 
 USER = {"role": "user", "content": "q"}
 TOOLS = [{"name": "add", "description": "sums"}]
@@ -188,6 +188,50 @@ def test_a_template_that_insists_on_ids_gets_them_on_calls_and_results(folder_wi
 def test_a_template_that_needs_tools_writes_calls_in_its_own_form(trained):
     wanted = '<TOOLCALL>[{"name": "add", "arguments": {"a": 1}}]</TOOLCALL><|im_end|>'
     assert trained({"messages": CALLING, "tools": TOOLS}, NEEDS_TOOLS) == [wanted, "2<|im_end|>"]
+
+
+THINKING = [USER, reply("1"), USER, reply("<think>hm</think>", tool_calls=CALLING[1]["tool_calls"]), *CALLING[2:]]
+
+
+def test_harmonys_turns_are_trained_to_whichever_token_ends_each_with_reasoning_on_its_channel(trained):
+    final, thought = "<|channel|>final<|message|>", "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"
+    call = ' to=functions.add<|channel|>commentary json<|message|>{"a": 1}<|call|>'
+    assert trained({"messages": THINKING}, HARMONY) == [f"{final}1<|end|>", thought + call, f"{final}2<|return|>"]
+    last = trained({"messages": [USER, reply("2", reasoning_content="hm")]}, HARMONY)
+    assert last == [f"{thought}{final}2<|return|>"]
+
+
+def test_glms_turns_are_trained_up_to_the_next_header_which_a_last_one_is_given(trained):
+    call = "\n<think>hm</think><tool_call>add<arg_key>a</arg_key><arg_value>1</arg_value></tool_call><|observation|>"
+    assert trained({"messages": THINKING}, GLM) == ["\n<think></think>1<|user|>", call, "\n<think></think>2<|user|>"]
+    assert trained({"messages": THINKING[2:4]}, GLM) == [call]
+
+
+@pytest.mark.parametrize(
+    ("template", "role", "wanted"),
+    [
+        (GLM, "user", "\n7<|assistant|>"),
+        (GLM, "tool", "\n<tool_response>\n7</tool_response><|assistant|>"),
+        (HARMONY, "user", "<|start|>user<|message|>7<|end|><|start|>assistant"),
+        (
+            HARMONY,
+            "tool",
+            '<|start|>functions.add to=assistant<|channel|>commentary<|message|>"7"<|end|><|start|>assistant',
+        ),
+    ],
+    ids=["glm-user", "glm-tool", "harmony-user", "harmony-tool"],
+)
+def test_an_episode_goes_on_after_the_token_that_the_model_stopped_with(folder_with, template, role, wanted):
+    tokenizer = folder_with(template)[1]
+    between = tokenizer.between_turns(Chat([{"role": role, "name": "add", "content": "7"}]), 99)
+    assert tokenizer.decode(between, special=True).replace("7\n", "7") == wanted
+
+
+def test_a_reward_sees_harmonys_reasoning_as_a_thought_that_stays_open_until_a_reply_follows(folder_with):
+    tokenizer, thought = folder_with(HARMONY)[1], "<|channel|>analysis<|message|>6 or 7"
+    texts = [f"{thought}<|end|><|start|>assistant<|channel|>final<|message|>7<|return|>", thought]
+    seen = [tokenizer.decode_reply(ids) for ids in tokenizer.encode(texts, [True, True])]
+    assert seen == ["<think>6 or 7</think>7", "<think>6 or 7"]
 
 
 def test_the_older_function_call_is_a_call(trained):

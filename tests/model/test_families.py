@@ -1,9 +1,12 @@
 """A family is one file."""
 
+import shutil
+
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from peft import PeftModel
+from safetensors.torch import load_file, save_file
 
 from spmd_rl.config import ExportConfig, ModelConfig, ParallelConfig
 from spmd_rl.errors import UsageError
@@ -11,6 +14,7 @@ from spmd_rl.export import export
 from spmd_rl.model.families import find_model
 
 from support import ROOT, oracle, runs, tiny
+from support.delta_net import rule_errors
 from support.ranks import on_ranks
 from support.training import assert_matches_oracle, mixed_batch
 
@@ -40,6 +44,9 @@ def test_a_family_from_a_file_of_ones_own_trains_on_shared_weights(checkpoint, t
         ("gemma3", 1, {}),
         ("gemma3", 4, {"tp": 2, "pp": 2, "sp": True}),
         ("mistral-window", 2, {"cp": 2}),
+        ("gpt-oss", 1, {}),
+        ("gpt-oss", 4, {"tp": 2, "cp": 2}),
+        ("gpt-oss", 4, {"tp": 2, "pp": 2, "ep": 2}),
         ("glm", 1, {}),
         ("glm", 4, {"tp": 2, "pp": 2, "ep": 2}),
     ],
@@ -58,7 +65,15 @@ def loaded_whole(folder):
 
 @pytest.mark.parametrize(
     ("name", "tp"),
-    [("qwen3.5", 2), ("qwen3.5-moe", 1), ("gemma3-vision", 1), ("glm", 2), ("mistral-window", 1), ("mistral", 1)],
+    [
+        ("qwen3.5", 2),
+        ("qwen3.5-moe", 1),
+        ("gemma3-vision", 1),
+        ("glm", 2),
+        ("gpt-oss", 2),
+        ("mistral-window", 1),
+        ("mistral", 1),
+    ],
 )
 def test_grpo_trains_the_text_model_on_shared_weights_and_exports_all_else_unchanged(checkpoint, tmp_path, name, tp):
     folder, run = checkpoint(name), tmp_path / "run"
@@ -85,6 +100,8 @@ def test_grpo_trains_the_text_model_on_shared_weights_and_exports_all_else_uncha
         ("qwen3.5", 2, "--parallel.tp 2 --lora.rank 4"),
         ("gemma3-vision", 1, "--rollout.weights streamed --lora.rank 4"),
         ("glm", 2, "--parallel.ep 2 --lora.rank 4"),
+        ("gpt-oss", 2, "--parallel.pp 2 --lora.rank 4 --lora.targets q_proj o_proj experts"),
+        ("gpt-oss", 2, "--parallel.ep 2 --quant.format nvfp4-w4a16"),
         ("glm", 2, "--parallel.pp 2 --quant.format int4-w4a16"),
     ],
 )
@@ -93,3 +110,37 @@ def test_so_do_adapters_rounded_weights_and_streamed_ones(checkpoint, tmp_path, 
     lines = tiny.read_lines(tmp_path / "run" / "metrics.jsonl")
     assert max(line["mismatch/mult_prob_error"] for line in lines) < 1.001
     assert lines[-1]["kl"] > 0.01
+
+
+def test_the_delta_rule_in_chunks_is_the_recurrence_from_any_state():
+    assert max(on_ranks(1, rule_errors, "cpu", "rule_by_segment")[0]) < 1e-5
+
+
+def test_mxfp4_experts_are_unpacked_as_transformers_does_and_exported_plain(checkpoint, tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    folder = shutil.copytree(checkpoint("gpt-oss"), tmp_path / "model")
+    wanted, packed = load_file(folder / "model.safetensors"), load_file(folder / "model.safetensors")
+    for name in (name for name in wanted if name.endswith("_proj")):
+        experts, columns, rows = packed.pop(name).shape
+        blocks = packed[f"{name}_blocks"] = torch.randint(256, (experts, rows, columns // 32, 16), dtype=torch.uint8)
+        scales = packed[f"{name}_scales"] = torch.randint(120, 124, blocks.shape[:3], dtype=torch.uint8)
+        wanted[name] = convert_moe_packed_tensors(blocks, scales).float()
+    save_file(packed, folder / "model.safetensors")
+    tiny.edit_config(folder, quantization_config={"quant_method": "mxfp4"})
+    on_ranks(1, runs.train, runs.flags(folder, tmp_path, "--optim.lr", 0, "--steps", 1))
+    assert tiny.read_lines(tmp_path / "run" / "metrics.jsonl")[0]["mismatch/mult_prob_error"] < 1.001
+    torch.testing.assert_close(dict(loaded_whole(tmp_path / "run" / "hf")), wanted, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma3-vision", "gpt-oss"])
+def test_peft_puts_a_runs_adapter_on_the_whole_model_and_gets_the_merged_one(checkpoint, tmp_path, name):
+    on_ranks(1, runs.train, runs.flags(checkpoint(name), tmp_path, "--lora.rank", 4, "--steps", 2))
+    (architecture,) = transformers.AutoConfig.from_pretrained(checkpoint(name)).architectures
+    base, ids = getattr(transformers, architecture).from_pretrained(checkpoint(name)), torch.arange(5, 45)[None]
+    before, merged = base(ids).logits, type(base).from_pretrained(tmp_path / "run" / "hf")(ids).logits
+    torch.testing.assert_close(
+        PeftModel.from_pretrained(base, tmp_path / "run" / "adapter")(ids).logits, merged, atol=1e-4, rtol=0
+    )
+    assert (merged - before).abs().max() > 0.01
+    assert find_model(ModelConfig(str(tmp_path / "run" / "adapter"))).adapter.rank == 4

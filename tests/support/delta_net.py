@@ -25,7 +25,7 @@ def token_by_token(query, key, value, log_decay, strength, state):
 
 
 def rule_errors(device, name, lengths=(5, 70, 1, 24)):
-    """Relative errors of the outputs, the last states and each gradient, for packed sequences that go on from states."""
+    """Relative errors of the outputs, the last states and each gradient, for packed sequences with states."""
     from spmd_rl.trainer.megatron import delta_net
 
     given = [x.requires_grad_() for x in (*rule_arguments(sum(lengths)), torch.randn(len(lengths), 4, 16, 32))]

@@ -23,6 +23,10 @@ def as_stored(tensors):
     for name, tensor in tensors.items():
         name = name.replace("model.", "backbone.") if is_hybrid else name
         prefix, _, kind = name.rpartition(".")
+        if prefix.endswith(".experts") and f"{prefix}.down_proj_bias" in tensors:  # gpt-oss's, which are transposed
+            leaf = kind.replace("_bias", ".bias") if kind.endswith("_bias") else f"{kind}.weight"
+            stored |= {f"{prefix}.{index}.{leaf}": expert.t() for index, expert in enumerate(tensor)}
+            continue
         for index, expert in enumerate(tensor if prefix.endswith(".experts") else ()):
             kinds = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
             stored |= {f"{prefix}.{index}.{k}.weight": x for k, x in zip(kinds, expert.chunk(len(kinds)), strict=True)}

@@ -140,7 +140,7 @@ def new_generator(folder, trainer, mesh, stop_ids=(), sleep=False, kv_cache_byte
     plan = MemoryPlan(kv_cache_bytes, 64, frozenset({SLEEP} if sleep else ()))
     model = find_model(ModelConfig(str(folder)))
     layout = engine_layout(model, mesh.parallel, RolloutConfig(**rollout), mesh.size)
-    weights = SharedWeights(model, trainer.weights()) if layout.shared else StreamedWeights(trainer.hf_tensors)
+    weights = SharedWeights(model, trainer.weights()) if layout.shared else StreamedWeights(model, trainer.hf_tensors)
     quantizers = trainer.quantized.quantizers.inputs if trainer.quantized else {}
     generator = Generator(model, weights, mesh, Workload(4, samples, 100, 40, layout), plan, stop_ids, True, quantizers)
     generator.wake()

@@ -1,6 +1,9 @@
 """Chat templates of our own, each with the habits of a real family's."""
 
 import functools
+import re
+
+from transformers import AutoTokenizer
 
 from spmd_rl.config import ModelConfig
 from spmd_rl.data.tokenizer import Tokenizer
@@ -65,6 +68,36 @@ NEEDS_TOOLS = (
     "{% for c in m.tool_calls or [] %}<TOOLCALL>[{{ c.function | tojson }}]</TOOLCALL>{% endfor %}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# No token ends a turn: the model stops with the next one's header.
+GLM = (
+    "{{ bos_token }}{% if tools %}<|system|>\n{{ tools | tojson }}{% endif %}{% for m in messages %}"
+    "{% if m.role == 'tool' %}{% if messages[loop.index0 - 1].role != 'tool' %}<|observation|>{% endif %}"
+    "{{ '\\n<tool_response>\\n' + m.content }}\n</tool_response>"
+    "{% elif m.role != 'assistant' %}<|{{ m.role }}|>\n{{ m.content }}"
+    "{% else %}{% set parts = m.content.split('</think>') %}<|assistant|>\n<think>"
+    "{% if not messages[loop.index:] | selectattr('role', 'eq', 'user') | list %}"
+    "{{ m.reasoning_content or (parts[0].split('<think>')[-1] if parts[1:] else '') }}{% endif %}</think>"
+    "{{ parts[-1] }}{% for c in m.tool_calls or [] %}<tool_call>{{ c.function.name }}"
+    "{% for k, v in c.function.arguments.items() %}<arg_key>{{ k }}</arg_key><arg_value>{{ v }}</arg_value>{% endfor %}"
+    "</tool_call>{% endfor %}{% endif %}{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+# Channels, with reasoning from `thinking` alone. A turn ends in one of three tokens, and a result is named by its call.
+HARMONY = (
+    "{% set called = namespace(name=none) %}"
+    "{% if tools %}<|start|>developer<|message|>{{ tools | tojson }}<|end|>{% endif %}{% for m in messages %}"
+    "{% set is_last = loop.last and not add_generation_prompt %}{% if m.role == 'assistant' %}"
+    "{% if m.thinking and (is_last or m.tool_calls) %}"
+    "<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
+    "{% set called.name = m.tool_calls[0].function.name if m.tool_calls else none %}<|start|>assistant"
+    "{% if m.tool_calls %}{{ ' to=functions.' + called.name }}<|channel|>commentary json<|message|>"
+    "{{ m.tool_calls[0].function.arguments | tojson }}<|call|>"
+    "{% else %}<|channel|>final<|message|>{{ m.content }}{{ '<|return|>' if is_last else '<|end|>' }}{% endif %}"
+    "{% elif m.role == 'tool' %}{% if not called.name %}{{ raise_exception('a result needs a call') }}{% endif %}"
+    "<|start|>functions.{{ called.name }} to=assistant<|channel|>commentary<|message|>{{ m.content | tojson }}<|end|>"
+    "{% else %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant{% endif %}"
+)
+_STOPS = {GLM: ["<|user|>", "<|observation|>"], HARMONY: ["<|return|>", "<|call|>"]}
 FAMILIES = {"qwen3": QWEN3, "r1": R1, "llama3": LLAMA3, "mistral": MISTRAL, "chatml": tiny.CHATML}
 _MARKUP = "<think> </think> <User> <Assistant> [INST] [/INST] [TOOL_CALLS] [TOOL_RESULTS] [/TOOL_RESULTS]"
 
@@ -74,7 +107,12 @@ def folders(factory):
 
     @functools.cache
     def build(template):
-        folder = tiny.write_talker(factory.mktemp("talker"), ["assistant user"], _MARKUP.split())
+        own = [*_STOPS[template], *re.findall(r"<\|\w+\|>", template)] if template in _STOPS else []
+        folder = tiny.write_talker(
+            factory.mktemp("talker"), ["assistant user"], [*_MARKUP.split(), *dict.fromkeys(own)]
+        )
+        if own:
+            tiny.edit_config(folder, eos_token_id=AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids(own[:2]))
         (folder / "chat_template.jinja").write_text(template)
         return folder, Tokenizer(find_model(ModelConfig(str(folder))))
 

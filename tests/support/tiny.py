@@ -82,6 +82,9 @@ MODELS = {
     "gemma3": _GEMMA3,
     "gemma3-vision": _GEMMA3 | {"within": ("gemma3", _GEMMAS_TOWER)},
     "glm": _GLM | {"further": "model.layers.2.eh_proj.weight"},
+    "gpt-oss": {"model_type": "gpt_oss", "hidden_size": 64, "intermediate_size": 64, "tie_word_embeddings": False}
+    | {"num_local_experts": 8, "num_experts_per_tok": 2, "sliding_window": 11}
+    | _rope("yarn", factor=4.0, original_max_position_embeddings=256, beta_fast=32.0, beta_slow=1.0, truncate=False),
     "mistral-window": {"model_type": "mistral", "sliding_window": 11},
     "hybrid": _HYBRID,
     "hybrid-dense": _HYBRID | {"layers_block_type": ["mamba", "mlp", "attention", "mamba"]},
@@ -150,6 +153,8 @@ def write_model(name, folder):
             parameter.normal_(*((1.0 if "attn.norm" in key else usual_norm, 0.2) if "norm" in key else (0.0, 0.1)))
             if key.endswith((".A_log", ".dt_bias", ".D", "conv1d.weight")):  # a state that lasts, and counts
                 parameter.normal_({"A_log": -2.0, "dt_bias": -0.5}.get(key.rpartition(".")[2], 0.0), 0.7)
+            if key.endswith((".sinks", ".gate_up_proj_bias")):  # so that some units are clamped
+                parameter.normal_(0.0, 2.0 if key.endswith("sinks") else 4.0)
         for key, buffer in model.named_buffers():
             if key.endswith("e_score_correction_bias"):
                 buffer.normal_(0.0, 0.1)

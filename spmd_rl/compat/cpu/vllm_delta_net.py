@@ -16,7 +16,8 @@ def _forward(layer: Any, hidden_states: Tensor) -> Tensor:
 
     keys, width = layer.key_dim // layer.tp_size, layer.value_dim // layer.tp_size
     mixed, gate = layer.in_proj_qkvz(hidden_states)[0].split([2 * keys + width, width], 1)
-    given = rates(*layer.in_proj_ba(hidden_states)[0].chunk(2, 1), layer.A_log, layer.dt_bias)
+    b, a = layer.in_proj_ba(hidden_states)[0].chunk(2, 1)
+    given = rates(b, a, layer.A_log, layer.dt_bias)
     output = torch.zeros_like(gate := gate.unflatten(1, (-1, layer.head_v_dim)))
     if (steps := get_forward_context().attn_metadata) is None:
         return layer._output_projection(output, gate)

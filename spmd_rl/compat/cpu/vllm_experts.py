@@ -13,16 +13,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from spmd_rl.compat.vllm import expert_products
+from spmd_rl.kernels import clamped_swiglu
 
 
 def apply_experts(
-    _: Any,
+    experts: Any,
     output: Tensor,
     hidden_states: Tensor,
     w1: Tensor,
     w2: Tensor,
     topk_weights: Tensor,
     topk_ids: Tensor,
+    activation: Any,
     expert_map: Tensor | None,
     **__: Any,
 ) -> None:
@@ -31,17 +33,20 @@ def apply_experts(
     total, width = torch.zeros_like(hidden_states), w2.shape[2]  # `output` may be the input's memory
     for expert in local[local >= 0].unique().tolist():
         tokens, choices = (local == expert).nonzero(as_tuple=True)
-        mixed = _product(hidden_states[tokens], w1, expert)
-        is_gated = mixed.shape[1] > width
-        mixed = functional.silu(mixed[:, :width]) * mixed[:, width:] if is_gated else mixed.relu().square()
-        part = _product(mixed, w2, expert) * topk_weights[tokens, choices, None]
+        mixed = _product(hidden_states[tokens], w1, experts.w1_bias, expert)
+        if activation.value == "swigluoai":
+            mixed = clamped_swiglu(mixed)
+        else:
+            is_gated = mixed.shape[1] > width
+            mixed = functional.silu(mixed[:, :width]) * mixed[:, width:] if is_gated else mixed.relu().square()
+        part = _product(mixed, w2, experts.w2_bias, expert) * topk_weights[tokens, choices, None]
         total.index_add_(0, tokens, part.to(total.dtype))
     output.copy_(total)
 
 
-def _product(rows: Tensor, weight: Tensor, expert: int) -> Tensor:
+def _product(rows: Tensor, weight: Tensor, bias: Tensor | None, expert: int) -> Tensor:
     change = expert_products.change_of(weight)
-    output = functional.linear(change.prepare(rows), weight[expert])
+    output = functional.linear(change.prepare(rows), weight[expert], None if bias is None else bias[expert])
     if change.low_rank is None:
         return output
     first, second, scale = change.low_rank

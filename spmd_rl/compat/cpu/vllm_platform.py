@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from spmd_rl.kernels import masked_attention
+
 
 def write_cache(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor, *_: Any, **__: Any) -> None:
     """`key` and `value` are [tokens, heads, dim]; the caches are [blocks, heads, block size, dim]."""
@@ -30,6 +32,7 @@ def paged_attention(
     scale: float,
     block_table: Tensor,
     sliding_window: int = -1,
+    s_aux: Tensor | None = None,
     **_: Any,
 ) -> None:
     """Causal attention of each request's newest tokens. Requests with equally many of them go in one call."""
@@ -44,10 +47,9 @@ def paged_attention(
         distances = (lengths - count + newest)[:, None, :, None] - torch.arange(keys.shape[2])
         visible = (distances >= 0) & (distances < (sliding_window if sliding_window > 0 else torch.inf))
         rows = query_start_loc[requests, None] + newest
-        attended = functional.scaled_dot_product_attention(
-            query[rows].transpose(1, 2), keys, values, visible, scale=scale, enable_gqa=True
+        output[rows] = masked_attention(query[rows].transpose(1, 2), keys, values, visible, scale, s_aux).transpose(
+            1, 2
         )
-        output[rows] = attended.transpose(1, 2)
 
 
 def apply() -> None:

@@ -62,6 +62,7 @@ def _wrap_triton_kernel() -> None:
         # `output` is [tokens, chosen experts, width]. The kernel leaves out the rows of other ranks' experts.
         (first, second, scale), (output, *routing, is_gated, choices, tiles) = change.low_rank, args
         inner, added = output.new_empty(*output.shape[:2], first.shape[1]), torch.zeros_like(output)
+        kwargs |= {"B_bias": None}
         kernel(rows, first, inner, *routing, False, choices, tiles, **kwargs)
         kernel(inner.flatten(0, 1), second, added, *routing, is_gated, 1, tiles, **kwargs)
         output.add_(added, alpha=scale)

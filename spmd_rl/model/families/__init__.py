@@ -93,6 +93,7 @@ def _of_its_family(options: ModelConfig, folder: Path, role: str, checkpoint: Ch
     is_other = config.architectures and config.architectures != [model.whole_architecture or model.architecture]
     if features := [*[f"the architecture {config.architectures}"] * bool(is_other), *model.unsupported()]:
         raise UsageError(f"{flag}: {options.name} has what is not supported: {'; '.join(features)}")
-    if options.router_aux_coef and not model.experts:
-        raise UsageError(f"--model.router-aux-coef needs a model with experts, and {options.name} has none")
+    if (options.router_aux_coef or options.router_replay) and not model.experts:
+        flag = f"--model.router-{'replay' if options.router_replay else 'aux-coef'}"
+        raise UsageError(f"{flag} needs a model with experts, and {options.name} has none")
     return model

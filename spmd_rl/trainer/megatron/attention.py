@@ -2,18 +2,18 @@
 
 import functools
 import itertools
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
 from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
-from torch.nn import functional
-from torch.nn.attention.varlen import varlen_attn
+from torch.nn.attention.varlen import AuxRequest, varlen_attn
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from spmd_rl.kernels import fused
+from spmd_rl.kernels import fused, masked_attention
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.trainer.megatron.context_parallel import to_all_heads, to_all_tokens
 from spmd_rl.trainer.microbatch import MicroBatch
@@ -27,6 +27,14 @@ class Layout(PackedSeqParams):
     key_rows: Tensor | None  # None if no prefix is shared, and so each segment sees just itself
     rotations: dict[str | None, Tensor]  # for each RoPE, [this rank's tokens, size] fp32: the cosines, then the sines
     recurrence: Any = None  # what the first mixer works out for all
+    routes: Tensor | None = None  # [this rank's tokens, layers, chosen experts] the generator's, or -1
+    differences: dict[int, Tensor] = field(default_factory=dict)  # by layer, how many of those differ, and of how many
+
+
+class _Reach(NamedTuple):
+    window: int | None
+    scale: float
+    sinks: Tensor | None  # [heads]
 
 
 class Rope:
@@ -54,23 +62,37 @@ class PackedSelfAttention(SelfAttention):
     Without Transformer Engine, Megatron's own attention refuses packed input, and its RoPE waits for the host.
     """
 
-    def __init__(self, *args: Any, window: int | None, rope: str | None, scale: float, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, model: Pretrained, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._rope, self._reach = rope, {"window": window, "scale": scale}
+        number, self.sinks = self.layer_number - 1, None
+        self._rope, self._window, self._scale = model.rope_of(number), model.window(number), model.attention_scale
+        if model.has_sinks:
+            self.sinks = torch.nn.Parameter(torch.zeros(self.num_attention_heads_per_partition, dtype=model.dtype))
+            set_tensor_model_parallel_attributes(self.sinks, True, 0, 1)
 
     def forward(self, hidden_states: Tensor, *_: Any, packed_seq_params: Layout, **__: Any) -> Any:
         layout, config = packed_seq_params, self.config
         mixed, _bias = self.linear_qkv(hidden_states)  # [tokens, 1, width]
         grouped = mixed.view(len(mixed), self.num_query_groups_per_partition, -1, config.kv_channels)
-        norms = (self.q_layernorm.weight, self.k_layernorm.weight) if config.qk_layernorm else (None, None)
-        habits = config.attention_output_gate, config.layernorm_zero_centered_gamma, config.layernorm_epsilon
+        norms: tuple[Any, Any] = (
+            (self.q_layernorm.weight, self.k_layernorm.weight) if config.qk_layernorm else (None, None)
+        )
+        habits: tuple[bool, bool, float] = (
+            config.attention_output_gate,
+            config.layernorm_zero_centered_gamma,
+            config.layernorm_epsilon,
+        )
         query, key, value, gate = _heads(grouped, layout.rotations[self._rope], *norms, *habits)
         attend = _flash_attention if query.is_cuda and query.dtype == torch.bfloat16 else _attention_by_segment
-        if (group := self.pg_collection.cp).size() == 1:
-            attended = attend(query, key, value, layout, **self._reach)
+        group = self.pg_collection.cp
+        reach = _Reach(
+            self._window, self._scale, None if self.sinks is None else self.sinks.chunk(group.size())[group.rank()]
+        )
+        if group.size() == 1:
+            attended = attend(query, key, value, layout, reach)
         else:
             query, key, value = (to_all_tokens(heads, group) for heads in (query, key, value))
-            attended = to_all_heads(attend(query, key, value, layout, **self._reach), group)
+            attended = to_all_heads(attend(query, key, value, layout, reach), group)
         return self.linear_proj((attended if gate is None else attended * gate).reshape(len(mixed), 1, -1))
 
 
@@ -99,22 +121,27 @@ def _heads(
     return rotated(query, query_norm), rotated(key, key_norm), value.squeeze(2).contiguous(), gate
 
 
-def _flash_attention(
-    query: Tensor, key: Tensor, value: Tensor, layout: Layout, window: int | None, scale: float
-) -> Tensor:
+def _flash_attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout, reach: _Reach) -> Tensor:
     """With more keys than queries, the kernel aligns its causal mask at the end: a tail sees all of its prefix."""
-    attend = functools.partial(
+    kernel = functools.partial(
         varlen_attn,
         cu_seq_q=layout.cu_seqlens_q,
         cu_seq_k=layout.cu_seqlens_kv,
         max_q=layout.max_seqlen_q,
         max_k=layout.max_seqlen_kv,
-        window_size=(window - 1 if window else -1, 0),
-        scale=scale,
+        window_size=(reach.window - 1 if reach.window else -1, 0),
+        scale=reach.scale,
         enable_gqa=True,
     )
+
+    def attend(*heads: Tensor) -> Any:
+        if reach.sinks is None:
+            return kernel(*heads)
+        output, normalizers = kernel(*heads, return_aux=AuxRequest(lse=True))
+        return _with_sinks(output, normalizers, reach.sinks)
+
     if (rows := layout.key_rows) is None:
-        return attend(query, key, value)  # type: ignore[return-value]
+        return attend(query, key, value)
 
     # The repeated prefixes can be many times the micro-batch, so the backward pass repeats them anew.
     keys, values = _repeated(key, value, rows)
@@ -129,7 +156,18 @@ def _flash_attention(
         return tensor.index_select(0, rows) if is_original else tensor
 
     with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-        return attend(query, keys, values)  # type: ignore[return-value]
+        return attend(query, keys, values)
+
+
+def _with_sinks(output: Tensor, normalizers: Tensor, sinks: Tensor) -> Tensor:
+    """A sink rescales a head's output. `normalizers` [heads, tokens] are the logs of the sums.
+
+    The kernel's backward pass reads both results, and is right once they have been changed to count the sinks.
+    """
+    whole = torch.logaddexp(normalizers.detach().clone(), sinks.float()[:, None])
+    output.data.mul_((normalizers - whole).detach().exp().T[..., None])
+    normalizers.data.copy_(whole.detach())
+    return output + output.detach() * (whole.detach() - whole).T[..., None].to(output.dtype)  # for the sinks' gradient
 
 
 @fused
@@ -138,9 +176,7 @@ def _repeated(key: Tensor, value: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]
     return key.float()[rows].to(key.dtype), value.float()[rows].to(value.dtype)
 
 
-def _attention_by_segment(
-    query: Tensor, key: Tensor, value: Tensor, layout: Layout, window: int | None, scale: float
-) -> Tensor:
+def _attention_by_segment(query: Tensor, key: Tensor, value: Tensor, layout: Layout, reach: _Reach) -> Tensor:
     if layout.key_rows is not None:
         key, value = _repeated(key, value, layout.key_rows)
 
@@ -150,10 +186,9 @@ def _attention_by_segment(
     outputs = []
     keys, values = segments(key, layout.host.key_bounds), segments(value, layout.host.key_bounds)
     for q, k, v in zip(segments(query, layout.host.query_bounds), keys, values, strict=True):
-        prefix = k.shape[2] - q.shape[2]
-        visible = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(prefix) if prefix or window else None
-        if visible is not None and window:
-            visible = visible.triu(prefix - window + 1)
-        options: dict[str, Any] = {"is_causal": visible is None, "scale": scale, "enable_gqa": True}
-        outputs.append(functional.scaled_dot_product_attention(q, k, v, visible, **options))
+        prefix, visible = k.shape[2] - q.shape[2], None
+        if prefix or reach.window or reach.sinks is not None:
+            visible = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(prefix)
+            visible = visible.triu(prefix - reach.window + 1) if reach.window else visible
+        outputs.append(masked_attention(q, k, v, visible, reach.scale, reach.sinks))
     return torch.cat(outputs, 2)[0].transpose(0, 1)

@@ -26,6 +26,7 @@ _SEEDS_PER_STAGE = 100_000  # Megatron adds small offsets of its own
 _ACTIVATIONS = {
     "swiglu": torch.nn.functional.silu,
     "geglu": functools.partial(torch.nn.functional.gelu, approximate="tanh"),
+    "clamped_swiglu": torch.nn.functional.silu,  # only our experts have it
     "relu2": squared_relu,
 }
 

@@ -123,7 +123,7 @@ class Converter:
         for shard in counted(self.shards, "loading weights"):
             mapping = _mapping(shard.name, shard.names)
             names, target = mapping.hf_param, shard.of(shard.parameter)
-            source = read(names) if isinstance(names, str) else {part: read(name) for part, name in names.items()}
+            source: Any = read(names) if isinstance(names, str) else {part: read(name) for part, name in names.items()}
             for name, runs in zip(shard.names.stored, shard.names.sections, strict=False):
                 check(name, source[name].shape, (sum(runs), *target.shape[1:]))
             loaded = mapping.hf_to_megatron(source, _module_as_bridge_expects(shard))
@@ -175,9 +175,9 @@ def named_weights(chunks: list[Any]) -> Iterator[tuple[str, Any, Tensor]]:
 
 
 def _module_as_bridge_expects(shard: Shard) -> Any:
-    """To scatter a tensor, Bridge reads its shape from the module, where an expert's is called `weight0`."""
+    """To scatter a tensor, Bridge reads its shape from the module, where an expert's is `weight0` or `bias0`."""
     if shard.expert is None:
         return shard.module
     module = torch.nn.Module()
-    module.weight0 = torch.nn.Parameter(shard.of(shard.parameter))
+    module.weight0 = module.bias0 = torch.nn.Parameter(shard.of(shard.parameter))
     return module

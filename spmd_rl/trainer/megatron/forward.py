@@ -32,6 +32,7 @@ class Forward:
         self._sequence_parallel = has_sequence_parallelism(model, mesh.parallel)
         self._token_multiple = mesh.parallel.cp * (mesh.parallel.tp if self._sequence_parallel else 1)
         self._context = parallel_state.get_context_parallel_group()
+        self.differences = torch.zeros(2, dtype=torch.int64, device=mesh.device)  # a running sum of the layouts'
 
     def __call__(
         self,
@@ -100,7 +101,12 @@ class Forward:
             return LossInput(logprobs[:, 0], entropy, logprobs[:, 1:], index, sequences, owner, further, host_index)
 
         tokens = self._send(micro.tokens[own])[None]
-        return chunk(tokens, None, None, packed_seq_params=self._layout(micro, own), output_processor=score)
+        result = chunk(
+            tokens, None, None, packed_seq_params=(layout := self._layout(micro, own)), output_processor=score
+        )
+        if layout.differences:
+            self.differences.add_(torch.stack(list(layout.differences.values())).sum(0))
+        return result
 
     def _from_all_slices(self, values: Tensor, places: Ints, count: int) -> Tensor:
         """Each context-parallel rank gets all per-token values, and differentiates through its own alone."""
@@ -119,6 +125,7 @@ class Forward:
             host=micro,
             key_rows=self._send(micro.key_rows) if len(micro.key_rows) > len(micro.tokens) else None,
             rotations=self._rope(self._send(micro.positions[own])),
+            routes=None if micro.routes is None else sent(torch.from_numpy(micro.routes[own]), self._device),
         )
 
     def _send(self, values: Ints) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.tensor_parallel import RowParallelLinear
 from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
@@ -19,13 +20,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from spmd_rl.kernels import fused
-from spmd_rl.model.architecture import Architecture
 from spmd_rl.model.delta_net import DeltaNet
 from spmd_rl.model.mamba import Mamba
+from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.trainer.megatron.attention import PackedSelfAttention
 from spmd_rl.trainer.megatron.delta_net import DeltaNetMixer
 from spmd_rl.trainer.megatron.experts import GroupedExperts
 from spmd_rl.trainer.megatron.mamba import MambaMixer
+from spmd_rl.trainer.megatron.router import Router
 
 _MIXERS: dict[type, type] = {Mamba: MambaMixer, DeltaNet: DeltaNetMixer}
 
@@ -59,20 +61,27 @@ class NormedLayer(TransformerLayer):
             block.register_forward_hook(lambda _, __, result, norm=norm: (norm(result[0]), None))
 
 
-def block_spec(model: Architecture, config: Any, vp_stage: int | None = None) -> ModuleSpec:
+def _with_bias(*args: Any, **kwargs: Any) -> RowParallelLinear:
+    """Megatron's own switch would also refuse to split the experts."""
+    return RowParallelLinear(*args, **kwargs | {"bias": True})
+
+
+def block_spec(model: Pretrained, config: Any, vp_stage: int | None = None) -> ModuleSpec:
     """The layers of this rank's pipeline stage."""
     first = get_transformer_layer_offset(config, vp_stage)
     layers = [_layer_spec(model, config, first + at) for at in range(get_num_layers_to_build(config, vp_stage))]
     return ModuleSpec(TransformerBlock, submodules=TransformerBlockSubmodules(layers, RMSNorm))
 
 
-def _layer_spec(model: Architecture, config: Any, number: int) -> ModuleSpec:
+def _layer_spec(model: Pretrained, config: Any, number: int) -> ModuleSpec:
     layer = get_gpt_layer_local_spec(qk_layernorm=config.qk_layernorm, normalization="RMSNorm")
     parts, attention = layer.submodules, layer.submodules.self_attention
     blocks, layer.module = model.layers[number], NormedLayer if model.has_output_norms else layer.module
-    attention.params |= {"window": model.window(number), "rope": model.rope_of(number), "scale": model.attention_scale}
+    attention.params["model"] = model
     parts.input_layernorm = parts.pre_mlp_layernorm = RMSNorm
     attention.module, attention.submodules.core_attention = PackedSelfAttention, IdentityOp
+    if model.has_further_biases:
+        attention.submodules.linear_proj = _with_bias
     if config.qk_layernorm:
         attention.submodules.q_layernorm = attention.submodules.k_layernorm = RMSNorm
 
@@ -81,8 +90,10 @@ def _layer_spec(model: Architecture, config: Any, number: int) -> ModuleSpec:
     elif "attention" not in blocks:
         parts.input_layernorm, parts.self_attention, parts.self_attn_bda = IdentityOp, IdentityOp, IdentityFuncOp
     if "moe" in blocks:
+        experts = functools.partial(GroupedExperts, model=model)
+        router = functools.partial(Router, has_bias=model.has_further_biases, replays=model.options.router_replay)
         shared = functools.partial(SharedExpertMLP, submodules=parts.mlp.keywords["submodules"])
-        parts.mlp = functools.partial(MoELayer, submodules=MoESubmodules(GroupedExperts, shared))
+        parts.mlp = functools.partial(MoELayer, submodules=MoESubmodules(experts, shared, router))
     elif "mlp" not in blocks:
         parts.pre_mlp_layernorm, parts.mlp, parts.mlp_bda = IdentityOp, IdentityOp, IdentityFuncOp
     return layer

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -45,6 +46,7 @@ class ScoringModel:
         if config.micro_batch_tokens is None:
             raise ValueError("the trainer needs `micro_batch_tokens`; a run takes it from its memory plan")
         self._model, self._config, self._mesh, self.vocab_size = model, config, mesh, vocab_size
+        self._has_sampled = trainable  # and so the generator's routes are those of its own experts
         self.given = config  # what these options leave unset may change when memory runs out
         self._chunks, self._converter, self.adapters = build_model(model, config, mesh, seed, trainable, blank)
         self._forward = Forward(model, self._chunks, config.logprob_chunk_tokens, mesh, vocab_size)
@@ -88,6 +90,8 @@ class ScoringModel:
 
     def _share(self, batch: Batch, sequences: Iterable[int]) -> list[MicroBatch]:
         mesh = self._mesh
+        if not self._has_sampled:
+            batch = replace(batch, per_sequence={})
         return micro_batches(batch, sequences, self._config, self._budget, mesh.dp_rank, mesh.dp, self._round)
 
     @property

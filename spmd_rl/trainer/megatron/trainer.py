@@ -110,6 +110,14 @@ class Trainer(ScoringModel):
         """The calls of `optim_step` in the whole run."""
         return self._optimizer.counts.updates
 
+    def routing(self) -> Metrics:
+        """Collective. Since the last call, the share of the generator's experts that it would not have chosen."""
+        if not self._model.experts:
+            return {}
+        differing, known = map(sum, zip(*self._mesh.gather_objects(self._forward.differences.tolist()), strict=True))
+        self._forward.differences.zero_()
+        return {"mismatch/routing": differing / known} if known else {}
+
     def gather_weights(self) -> None:
         """Collective. Bring all of `weights` up to date, for a reader such as the generator."""
         self._replicas.gather_weights()
@@ -129,7 +137,7 @@ class Trainer(ScoringModel):
         """With an adapter: a model that scores as the policy did before any update, on the same weights."""
         assert self.adapters is not None
         start = copy.copy(self)
-        start._forward = self.adapters.at_the_start()(self._forward)
+        start._forward, start._has_sampled = self.adapters.at_the_start()(self._forward), False
         return start
 
     def save_hf(self, folder: Path) -> None:
