@@ -1,9 +1,12 @@
 """Every shipped recipe: a run at tiny size, and for those that cannot run here, the plan at full size."""
 
 import json
+import re
 
 import numpy as np
 import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from spmd_rl import grpo
 from spmd_rl.config.recipe import recipe_names
@@ -24,6 +27,10 @@ TINY = {  # the model of the same family, and what else must shrink
     **dict.fromkeys(("dr-grpo", "rloo", "gspo", "cispo", "grpo-kl", "masked-importance"), ("qwen2", ())),
     "llama-3.1-8b": ("llama3", []),
     "qwen3-30b-a3b": ("moe", ["--parallel.ep", 2]),
+    "qwen3.5-2b": ("qwen3.5", []),
+    "gemma-3-1b": ("gemma3", []),
+    "gpt-oss-20b": ("gpt-oss", ["--parallel.ep", 1]),
+    "glm-4.5-air": ("glm", ["--parallel.tp", 1, "--parallel.ep", 1]),
     "w4a16": ("qwen2", []),
     "qwen3-30b-a3b-w4a16": ("moe", ["--parallel.ep", 2]),
     "nano-w4a16": ("hybrid", ["--parallel.ep", 2]),
@@ -47,6 +54,55 @@ FULL = {  # ranks, the published number of parameters, the sizes above, and the 
     ),
 }
 
+PUBLIC = {  # GPUs, the sizes above, and the other values of config.json that differ from transformers' defaults
+    "qwen3.5-2b": (
+        1,
+        (24, 2048, 8, 2, 248320),
+        {"model_type": "qwen3_5_text", "intermediate_size": 6144, "linear_num_value_heads": 16}
+        | {"tie_word_embeddings": True, "max_position_embeddings": 262144, "rope_theta": 1e7},
+    ),
+    "gemma-3-1b": (
+        1,
+        (26, 1152, 4, 1, 262144),
+        {"model_type": "gemma3_text", "intermediate_size": 6912, "sliding_window": 512, "sliding_window_pattern": 6}
+        | {
+            "rope_theta": 1000000,
+            "rope_local_base_freq": 10000,
+            "rope_scaling": None,
+            "max_position_embeddings": 32768,
+        },
+    ),
+    "gpt-oss-20b": (
+        8,
+        (24, 2880, 64, 8, 201088),
+        {"model_type": "gpt_oss", "num_local_experts": 32, "quantization_config": {"quant_method": "mxfp4"}},
+    ),
+    "glm-4.5-air": (
+        8,
+        (46, 4096, 96, 8, 151552),
+        {"model_type": "glm4_moe", "head_dim": 128, "attention_bias": True, "num_nextn_predict_layers": 1}
+        | {"partial_rotary_factor": 0.5, "rope_theta": 1000000, "rope_scaling": None},
+    ),
+}
+
+
+@pytest.mark.parametrize("recipe", PUBLIC)
+def test_a_dry_run_of_the_real_shape_counts_transformers_parameters_and_finds_a_plan(tmp_path, capsys, recipe):
+    gpus, sizes, rest = PUBLIC[recipe]
+    (tmp_path / "config.json").write_text(json.dumps(dict(zip(_SIZES, sizes, strict=True)) | rest))
+    tiny.write_tokenizer(tmp_path / "words")
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"question": "1+1?", "answer": 2}])
+    given = {"recipe": recipe, "model.name": tmp_path, "model.tokenizer": tmp_path / "words", "plan.gpus": gpus}
+    flags = [*runs.spelled(given | {"data.train": rows, "data.val": rows}), "--model.random-init", "--dry-run"]
+    grpo.train(config := grpo.options(flags))
+    print(said := capsys.readouterr().out)
+    assert re.search("memory +with 80.0 GiB: KV cache", said)
+    assert "weights   shared" in said
+    with torch.device("meta"):
+        whole = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path)).num_parameters()
+    ours = Footprint(find_model(config.model), Workload(1, 1, 1, 1), type(config)(), 1, "cuda").parameters
+    assert ours == pytest.approx(whole, rel=1e-3)
+
 
 @pytest.mark.parametrize("recipe", recipe_names("grpo"))
 def test_the_recipe_learns_at_tiny_size_on_shared_weights(checkpoint, tmp_path, recipe):
@@ -58,7 +114,7 @@ def test_the_recipe_learns_at_tiny_size_on_shared_weights(checkpoint, tmp_path, 
         "--data.train": rows,
         "--data.val": rows,
         "--data.system-prompt": None,
-        "--steps": 10 if name in ("moe", "hybrid") else 7,
+        "--steps": 10 if name in ("moe", "hybrid", "gpt-oss", "glm") else 7,
         "--optim.lr": 1e-2,
         "--rollout.prompts-per-step": 16,
         "--rollout.max-new-tokens": 1,

@@ -1,6 +1,6 @@
 """vLLM's model runner is written in Triton, which a CPU can only interpret, at 45 ms a token or more.
 
-These are the kernels of every decode step in torch, with the same results and the same random numbers. They take the
+These are the kernels of every request and step in torch, with the same results and the same random numbers. They take the
 originals' arguments, strides and all, and know nothing of draft tokens. The rarer kernels stay interpreted.
 
 A request has a `row` in the runner's tables for as long as it runs, and `rows` lists those of the step's batch.
@@ -13,6 +13,23 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+
+def _write_rows(
+    table: Tensor, stride: int, rows: Tensor, starts: Tensor, values: Tensor, ends: Tensor, *_: Any, **__: Any
+) -> None:
+    counts = ends.diff(prepend=ends.new_zeros(1))
+    shifts = (rows.long() * stride + starts - (ends - counts)).repeat_interleave(counts)
+    table.view(-1)[shifts + torch.arange(len(shifts))] = values[: len(shifts)].to(table.dtype)
+
+
+def _feed_prompts(ids: Tensor, *more: Any, **_: Any) -> None:
+    *_for_drafts, rows, starts, history, _stride, prefill, computed = more
+    counts = starts[: len(rows) + 1].diff()
+    owners, places = rows.repeat_interleave(counts), torch.arange(int(starts[len(rows)]))
+    positions = places + (computed[rows] - starts[: len(rows)]).repeat_interleave(counts)
+    is_fed = computed[owners] < prefill[owners]
+    ids[places[is_fed]] = history[owners[is_fed], positions[is_fed]].to(ids.dtype)
 
 
 def _positions_and_lengths(
@@ -93,6 +110,8 @@ def _ranks(output: Tensor, logits: Tensor, _: int, ids: Tensor, *__: Any, **___:
 
 
 KERNELS = {
+    "vllm.v1.worker.gpu.buffer_utils._apply_write_kernel": _write_rows,
+    "vllm.v1.worker.gpu.input_batch._prepare_prefill_inputs_kernel": _feed_prompts,
     "vllm.v1.worker.gpu.input_batch._prepare_pos_seq_lens_kernel": _positions_and_lengths,
     "vllm.v1.worker.gpu.input_batch._combine_sampled_and_draft_tokens_kernel": _feed_last_tokens,
     "vllm.v1.worker.gpu.input_batch._get_num_sampled_and_rejected_kernel": _count_samples,
@@ -106,7 +125,12 @@ KERNELS = {
 
 
 class _TablesInTorch:
-    """Two methods of `BlockTables`. Their kernels are given raw addresses, and so cannot be replaced by themselves."""
+    """Methods of `BlockTables` whose kernels are given raw addresses, and so cannot be replaced by themselves."""
+
+    def apply_staged_writes(self: Any) -> None:
+        for table in self.block_tables:
+            table.apply_write()
+        self.num_blocks.copy_to_uva()
 
     def gather_block_tables(self: Any, rows: Tensor, num_reqs_padded: int, **_: Any) -> tuple[Tensor, ...]:
         for group, gathered in enumerate(self.input_block_tables):
