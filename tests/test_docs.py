@@ -14,7 +14,7 @@ from spmd_rl.compat import versions
 from support import ROOT, oracle, runs, tiny
 from support.ranks import on_ranks
 
-NAMES = "data runs algorithms environments scaling lora quantization performance architecture options migrating"
+NAMES = "models data runs algorithms environments scaling lora quantization performance architecture options migrating"
 PAGES = {path: path.read_text() for path in (ROOT / "README.md", *(ROOT / f"docs/{x}.md" for x in NAMES.split()))}
 ELSEWHERE = {  # by their beginnings, the commands that other tests run
     "launch/test": "this",
@@ -111,4 +111,7 @@ def test_the_picture_of_packages_is_the_import_contract_and_the_install_commands
     contract = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"][0]
     (picture,) = re.findall(r"```text\n(.*?)```", PAGES[ROOT / "docs/architecture.md"], re.S)
     assert [" | ".join(row.partition("  ")[0].split()) for row in picture.splitlines()] == contract["layers"]
-    assert all(versions.install_command(name) in "".join(PAGES.values()) for name in ("megatron-bridge", "mamba-ssm"))
+    assert all(
+        versions.install_command(name) in "".join(PAGES.values())
+        for name in ("megatron-bridge", "mamba-ssm", "fla-core")
+    )

@@ -31,6 +31,9 @@ def write_config(
         text |= {"rope_theta": rope["rope_theta"], "rope_scaling": None if rope["rope_type"] == "default" else rope}
     (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
 
+    for file in model.folder.glob("*processor_config.json") if model.whole_architecture else ():
+        (folder / file.name).write_bytes(file.read_bytes())  # without which the whole model cannot be served
+
     source = model.folder / "generation_config.json"
     usual = {
         name: x for name, x in (text | settings).items() if name in ("bos_token_id", "eos_token_id", "pad_token_id")

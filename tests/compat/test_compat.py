@@ -219,8 +219,9 @@ def sample_with_kernels(folder, interpreted):
         return [([s.tokens.tolist() for s in batch.sequences], logprobs) for batch, logprobs, _ in results]
 
 
-def test_the_runners_kernels_in_torch_give_the_samples_of_vllms_own_in_tritons_interpreter(checkpoint):
-    ours, theirs = (on_ranks(1, sample_with_kernels, checkpoint("llama"), each)[0] for each in (False, True))
+@pytest.mark.parametrize("name", ["llama", "hybrid-dense"])
+def test_the_runners_kernels_in_torch_give_the_samples_of_vllms_own_in_tritons_interpreter(checkpoint, name):
+    ours, theirs = (on_ranks(1, sample_with_kernels, checkpoint(name), each)[0] for each in (False, True))
     for (tokens, logprobs), (wanted, wanted_logprobs) in zip(ours, theirs, strict=True):
         assert tokens == wanted
         assert logprobs == pytest.approx(wanted_logprobs, abs=1e-5)

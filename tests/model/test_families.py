@@ -88,6 +88,9 @@ def test_grpo_trains_the_text_model_on_shared_weights_and_exports_all_else_uncha
     export(ExportConfig(str(run), str(tmp_path / "export")))
     source, final, exported = (load_file(x / "model.safetensors") for x in (folder, run / "hf", tmp_path / "export"))
     torch.testing.assert_close(exported, final, atol=0, rtol=0)
+    assert {(x / "preprocessor_config.json").exists() for x in (run / "hf", tmp_path / "export")} == {
+        "within" in tiny.MODELS[name]
+    }
     if further := tiny.MODELS[name].get("further"):
         assert final[further].equal(source[further])
 

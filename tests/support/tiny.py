@@ -162,6 +162,8 @@ def write_model(name, folder):
     if further:  # a head that transformers has no place for
         file = folder / "model.safetensors"
         save_file(load_file(file) | {further: torch.randn(8, 4, 4)}, file, {"format": "pt"})
+    if within:
+        (folder / "preprocessor_config.json").write_text("{}")
     write_tokenizer(folder)
     return folder
 

@@ -109,7 +109,17 @@ def _ranks(output: Tensor, logits: Tensor, _: int, ids: Tensor, *__: Any, **___:
     output.copy_((logits >= logits.gather(1, ids.view(-1, 1).long())).sum(1))
 
 
+def _count_accepted(rows: Tensor, sampled: Tensor, accepted: Tensor) -> None:
+    accepted[rows] = sampled.clamp(min=1).to(accepted.dtype)
+
+
+def _leave_blocks(*_: Any, **__: Any) -> None:
+    """The original clears a new block that may have held a mixer's state. Our attention reads only what is written."""
+
+
 KERNELS = {
+    "vllm.v1.worker.utils._zero_kv_blocks_kernel": _leave_blocks,
+    "vllm.v1.worker.gpu.model_states.mamba_hybrid._scatter_num_accepted_kernel": _count_accepted,
     "vllm.v1.worker.gpu.buffer_utils._apply_write_kernel": _write_rows,
     "vllm.v1.worker.gpu.input_batch._prepare_prefill_inputs_kernel": _feed_prompts,
     "vllm.v1.worker.gpu.input_batch._prepare_pos_seq_lens_kernel": _positions_and_lengths,
