@@ -46,17 +46,15 @@ class MicroBatch:
 
         Each repeats the first token, so that a calibration sees no activation that the batch lacks.
         """
-        if not (count := -len(self.tokens) % multiple):
+        if not (count := -(end := len(self.tokens)) % multiple):
             return self
         return replace(
             self,
             tokens=np.pad(self.tokens, (0, count), constant_values=self.tokens[0]),
             positions=np.pad(self.positions, (0, count)),
-            query_bounds=joined([self.query_bounds, len(self.tokens) + 1 + np.arange(count)]),
+            query_bounds=joined([self.query_bounds, end + 1 + np.arange(count)]),
             prefixes=np.pad(self.prefixes, (0, count), constant_values=-1),
-            routes=None
-            if self.routes is None
-            else np.pad(self.routes, ((0, count), (0, 0), (0, 0)), constant_values=-1),
+            routes=None if self.routes is None else _spread([(np.arange(end), self.routes)], end + count),
         )
 
 

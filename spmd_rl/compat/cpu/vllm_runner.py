@@ -1,7 +1,7 @@
 """vLLM's model runner is written in Triton, which a CPU can only interpret, at 45 ms a token or more.
 
-These are the kernels of every request and step in torch, with the same results and the same random numbers. They take the
-originals' arguments, strides and all, and know nothing of draft tokens. The rarer kernels stay interpreted.
+These are the kernels of every request and step in torch, with the same results and the same random numbers. They take
+the originals' arguments, strides and all, and know nothing of draft tokens. The rarer kernels stay interpreted.
 
 A request has a `row` in the runner's tables for as long as it runs, and `rows` lists those of the step's batch.
 """

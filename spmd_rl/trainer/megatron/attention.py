@@ -66,6 +66,7 @@ class PackedSelfAttention(SelfAttention):
         super().__init__(*args, **kwargs)
         number, self.sinks = self.layer_number - 1, None
         self._rope, self._window, self._scale = model.rope_of(number), model.window(number), model.attention_scale
+        self._habits = model.has_attention_gate, model.norm_offset, model.norm_eps
         if model.has_sinks:
             self.sinks = torch.nn.Parameter(torch.zeros(self.num_attention_heads_per_partition, dtype=model.dtype))
             set_tensor_model_parallel_attributes(self.sinks, True, 0, 1)
@@ -74,20 +75,12 @@ class PackedSelfAttention(SelfAttention):
         layout, config = packed_seq_params, self.config
         mixed, _bias = self.linear_qkv(hidden_states)  # [tokens, 1, width]
         grouped = mixed.view(len(mixed), self.num_query_groups_per_partition, -1, config.kv_channels)
-        norms: tuple[Any, Any] = (
-            (self.q_layernorm.weight, self.k_layernorm.weight) if config.qk_layernorm else (None, None)
-        )
-        habits: tuple[bool, bool, float] = (
-            config.attention_output_gate,
-            config.layernorm_zero_centered_gamma,
-            config.layernorm_epsilon,
-        )
-        query, key, value, gate = _heads(grouped, layout.rotations[self._rope], *norms, *habits)
+        norms = (self.q_layernorm.weight, self.k_layernorm.weight) if config.qk_layernorm else (None, None)
+        query, key, value, gate = _heads(grouped, layout.rotations[self._rope], norms[0], norms[1], *self._habits)
         attend = _flash_attention if query.is_cuda and query.dtype == torch.bfloat16 else _attention_by_segment
         group = self.pg_collection.cp
-        reach = _Reach(
-            self._window, self._scale, None if self.sinks is None else self.sinks.chunk(group.size())[group.rank()]
-        )
+        sinks = None if self.sinks is None else self.sinks.chunk(group.size())[group.rank()]
+        reach = _Reach(self._window, self._scale, sinks)
         if group.size() == 1:
             attended = attend(query, key, value, layout, reach)
         else:
@@ -103,7 +96,7 @@ def _heads(
     query_norm: Tensor | None,
     key_norm: Tensor | None,
     has_gate: bool,
-    has_offset: bool,
+    offset: int,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """Split, normalize and rotate. Each key/value group holds its query heads, then its key, then its value."""
@@ -112,7 +105,7 @@ def _heads(
     def rotated(heads: Tensor, norm: Tensor | None) -> Tensor:
         heads = heads.flatten(1, 2).float()
         if norm is not None:
-            heads = heads * torch.rsqrt(heads.square().mean(-1, keepdim=True) + eps) * (norm.float() + int(has_offset))
+            heads = heads * torch.rsqrt(heads.square().mean(-1, keepdim=True) + eps) * (norm.float() + offset)
         first, second, rest = heads.tensor_split([cos.shape[2], 2 * cos.shape[2]], 2)
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(grouped.dtype)
 

@@ -67,7 +67,7 @@ def rule_on_gpu(given: list[Tensor], lengths: Ints, states: Tensor | None, row: 
 def rule_by_segment(given: list[Tensor], lengths: Ints, states: Tensor | None, _: Recurrence) -> tuple[Tensor, Tensor]:
     segments = zip(*(each[None].split(lengths.tolist(), 1) for each in given), strict=True)
     starts = [None] * len(lengths) if states is None else states.split(1)
-    results = [delta_rule(*(*own, start)) for own, start in zip(segments, starts, strict=True)]
+    results = [delta_rule(q, k, v, g, b, start) for (q, k, v, g, b), start in zip(segments, starts, strict=True)]
     return torch.cat([output[0] for output, _ in results]), torch.cat([state for _, state in results])
 
 
