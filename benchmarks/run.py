@@ -49,6 +49,7 @@ SHAPES = {  # the sizes above, then the vocabulary
     "qwen3-14b": (40, 5120, 17408, 40, 8, 151936),
     "qwen3-32b": (64, 5120, 25600, 64, 8, 151936),
     "qwen2.5-1.5b": (28, 1536, 8960, 12, 2, 151936),
+    "qwen3.5-2b": (24, 2048, 6144, 8, 2, 248320),
     "moe-2b": (8, 2048, 768, 32, 4, 151936),
     "tiny": (2, 64, 128, 2, 2, 512),
 }
@@ -71,6 +72,8 @@ def write_model(folder: Path, shape: str) -> int:
     if shape in EXPERTS:
         routing = {"num_experts": EXPERTS[shape], "num_experts_per_tok": 8, "norm_topk_prob": True}
         config |= routing | {"model_type": "qwen3_moe", "moe_intermediate_size": config["intermediate_size"]}
+    if shape.startswith("qwen3.5"):  # three of four layers are delta nets
+        config |= {"model_type": "qwen3_5_text", "head_dim": 256, "linear_num_value_heads": 16}
     (folder / "config.json").write_text(json.dumps(config))
     words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(vocab_size)}, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
