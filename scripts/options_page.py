@@ -1,19 +1,22 @@
-"""Writes the tables of docs/options.md from the options' dataclasses. The text above the first table stays."""
+"""Writes the tables of docs/options.md and docs/migrating.md from the package. The text above them stays."""
 
 import ast
 import inspect
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import fields, is_dataclass
+from dataclasses import astuple, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from spmd_rl import config
+from spmd_rl.config.peers import counterparts
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "options.md"
+MIGRATION = PAGE.with_name("migrating.md")
 PROGRAMS = {
     "grpo": config.GRPOConfig(),
+    "ppo": config.PPOConfig(),
     "distill": config.DistillConfig(),
     "sft": config.SFTConfig(),
     "dpo": config.DPOConfig(),
@@ -23,7 +26,7 @@ PROGRAMS = {
 
 def meaning(section: Any, name: str) -> str:
     """The docstring under a field, in the class that last declares it."""
-    for kind in type(section).__mro__[:-1]:
+    for kind in filter(is_dataclass, type(section).__mro__):
         for line, after in itertools.pairwise(ast.parse(inspect.getsource(kind)).body[0].body):
             if isinstance(line, ast.AnnAssign) and line.target.id == name:
                 return after.value.value.replace("|", "\\|")
@@ -61,5 +64,14 @@ def page() -> str:
     return "\n".join(lines)
 
 
+def migration_page() -> str:
+    lines = ["## Options", "", "| spmd_rl | TRL | verl | NeMo-RL | Values |", "|---|---|---|---|---|"]
+    for each in counterparts():
+        names = (", ".join(f"`{name}`" for name in cell.split()) for cell in astuple(each)[:-1])
+        lines.append(f"| {' | '.join([*names, each.values])} |")
+    return "\n".join([MIGRATION.read_text().partition("\n## Options")[0], *lines, ""])
+
+
 if __name__ == "__main__":
     PAGE.write_text(page())
+    MIGRATION.write_text(migration_page())

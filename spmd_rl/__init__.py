@@ -14,7 +14,20 @@ openmp_spin.apply()  # here, since every program imports this before torch
 _PUBLIC = {
     "run.algorithm": ("OnPolicy", "Supervised"),
     "batch": ("Batch", "Request", "Sampling", "Sequence"),
-    "config": ("OnPolicyConfig", "SupervisedConfig"),
+    "config": (
+        *("OnPolicyConfig", "SupervisedConfig", "GRPOConfig", "PPOConfig", "SFTConfig", "DPOConfig"),
+        *("DistillConfig", "EvalConfig", "ExportConfig"),
+    ),
+    "rollout.groups": ("Groups",),
+    "grpo": ("GRPO",),
+    "ppo": ("PPO",),
+    "sft": ("SFT",),
+    "dpo": ("DPO",),
+    "distill": ("Distill",),
+    "eval": ("evaluate",),
+    "export": ("export_model",),
+    "monitor.html": ("write_report",),
+    "errors": ("RunError", "UsageError"),
     "envs": ("Environment",),
     "losses": ("LikelihoodLoss", "Loss", "LossInput", "mismatch_terms"),
 }

@@ -130,6 +130,7 @@ class Request:
     max_new_tokens: int
     seed: int
     wants_routes: bool = False
+    sampled: int = 0  # how many of the prompt's last tokens are the completion's own beginning
 
 
 @dataclass(frozen=True, eq=False)

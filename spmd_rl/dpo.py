@@ -13,7 +13,7 @@ from spmd_rl.batch import Batch
 from spmd_rl.config import DPOConfig
 from spmd_rl.losses import PreferenceLoss
 from spmd_rl.losses.reference_sums import ReferenceSums
-from spmd_rl.plan.footprint import Frozen
+from spmd_rl.plan.footprint import Further
 from spmd_rl.run.algorithm import Supervised
 from spmd_rl.system.terminal import counted
 
@@ -26,11 +26,12 @@ class DPO(Supervised):
 
     def before_loading(self) -> None:
         resumed, reference = self.run.resumed, None
-        frozen = Frozen("reference", self.inputs.model, self.config.parallel, offload=False)
+        frozen = Further("reference", self.inputs.model, self.config.parallel, offload=False)
         self._sums = ReferenceSums(resumed.state / _REFERENCE if resumed else None)
         # In the very batches that the policy will get, so that the two round alike. Two epochs have every pair.
         first, epoch = resumed.step + 1 if resumed else 1, len(self.inputs.train) // self.config.train.batch_size + 1
-        steps = range(first, min(self.config.steps, first + 2 * epoch) + 1)
+        last = self.config.steps if self.config.data.weights else min(self.config.steps, first + 2 * epoch)
+        steps = range(first, last + 1)
         trained = map(self.batch_of_step, counted(steps, "the reference scores"))
         for batch in itertools.chain(self.validation_batches(), trained):
             if not self._sums.knows(batch):

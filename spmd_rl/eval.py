@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -39,8 +40,15 @@ from spmd_rl.system.watchdog import watched
 FORMAT_VERSION = 1
 
 
-def evaluate(config: EvalConfig) -> None:
-    """Collective."""
+def evaluate(config: EvalConfig) -> dict[str, Any] | None:
+    """Collective. What it writes into eval.json, but for a dry run."""
+    try:
+        return _evaluate(config)
+    finally:
+        distributed.leave_the_device()
+
+
+def _evaluate(config: EvalConfig) -> dict[str, Any] | None:
     validation = checked(config).as_validation()
     if config.output_dir is not None and not config.dry_run:
         RunFolder(config.output_dir).check_usable(resumable=False)
@@ -53,7 +61,7 @@ def evaluate(config: EvalConfig) -> None:
         if config.dry_run:
             inputs.show_plan(validation, plan_engine)
             inputs.show_rows()
-            return
+            return None
         mesh = stack.enter_context(distributed.join(validation.parallel))
         mesh.barrier()  # every rank has checked the folder before any writes into it
         folder = RunFolder(mesh.from_first(lambda: config.output_dir or _new_folder()))
@@ -62,7 +70,7 @@ def evaluate(config: EvalConfig) -> None:
         stack.enter_context(watched(mesh, folder.log_file(mesh.rank)))
         stack.enter_context(noise_to(folder.log_file(mesh.rank)))
         groups = _sampled(validation, inputs, mesh, config.quantized)
-        mesh.from_first(lambda: _report(config, inputs, groups, folder))
+        return mesh.from_first(lambda: _report(config, inputs, groups, folder))
 
 
 def _judge(config: EvalConfig, inputs: PromptInputs) -> str:
@@ -74,7 +82,7 @@ def _judge(config: EvalConfig, inputs: PromptInputs) -> str:
 
 def _sampled(config: OnPolicyConfig, inputs: PromptInputs, mesh: Mesh, quantized: bool) -> Groups:
     with importing():
-        from spmd_rl.generator import Generator, ServedAdapter, StreamedWeights  # noqa: PLC0415
+        from spmd_rl.generator import Generator, ServedAdapter, StopTexts, StreamedWeights  # noqa: PLC0415
 
     model, free = inputs.model, memory_of_all(mesh).free
     plan, stored = plan_engine(model, inputs.workload, config, mesh.size, mesh.device.type, free), model.weights()
@@ -100,7 +108,10 @@ def _sampled(config: OnPolicyConfig, inputs: PromptInputs, mesh: Mesh, quantized
     def generating() -> Iterator[Generator]:
         rounding, stop_ids = quantizers.inputs if quantizers else {}, inputs.stop_ids
         with explaining_memory("generating", plan.smaller_cache):
-            generator = Generator(model, weights, mesh, inputs.workload, plan, stop_ids, graphs, rounding, adapter)
+            stops = StopTexts.of(config.rollout.stop, inputs.tokenizer)
+            generator = Generator(
+                model, weights, mesh, inputs.workload, plan, stop_ids, graphs, rounding, adapter, stops
+            )
             generator.wake()
             yield generator
 
@@ -109,7 +120,7 @@ def _sampled(config: OnPolicyConfig, inputs: PromptInputs, mesh: Mesh, quantized
     return groups
 
 
-def _report(config: EvalConfig, inputs: PromptInputs, groups: Groups, folder: RunFolder) -> None:
+def _report(config: EvalConfig, inputs: PromptInputs, groups: Groups, folder: RunFolder) -> dict[str, Any]:
     judge, metrics, size = _judge(config, inputs), groups.metrics(), groups.size
     rewards = [score.total if judge == "total" else score.parts[judge] for score in groups.scores]
     correct = np.reshape(rewards, (-1, size)) >= config.threshold
@@ -119,6 +130,11 @@ def _report(config: EvalConfig, inputs: PromptInputs, groups: Groups, folder: Ru
         if name != "pass@1":
             say(f"{name:9} {each.value:.3f}  (95% interval {each.low:.3f} to {each.high:.3f})")
     say(f"reward    {metrics['reward/mean']:.3f} over {len(correct)} rows x {size} samples")
+    for name, part in groups.subsets().items():
+        own = [score.total if judge == "total" else score.parts[judge] for score in part.scores]
+        metrics[f"{name}/accuracy"] = accuracy = float(np.mean(np.array(own) >= config.threshold))
+        metrics = {f"{name}/{key}": value for key, value in part.metrics().items()} | metrics
+        say(f"          {name}: accuracy {accuracy:.3f} over {len(part.prompts)} rows")
     if metrics["reward/missing"] or metrics["completion/truncated"]:
         say(
             f"warning: {metrics['reward/missing']:.0f} samples got no reward and count as wrong; "
@@ -129,7 +145,7 @@ def _report(config: EvalConfig, inputs: PromptInputs, groups: Groups, folder: Ru
         "dropped_rows": inputs.train.dropped.total(),
         **{name: dataclasses.asdict(each) for name, each in estimates.items()},
         "metrics": metrics,
-        "options": dataclasses.asdict(config),
+        "options": json.loads(json.dumps(dataclasses.asdict(config))),
     }
     try:
         folder.append(SAMPLES, 0, groups.records(inputs.tokenizer))
@@ -137,6 +153,7 @@ def _report(config: EvalConfig, inputs: PromptInputs, groups: Groups, folder: Ru
     except OSError as error:
         raise RunError(f"could not write into {folder.path}: {error}") from None
     say(f"saved     {folder.path / EVALUATION}")
+    return results
 
 
 def _new_folder() -> str:

@@ -109,5 +109,7 @@ def _contents(
     return packed(weights, quantizers), documents
 
 
+export_model = export  # as `spmd_rl` has it, whose `export` is this module
+
 if __name__ == "__main__":
     cli.run(lambda: export(cli.parse_export(sys.argv[1:])))

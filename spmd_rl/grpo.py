@@ -7,14 +7,20 @@ Every rank runs this program, and every call in `step` is collective.
 """
 
 import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from statistics import fmean
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
 
 from spmd_rl.batch import Batch, Metrics
 from spmd_rl.config import GRPOConfig
-from spmd_rl.losses import PolicyLoss
+from spmd_rl.errors import SharedError
+from spmd_rl.losses import LossInput, PolicyLoss
 from spmd_rl.losses.advantages import group_advantages, has_signal, overlong_penalties
-from spmd_rl.losses.base import FRESH
+from spmd_rl.losses.base import FRESH, Guarded
 from spmd_rl.rollout.groups import Groups
 from spmd_rl.run.algorithm import OnPolicy
 from spmd_rl.system.terminal import say
@@ -25,23 +31,40 @@ class GRPO(OnPolicy):
     config: GRPOConfig
 
     def step(self, number: int) -> Metrics:
-        config, trainer, reference = self.config, self.trainer, self.models.frozen.get("reference")
         groups, sampled = self._groups(number)
-        batch, scored = self._with_advantages(groups)
-        self.log_samples(number, groups, batch.per_sequence["advantages"])
-        losses, updates = [], []
         with self.models.training():
-            if config.updates_per_step > 1:  # a single update's own forward pass gives the old logprobs
-                batch = batch.with_per_token(old_logprobs=trainer.logprobs_on_host(batch))
-            if reference is not None:
-                batch = batch.with_per_token(reference_logprobs=reference.logprobs_on_host(batch))
-            for part in batch.split(config.updates_per_step):
-                loss = PolicyLoss(part, config.loss, self.run.mesh.device, config.rollout.max_new_tokens)
-                terms = trainer.forward_backward(part, loss, last=True)
-                self.check_mismatch(number, terms)
-                losses.append((terms, part.token_count / max(batch.token_count, 1)))
-                updates.append(trainer.optim_step())
-        return self.finish_step(sampled | scored | _over_the_step(losses, updates))
+            groups = replace(groups, batch=self._with_scores(groups.batch))
+        batch, rewarded = self._with_advantages(groups)
+        self.log_samples(number, groups, batch.per_sequence["advantages"])
+        with self.models.training():
+            updates = [(self._update(number, part), part.token_count) for part in self._parts(number, batch)]
+        return self.finish_step(sampled | rewarded | _over_the_step(updates))
+
+    def advantages(self, groups: Groups, rewards: NDArray[np.float64]) -> ArrayLike:
+        """One for each sample, or for each trained token. `rewards` is [prompts, samples], with NaN where missing."""
+        return group_advantages(rewards, self.config.advantage)
+
+    def loss(self, batch: Batch) -> Callable[[LossInput], dict[str, Tensor]]:
+        """For one update, whose batch has `advantages` for each token."""
+        return PolicyLoss(batch, self.config.loss, self.run.mesh.device, self.config.rollout.max_new_tokens)
+
+    def _update(self, number: int, part: Batch) -> Metrics:
+        terms = self.trainer.forward_backward(part, Guarded(self.loss(part), part), last=True)
+        self.check_mismatch(number, terms)
+        return terms | self.trainer.optim_step()
+
+    def _parts(self, number: int, batch: Batch) -> Iterator[Batch]:
+        config, shuffler = self.config, np.random.default_rng([self.config.seed, number])
+        for _ in range(config.passes):
+            ordered = batch.select(shuffler.permutation(len(batch))) if config.passes > 1 else batch
+            yield from ordered.split(config.updates_per_step)
+
+    def _with_scores(self, batch: Batch) -> Batch:
+        if self.config.updates_in_a_step > 1:  # a single update's own forward pass gives the old logprobs
+            batch = batch.with_per_token(old_logprobs=self.trainer.logprobs_on_host(batch))
+        if self.config.has_reference:
+            batch = batch.with_per_token(reference_logprobs=self.reference.logprobs_on_host(batch))
+        return batch
 
     def _groups(self, number: int) -> tuple[Groups, Metrics]:
         """The groups to train on, and metrics of all that were sampled."""
@@ -50,7 +73,9 @@ class GRPO(OnPolicy):
         while rounds < most and has_signal(groups.rewards).sum() < wanted:
             groups, rounds = groups + self.rollouts.collect(number, rounds), rounds + 1
         useful = has_signal(groups.rewards)
-        metrics = groups.metrics() | {"reward/no_signal": float(1 - useful.mean())}
+        metrics = groups.metrics() | (
+            {"reward/no_signal": float(1 - useful.mean())} if self.config.compares_samples else {}
+        )
         if most == 1:
             return groups, metrics
         if (found := min(int(useful.sum()), wanted)) < wanted:
@@ -62,25 +87,49 @@ class GRPO(OnPolicy):
     def _with_advantages(self, groups: Groups) -> tuple[Batch, Metrics]:
         overlong = self.config.overlong
         penalties = overlong_penalties(groups.spans, self.config.rollout.max_new_tokens, overlong)
-        advantages = group_advantages(groups.rewards + penalties.reshape(-1, groups.size), self.config.advantage)
-        metrics = {"zero_advantage_fraction": float(np.mean(advantages == 0))}
+        rewards = groups.rewards + penalties.reshape(-1, groups.size)
+        batch = groups.batch.with_per_sequence(left_out=groups.truncated & overlong.filter)
+        batch = self._with_targets(replace(groups, batch=batch), rewards)
+        given = np.asarray(self.advantages(replace(groups, batch=batch), rewards), np.float64).ravel()
+        by_sample, by_token = _both_ways(given, batch, np.isnan(rewards).ravel())
+        metrics = {"zero_advantage_fraction": float(np.mean(by_sample == 0))}
         if overlong.buffer:
             metrics["reward/overlong"] = float(penalties.mean())
-        left_out = groups.truncated & overlong.filter
-        return groups.batch.with_per_sequence(advantages=advantages.ravel(), left_out=left_out), metrics
+        return batch.with_per_sequence(advantages=by_sample).with_per_token(advantages=by_token), metrics
+
+    def _with_targets(self, groups: Groups, rewards: NDArray[np.float64]) -> Batch:
+        """For further columns that follow from the rewards."""
+        return groups.batch
 
 
-def _over_the_step(losses: list[tuple[Metrics, float]], updates: list[Metrics]) -> Metrics:
+def _both_ways(
+    given: NDArray[np.float64], batch: Batch, is_missing: NDArray[np.bool_]
+) -> tuple[NDArray[np.float64], ...]:
+    """Each sample's advantage, or the mean of its tokens', and each token's. Without a reward they are 0."""
+    lengths = batch.lengths
+    if len(given) not in (len(batch), batch.token_count):
+        raise SharedError(f"`advantages` gave {len(given)} values for {len(batch)} samples of {lengths.sum()} tokens")
+    by_token = np.where(is_missing.repeat(lengths), 0, given.repeat(lengths) if len(given) == len(batch) else given)
+    if not np.isfinite(by_token).all():
+        raise SharedError("`advantages` gave a value that is not finite; a reward that is missing is NaN")
+    if len(given) == len(batch):
+        return np.where(is_missing, 0, given), by_token
+    return np.bincount(np.arange(len(batch)).repeat(lengths), by_token, len(batch)) / lengths.clip(1), by_token
+
+
+def _over_the_step(updates: list[tuple[Metrics, int]]) -> Metrics:
     """Each update's terms count by its share of the step's tokens, and its mismatch by that of the fresh ones."""
-    means = {name: sum(terms[name] * share for terms, share in losses) for name in losses[0][0]}
-    for name in (name for name in means if name.startswith("mismatch/") and FRESH in means):
-        total = sum(terms[name] * terms[FRESH] * share for terms, share in losses)
-        means[name] = total / means[FRESH] if means[FRESH] else math.nan
-    return means | {
-        "grad_norm": sum(update["grad_norm"] / len(updates) for update in updates),
-        "skipped_updates": sum(update["skipped_updates"] for update in updates),
-        "lr": updates[-1]["lr"],
-    }
+    shares = [(terms, tokens / max(sum(count for _, count in updates), 1)) for terms, tokens in updates]
+    means = {name: sum(terms[name] * share for terms, share in shares) for name in updates[0][0]}
+    for name in means:
+        values = [terms[name] for terms, _ in updates]
+        if name.startswith("mismatch/") and FRESH in means:
+            total = sum(terms[name] * terms[FRESH] * share for terms, share in shares)
+            means[name] = total / means[FRESH] if means[FRESH] else math.nan
+        of_optimizer = {"grad_norm": fmean, "skipped_updates": sum, "lr": lambda rates: rates[-1]}
+        if (summary := of_optimizer.get(name.removeprefix("critic/"))) is not None:
+            means[name] = summary(values)  # type: ignore[operator]
+    return means
 
 
 options, train = GRPO.options, GRPO.train

@@ -16,14 +16,21 @@ from typing import Any
 
 import psutil
 
-from spmd_rl.config import DistillConfig, DPOConfig, EvalConfig, GRPOConfig, RunConfig, SFTConfig, checked
+from spmd_rl.config import DistillConfig, DPOConfig, EvalConfig, GRPOConfig, PPOConfig, RunConfig, SFTConfig, checked
 from spmd_rl.errors import UsageError
 from spmd_rl.run import cli
 from spmd_rl.storage.run_folder import RunFolder
 from spmd_rl.system.gc import importing
 from spmd_rl.system.stopping import hang_up, hold_back_signal
 
-_ON_RANKS = {"grpo": GRPOConfig, "sft": SFTConfig, "dpo": DPOConfig, "distill": DistillConfig, "eval": EvalConfig}
+_ON_RANKS = {
+    "grpo": GRPOConfig,
+    "ppo": PPOConfig,
+    "sft": SFTConfig,
+    "dpo": DPOConfig,
+    "distill": DistillConfig,
+    "eval": EvalConfig,
+}
 PROGRAMS = (*_ON_RANKS, "export", "report")
 _MOST_CPU_RANKS = 64
 _USAGE = f"usage: launch/run [--TORCHRUN-OPTION=VALUE ...] {{{','.join(PROGRAMS)}}} [--help] [flags]"
@@ -47,7 +54,8 @@ def main(args: list[str]) -> None:
     if name == "export":
         _program(name).export(config)
     elif "--status" in own:
-        is_done = name == "eval" or config.dry_run or RunFolder(config.output_dir).is_finished(config.steps)
+        folder = RunFolder(config.output_dir or "")
+        is_done = name == "eval" or config.dry_run or folder.is_finished(folder.steps_of(config))
         print("finished" if is_done else "unfinished")
     elif config.dry_run or "--as-rank" in own:
         hold_back_signal()

@@ -14,7 +14,8 @@ from spmd_rl.compat import versions
 from support import ROOT, oracle, runs, tiny
 from support.ranks import on_ranks
 
-NAMES = "models data runs algorithms environments scaling lora quantization performance architecture options migrating"
+NAMES = "models data runs algorithms python environments scaling lora quantization performance architecture"
+NAMES += " options migrating"
 PAGES = {path: path.read_text() for path in (ROOT / "README.md", *(ROOT / f"docs/{x}.md" for x in NAMES.split()))}
 ELSEWHERE = {  # by their beginnings, the commands that other tests run
     "launch/test": "this",
@@ -56,6 +57,8 @@ def shrunk(program, flags, model):
     if program in ("export", "report") or "--help" in flags:
         return flags
     flags = [str(model) if flag.startswith("Qwen/") else flag for flag in flags]
+    if program.endswith("twice.py"):
+        return flags
     more = {} if "--model.name" in flags else {"model.name": model}
     if program == "distill" and len(flags) == 0:
         more["teacher.name"] = model
@@ -64,7 +67,7 @@ def shrunk(program, flags, model):
     more |= {"rollout.max-new-tokens": 2, "reward.workers": 1} if program not in ("sft", "dpo") else {}
     fewest = 2 if "--rollout.max-lag" in flags else 1
     more |= {"rollout.prompts-per-step": fewest} if program not in ("sft", "dpo", "eval") else {}
-    more |= {"steps": 1} if program != "eval" else {}
+    more |= {"steps": 1} if program != "eval" and "--epochs" not in flags else {}
     more |= {"overlong.buffer": 1} if "dapo" in flags else {}
     return [*flags, *runs.spelled(more)]
 
@@ -80,7 +83,8 @@ def test_every_command_runs(checkpoint, tmp_path):
         if words[0] in ("launch/run", "spmd-rl"):
             assert words[1] in launch.PROGRAMS
             words = ["python", "-m", f"spmd_rl.{words[1]}", *words[2:]]
-        target, *flags = words[2:] if words[1] == "-m" else [str(ROOT / words[1]), *words[2:]]
+        home = ROOT if words[1].startswith("examples/") else tmp_path
+        target, *flags = words[2:] if words[1] == "-m" else [str(home / words[1]), *words[2:]]
         flags = shrunk(target.removeprefix("spmd_rl."), flags, checkpoint("llama"))
         flags += ["--output-dir", f"table/{number}"] * is_in_table  # those are alternatives, and no sequence
         on_ranks(ranks, runs.python, tmp_path, *(words[1:3] if words[1] == "-m" else [target]), *flags)
@@ -93,6 +97,16 @@ def test_every_command_runs(checkpoint, tmp_path):
     assert "mine" in (tmp_path / "runs" / "gsm8k" / "report.html").read_text()
     assert list((tmp_path / "runs" / "gsm8k" / "wandb").glob("offline-run-*/*.wandb"))
     assert tiny.read_lines(tmp_path / "runs" / "guess" / "metrics.jsonl")[0]["env/turns"] >= 1
+
+
+def test_the_readmes_five_lines_of_python_train(checkpoint, tmp_path):
+    (example,) = re.findall(r"```python\n(.*?)```", PAGES[ROOT / "README.md"], re.S)
+    assert len(example.splitlines()) == 5
+    tiny_one = f"steps=1, model={{'name': {str(checkpoint('llama'))!r}}}"
+    (tmp_path / "example.py").write_text(example.replace("steps=2", tiny_one))
+    on_ranks(1, runs.python, tmp_path, "example.py")
+    (line,) = tiny.read_lines(tmp_path / "runs" / "grpo" / "metrics.jsonl")
+    assert line["reward/lambda"] == -line["completion/length"]
 
 
 def test_the_pages_name_only_flags_that_exist_and_link_only_to_what_does():

@@ -6,6 +6,7 @@ from spmd_rl.config.eval import EvalConfig
 from spmd_rl.config.export import ExportConfig
 from spmd_rl.config.grpo import AdvantageConfig, GRPOConfig, LossConfig, OverlongConfig
 from spmd_rl.config.lora import LoraConfig
+from spmd_rl.config.ppo import CriticConfig, GAEConfig, PPOConfig
 from spmd_rl.config.quant import QuantConfig
 from spmd_rl.config.sampling import (
     EnvConfig,
@@ -21,6 +22,7 @@ from spmd_rl.config.training import (
     Checkable,
     CheckpointConfig,
     DataConfig,
+    HubConfig,
     ModelConfig,
     OptimConfig,
     ParallelConfig,
@@ -29,4 +31,5 @@ from spmd_rl.config.training import (
     TrainConfig,
     checked,
     with_horizon,
+    with_steps,
 )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 
+from spmd_rl.config.options import Options
 from spmd_rl.config.sampling import (
     EnvConfig,
     MemoryConfig,
@@ -44,7 +45,7 @@ class EngineMemoryConfig:
 
 
 @dataclass(frozen=True)
-class EvalConfig:
+class EvalConfig(Options):
     """Measure accuracy and pass@k on --data.val, or else on --data.train. It also reads a training run's recipe."""
 
     seed: int = bounded(0, ge=0, lt=2**31)
@@ -82,7 +83,7 @@ class EvalConfig:
             seed=self.seed,
             dry_run=self.dry_run,
             model=self.model,
-            data=replace(self.data, train=self.data.train or self.data.val),
+            data=replace(self.data, train=self.data.train or self.data.val, weights=()),
             reward=self.reward,
             env=self.env,
             rollout=RolloutConfig(**sampler, weights="streamed"),
@@ -102,5 +103,7 @@ class EvalConfig:
             yield f"--k must lie between 1 and --rollout.samples-per-prompt, which is {samples}"
         if self.rollout.temperature == 0 and samples > 1:
             yield f"--rollout.temperature 0 would give {samples} equal samples (--rollout.samples-per-prompt)"
+        if self.reward.model:
+            yield "--reward.model needs the trainer, which eval does not load; a training run's validation uses it"
         if self.model.random_init:
             yield "--model.random-init leaves nothing to evaluate"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from spmd_rl.config.sampling import OnPolicyConfig
 from spmd_rl.config.values import bounded
@@ -14,8 +14,8 @@ class AdvantageConfig:
 
     baseline: Literal["mean", "leave-one-out"] = "mean"
     """Subtract the mean reward of the whole group, or of its other samples."""
-    scale: Literal["std", "none"] = "std"
-    """Divide by the standard deviation of the group's rewards, or by nothing."""
+    scale: Literal["std", "none", "batch"] = "std"
+    """Divide by the standard deviation of the group's rewards, by nothing, or by that of all the step's rewards."""
     sampling_rounds: int = bounded(1, ge=1)
     """Dynamic sampling: above 1, groups with equal rewards are replaced, in at most this many rounds of a step."""
 
@@ -75,10 +75,14 @@ class GRPOConfig(OnPolicyConfig):
     advantage: AdvantageConfig = AdvantageConfig()
     overlong: OverlongConfig = OverlongConfig()
     loss: LossConfig = LossConfig()
+    passes: int = bounded(1, kw_only=True, ge=1)
+    """Times that a rollout batch is trained on. Above 1, it is shuffled for each."""
+
+    compares_samples: ClassVar[bool] = True
 
     @property
     def updates(self) -> int:
-        return self.steps * self.updates_per_step
+        return self.steps * self.passes * self.updates_per_step
 
     @property
     def has_reference(self) -> bool:
@@ -90,7 +94,7 @@ class GRPOConfig(OnPolicyConfig):
         samples = rollout.prompts_per_step * rollout.samples_per_prompt
         if self.updates_per_step > samples > 0:
             yield f"--updates-per-step ({self.updates_per_step}) is more than the {samples} samples of a step"
-        if rollout.samples_per_prompt == 1:
+        if rollout.samples_per_prompt == 1 and self.compares_samples:
             yield "--rollout.samples-per-prompt 1 leaves a sample nothing to be compared with"
         if rollout.top_k == 1:
             yield "--rollout.top-k 1 makes all samples of a group equal, so nothing can be learned"

@@ -3,7 +3,7 @@
 import contextlib
 import difflib
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from types import NoneType
@@ -12,6 +12,8 @@ from typing import Any, get_args, get_origin
 import yaml
 
 from spmd_rl.config.limits import RECIPE_CHAIN, bounded_yaml
+from spmd_rl.config.objects import SOURCES, Given, named
+from spmd_rl.config.peers import key_of, refuse_peers
 from spmd_rl.config.values import converted
 from spmd_rl.errors import UsageError
 
@@ -20,7 +22,7 @@ _PACKAGE = Path(__file__).parents[1]
 NAMED_RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
 
 _PAIRS = ("data.columns", "reward.kwargs")  # lists of NAME=VALUE, which a recipe may write as a mapping
-_PREFIXES = ("sft", "dpo", "distill")  # a named recipe is GRPO's unless it begins with one of these
+_PREFIXES = ("sft", "dpo", "ppo", "distill")  # a named recipe is GRPO's unless it begins with one of these
 
 
 def recipe_names(program: str | None = None) -> list[str]:
@@ -40,10 +42,10 @@ def apply_recipe[C](config: C, name_or_file: str, borrowed: tuple[type, ...] = (
 
     Keys that only the `borrowed` kinds have are passed over, and so is the folder of such a run.
     """
-    foreign = {key for kind in borrowed for key in _keys(kind())} - (set(_keys(config)) - {"output_dir"})
+    foreign = {key for kind in borrowed for key in keys_of(kind())} - (set(keys_of(config)) - {"output_dir"})
     for path, values in reversed(list(_lineage(name_or_file))):
         try:
-            config = _overridden(config, values, "", foreign)
+            config = laid_over(config, values, "", foreign)
         except UsageError as error:
             is_named = path.parent == NAMED_RECIPES.resolve()
             raise UsageError(f"{path}{f' (a recipe for {program_of(path.stem)})' * is_named}: {error}") from None
@@ -94,7 +96,24 @@ def _read(path: Path) -> dict[Any, Any]:
     return values or {}
 
 
-def _overridden(section: Any, values: dict[Any, Any], prefix: str, foreign: set[str]) -> Any:
+def laid_over[C](section: C, values: Mapping[Any, Any], prefix: str = "", foreign: Collection[str] = ()) -> C:
+    """`prefix` is the section's own key, with its dot."""
+    keys = {prefix + key for key in keys_of(section)}
+    refuse_peers(_unknown(values, prefix, {*keys, *foreign}), keys, as_flags=False)
+    values = {"epochs": None, **values} if "steps" in values and "epochs" in keys else values  # the later one counts
+    return _overridden(section, values, prefix, foreign)
+
+
+def _unknown(values: Mapping[Any, Any], prefix: str, keys: Collection[str]) -> Iterator[str]:
+    for name, value in values.items():
+        key = key_of(f"{prefix}{name}")
+        if isinstance(value, dict) and (key not in keys or any(each.startswith(f"{key}.") for each in keys)):
+            yield from _unknown(value, f"{key}.", keys)
+        elif key not in keys and key.rpartition(".")[0] not in _PAIRS:
+            yield key
+
+
+def _overridden(section: Any, values: Mapping[Any, Any], prefix: str, foreign: Collection[str]) -> Any:
     kinds = {option.name: option.type for option in fields(section)}
     for key, value in values.items():
         name, dot, rest = str(key).replace("-", "_").partition(".")
@@ -105,7 +124,7 @@ def _overridden(section: Any, values: dict[Any, Any], prefix: str, foreign: set[
         current, value = getattr(section, name), {rest: value} if dot else value
         if is_dataclass(current):
             if not isinstance(value, dict | None):
-                raise UsageError(f"`{prefix}{name}` is a section, with the keys {', '.join(_keys(current))}")
+                raise UsageError(f"`{prefix}{name}` is a section, with the keys {', '.join(keys_of(current))}")
             value = _overridden(current, value or {}, f"{prefix}{name}.", foreign)
         else:
             value = _converted(value, kinds[name], prefix + name)
@@ -113,11 +132,11 @@ def _overridden(section: Any, values: dict[Any, Any], prefix: str, foreign: set[
     return section
 
 
-def _keys(section: Any) -> Iterator[str]:
+def keys_of(section: Any) -> Iterator[str]:
     for option in fields(section):
         yield option.name
-        if is_dataclass(inner := getattr(section, option.name)):
-            yield from (f"{option.name}.{key}" for key in _keys(inner))
+        if is_dataclass(inner := getattr(section, option.name, None)):
+            yield from (f"{option.name}.{key}" for key in keys_of(inner))
 
 
 def _nearest(name: str, section: Any) -> str:
@@ -126,14 +145,19 @@ def _nearest(name: str, section: Any) -> str:
         spellings = [last, "learning_rate"] if last == "lr" else [last]
         return max(difflib.SequenceMatcher(None, name, spelling).ratio() for spelling in spellings)
 
-    return max(_keys(section), key=likeness)
+    return max(keys_of(section), key=likeness)
 
 
 def _converted(value: Any, kind: Any, key: str) -> Any:
     if key in _PAIRS and isinstance(value, dict):
         value = [f"{name}={x if isinstance(x, str) else json.dumps(x, default=str)}" for name, x in value.items()]
+    if isinstance(value := named(value, key), Given) and get_origin(kind) is not tuple:
+        return value
+    if key in SOURCES:
+        kind = tuple[str, ...] if isinstance(value, list) else str | None
     if get_origin(kind) is tuple:
-        return tuple(_converted(x, get_args(kind)[0], key) for x in (value if isinstance(value, list) else [value]))
+        values = value if isinstance(value, list) else [value]
+        return tuple(x if isinstance(x, Given) else _converted(x, get_args(kind)[0], key) for x in values)
     kinds = kind, *get_args(kind)
     with contextlib.suppress(ValueError):  # YAML 1.1 reads 1e3 as text
         if type(value) in (str, float) and (int in kinds or float in kinds):

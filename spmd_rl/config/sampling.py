@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from spmd_rl.config.limits import RANKS, STEP_ROWS, TIMEOUT_SECONDS
@@ -25,7 +25,7 @@ class RewardConfig:
     """How completions are scored."""
 
     fn: tuple[str, ...] = ()
-    """Any of `math`, `last_number`, FILE.py:FUNCTION, MODULE:FUNCTION. Unset: `math`, if nothing else scores."""
+    """`math`, `last_number`, `code`, FILE.py:FUNCTION or MODULE:FUNCTION. Unset: `math`, if nothing else scores."""
     weights: tuple[float, ...] = ()
     """One weight for each function. Unset: 1 each."""
     kwargs: tuple[str, ...] = ()
@@ -34,6 +34,22 @@ class RewardConfig:
     """Seconds for one call. A call that takes longer is killed and counted; its samples get no reward."""
     workers: int | None = bounded(None, ge=1, le=1024)
     """Scoring processes for each engine of the generator. Unset: as many as it has cores, up to 4."""
+    concurrency: int = bounded(256, ge=1, le=4096)
+    """Most calls of an async function that each engine has under way."""
+    retries: int = bounded(0, ge=0, le=10)
+    """Further tries of a call that has failed, after 1 s, 2 s, 4 s and so on."""
+    on_error: Literal["stop", "missing"] = "stop"
+    """A call that still fails stops the run, or leaves its samples without a reward."""
+    code_seconds: float = bounded(5.0, gt=0, le=3600)
+    """The time that `code` gives a completion for each test."""
+    code_mib: int = bounded(1024, ge=64, le=2**24)
+    """The memory that it gives it, in MiB of address space."""
+    model: str | None = None
+    """Hub name or folder of a sequence-classification model with one label, whose score is added to the reward."""
+    model_weight: float = 1.0
+    """The weight of that score."""
+    tokenizer: str | None = None
+    """Hub name or folder of that model's tokenizer, if it has none of its own."""
 
     @property
     def functions(self) -> tuple[str, ...]:
@@ -86,6 +102,8 @@ class SamplerConfig:
     """Keep this many of the likeliest tokens. 0 keeps all."""
     cuda_graphs: bool = True
     """Decode with CUDA graphs on a GPU. Without them a run starts sooner and generates more slowly."""
+    stop: tuple[str, ...] = field(default=(), kw_only=True)
+    """Texts that end a completion or a turn. It keeps the token that completes one."""
 
 
 @dataclass(frozen=True)
@@ -169,8 +187,12 @@ class OnPolicyConfig(RunConfig):
         return math.lcm(super().fewest_ranks, self.rollout.tp or 1)
 
     @property
+    def rows_per_step(self) -> int:
+        return self.rollout.prompts_per_step
+
+    @property
     def reward_functions(self) -> tuple[str, ...]:
-        return self.reward.functions or (() if self.env.name or self.env.gym else ("math",))
+        return self.reward.functions or (() if self.env.name or self.env.gym or self.reward.model else ("math",))
 
     @property
     def has_reference(self) -> bool:
@@ -186,6 +208,8 @@ class OnPolicyConfig(RunConfig):
         if weights and len(weights) != len(functions):
             yield f"--reward.weights has {len(weights)} values for the {len(functions)} functions of --reward.fn"
         yield from (f"--reward.kwargs takes NAME=VALUE, not {each}" for each in self.reward.kwargs if "=" not in each)
+        if not all(self.rollout.stop):
+            yield "--rollout.stop has an empty text"
         if len(env.flags) > 1:
             yield f"{' and '.join(env.flags)} exclude each other; a class names its tools in its own `tools`"
         if env.flags and self.rollout.ignore_eos:

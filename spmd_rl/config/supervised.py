@@ -40,6 +40,10 @@ class SupervisedConfig(RunConfig):
     train: BatchedTrainConfig = BatchedTrainConfig()
     val: BatchedValConfig = BatchedValConfig()
 
+    @property
+    def rows_per_step(self) -> int:
+        return self.train.batch_size
+
 
 @dataclass(frozen=True)
 class SFTConfig(SupervisedConfig):

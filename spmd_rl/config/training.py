@@ -8,13 +8,15 @@ from typing import Literal, Protocol
 
 from spmd_rl.config.limits import RANKS
 from spmd_rl.config.lora import LoraConfig
+from spmd_rl.config.options import Options
 from spmd_rl.config.quant import QuantConfig
 from spmd_rl.config.values import bounded, out_of_bounds
 from spmd_rl.errors import UsageError
 
 _COSTS = re.compile(  # the metrics of which less is better
     r"(\w+_)?(loss|kl)|(mismatch|time|memory)/.*|completion/truncated|reward/(missing|timeouts|no_signal)"
-    r"|env/(tool_errors|timeout|died|max_turns)|custom/(\w+_)?(loss|error|kl)"
+    r"|env/(tool_errors|timeout|died|max_turns)|custom/(\w+_)?(loss|error|kl)|critic/loss|reward/errors"
+    r"|(?!reward/|custom/).+/((\w+_)?(loss|kl)|completion/truncated)"  # of one validation set
 )
 
 
@@ -23,7 +25,7 @@ class ModelConfig:
     """The policy to train."""
 
     name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """Hub name or folder of a Llama, Mistral, Qwen2, Qwen3, Qwen3-MoE or Nemotron-H model, adapter or checkpoint."""
+    """Hub name or folder of a model of one of the supported families, of an adapter, or of a checkpoint."""
     tokenizer: str | None = None
     """Hub name or folder of the tokenizer, if it is not the model's own."""
     random_init: bool = False
@@ -36,16 +38,20 @@ class ModelConfig:
     """Weight of an MoE's load-balancing loss. It is taken over each micro-batch, so it depends on the packing."""
     router_replay: bool = False
     """In an MoE, the trainer uses the experts that the generator chose. That lowers the mismatch."""
+    revision: str | None = None
+    """The branch, tag or commit of a model on the Hub."""
+    chat_template: str | None = None
+    """A Jinja file that takes the place of the tokenizer's chat template, in the exports too."""
 
 
 @dataclass(frozen=True)
 class DataConfig:
     """Where the rows come from."""
 
-    train: str | None = None
-    """A JSONL, JSON, Parquet, CSV or TSV file, a glob, a Hub dataset as NAME[:CONFIG][@SPLIT], or `addition`."""
-    val: str | None = None
-    """Validation rows, in the same forms. Unset: no validation."""
+    train: str | tuple[str, ...] | None = None
+    """JSONL, JSON, Parquet, CSV or TSV files, globs, Hub datasets as NAME[:CONFIG][@SPLIT], or `addition`."""
+    val: str | tuple[str, ...] | None = None
+    """Validation sets, in the same forms. Unset: no validation."""
     columns: tuple[str, ...] = ()
     """Read columns under other names, each as NAME=COLUMN, such as `question=Frage`."""
     encoding: str | None = None
@@ -56,8 +62,16 @@ class DataConfig:
     """System message for every row that has none of its own."""
     thinking: bool | None = None
     """The chat template's `enable_thinking` switch, for rows without their own. Unset: the template's default."""
+    weights: tuple[float, ...] = bounded((), kw_only=True, gt=0, le=1e9)
+    """Each training source's share of the rows that are drawn, in proportion. Unset: by their sizes."""
+
+    def sources(self, validation: bool = False) -> tuple[str, ...]:
+        given = self.val if validation else self.train
+        return (given,) if isinstance(given, str) else tuple(given or ())
 
     def problems(self) -> Iterator[str]:
+        if self.weights and len(self.weights) != (count := len(self.sources())):
+            yield f"--data.weights has {len(self.weights)} values for the {count} sources of --data.train"
         if not self.train:
             yield "--data.train is not set: name a file, a Hub dataset or a built-in task"
         pairs = [column.lower().partition("=")[::2] for column in self.columns]
@@ -97,6 +111,8 @@ class OptimConfig:
     """An update whose gradient is not finite is skipped. More than this many in a row stop the run."""
     dither: bool = True
     """In bf16, start each fp32 master at a random point that rounds to its weight, so that small updates count."""
+    warmup_share: float = bounded(0.0, ge=0, lt=1)
+    """The warm-up as a share of the run's updates. It takes the place of --optim.warmup-updates."""
 
 
 @dataclass(frozen=True)
@@ -172,7 +188,7 @@ class CheckpointConfig:
     best_is: Literal["auto", "max", "min"] = "auto"
     """Whether the best value is the highest or the lowest. auto: the lowest of a loss, a KL, an error or a time."""
     time_limit: float | None = bounded(None, gt=0)
-    """Seconds from the start of the process. The run saves and exits when another step might not end within them."""
+    """Seconds from the start of the program. The run saves and exits when another step might not end within them."""
 
     @property
     def ranking(self) -> tuple[str, str] | None:
@@ -202,10 +218,22 @@ class LogConfig:
     """Write TensorBoard events into the run's folder."""
     verbose: bool = False
     """Leave the libraries' output on the terminal instead of sending it to the run's logs/."""
+    name: str | None = None
+    """The run's name in Weights & Biases. Unset: that of its folder."""
 
 
 @dataclass(frozen=True)
-class RunConfig:
+class HubConfig:
+    """Where the final model goes besides the run's folder."""
+
+    push: str | None = None
+    """A repository on the Hugging Face Hub, as NAME or OWNER/NAME. It is made before the run starts."""
+    private: bool = True
+    """Whether a new repository is private."""
+
+
+@dataclass(frozen=True)
+class RunConfig(Options):
     """The options that every algorithm has."""
 
     steps: int = bounded(100, ge=1)
@@ -230,6 +258,17 @@ class RunConfig:
     log: LogConfig = LogConfig()
     lora: LoraConfig = field(default=LoraConfig(), kw_only=True)
     plan: PlanConfig = field(default=PlanConfig(), kw_only=True)
+    hub: HubConfig = field(default=HubConfig(), kw_only=True)
+    epochs: float | None = bounded(None, kw_only=True, gt=0, le=1e9)
+    """In place of --steps: as many as draw this many times the number of training rows."""
+
+    @property
+    def rows_per_step(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def updates_in_a_step(self) -> float:
+        return self.updates / self.steps
 
     @property
     def updates(self) -> int:
@@ -272,7 +311,7 @@ class RunConfig:
             yield "--optim.decay-updates and --optim.min-lr need --optim.decay linear or cosine"
         if optim.min_lr > optim.lr >= 0:
             yield f"--optim.min-lr ({optim.min_lr}) is above --optim.lr ({optim.lr})"
-        horizon = optim.decay_updates or self.updates
+        horizon = optim.decay_updates or (math.inf if self.epochs else self.updates)
         if optim.decay != "constant" and optim.warmup_updates >= horizon:
             yield (
                 f"--optim.warmup-updates ({optim.warmup_updates}) leaves no room for a decay "
@@ -291,8 +330,23 @@ def checked[C: Checkable](config: C) -> C:
     return config
 
 
-def with_horizon[C: RunConfig](config: C, earlier: int | None = None) -> C:
-    """Fix where an open decay ends, so that the stored options state it. A resumed run keeps its `earlier` end."""
-    if config.optim.decay != "constant" and config.optim.decay_updates is None:
-        return checked(replace(config, optim=replace(config.optim, decay_updates=earlier or config.updates)))
+def with_steps[C: RunConfig](config: C, rows: int) -> C:
+    """Count the steps of --epochs, now that the rows are known."""
+    if config.epochs:
+        config = replace(config, steps=max(math.ceil(round(config.epochs * rows / config.rows_per_step, 9)), 1))
+        checked(replace(config, epochs=None))
     return config
+
+
+def with_horizon[C: RunConfig](config: C, earlier: int | None = None) -> C:
+    """Fix where the warm-up and an open decay end, so that the stored options state it.
+
+    A resumed run keeps its `earlier` end of the decay.
+    """
+    optim = config.optim
+    if optim.decay != "constant" and optim.decay_updates is None:
+        optim = replace(optim, decay_updates=earlier or config.updates)
+    if optim.warmup_share:
+        updates = optim.decay_updates or config.updates
+        optim = replace(optim, warmup_updates=min(math.ceil(round(optim.warmup_share * updates, 9)), updates - 1))
+    return config if optim == config.optim else checked(replace(config, optim=optim))

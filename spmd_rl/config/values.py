@@ -16,9 +16,9 @@ _BOUNDS = {
 }
 
 
-def bounded(default: Any, **bounds: float) -> Any:
+def bounded(default: Any, kw_only: bool = False, **bounds: float) -> Any:
     """A numeric option. The keywords are pydantic's `ge`, `gt`, `le` and `lt`."""
-    return field(default=default, metadata=bounds)
+    return field(default=default, kw_only=kw_only, metadata=bounds)
 
 
 def converted(value: Any, kind: Any) -> Any:

@@ -1,9 +1,10 @@
-"""What prompts and examples have in common: reading a source once, and holding the result in little memory."""
+"""What prompts and examples have in common: reading their sources once, and holding the result in little memory."""
 
 import bisect
 import hashlib
 import itertools
 import json
+import operator
 import pickle
 import re
 import tempfile
@@ -14,8 +15,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from spmd_rl.config import DataConfig
+from spmd_rl.data.order import mixed_rows_of_step, rows_of_step
 from spmd_rl.data.portion import CODEC, Portion
-from spmd_rl.data.readers import Row, read_rows
+from spmd_rl.data.readers import Row, named_sources, read_rows
 from spmd_rl.errors import UsageError
 from spmd_rl.system import forks
 from spmd_rl.system.terminal import say
@@ -26,11 +28,12 @@ _BYTES_IN_MEMORY = 64 * 2**20
 
 
 class Dataset[T](Sequence[T]):
-    """The rows of one source that are kept, and the sums of its `Portion`s. Many rows wait in a temporary file."""
+    """The rows that are kept, and the sums of its `Portion`s. Many rows wait in a temporary file."""
 
     def __init__(self, config: DataConfig, validation: bool, take: Callable[[list[Row], Portion], None]) -> None:
         """`take` keeps or drops each of a few rows, perhaps in another process. Keeping none at all is an error."""
-        self.source = (config.val if validation else config.train) or ""
+        sources, self._weights = named_sources(config, validation), () if validation else config.weights
+        self.source, self._kept = ", ".join(sources.values()), dict.fromkeys(sources, 0)
         self.lengths = array("q")  # in tokens
         self._firsts, self._bounds, self._sizes = array("q", [0]), array("q", [0]), array("q")  # of the blocks
         self.dropped, self.altered, self._layouts = Counter[str](), Counter[str](), Counter[str]()
@@ -39,7 +42,8 @@ class Dataset[T](Sequence[T]):
         weakref.finalize(self, self._store.close)
 
         def portion_of(plain: list[Any]) -> Portion:
-            rows, portion = list(itertools.starmap(Row, plain)), Portion(config.system_prompt)
+            rows = list(itertools.starmap(Row, plain))
+            portion = Portion(config.system_prompt, rows[0].source)
             portion.columns = {name: name for row in rows for name in row.fields}
             take(rows, portion)
             portion.end_block()
@@ -47,8 +51,8 @@ class Dataset[T](Sequence[T]):
 
         for portion in forks.mapped(portion_of, self._read(config, validation), _PORTIONS_WITHOUT_FORKS):
             self._add(portion)
-        if not self.lengths:
-            raise UsageError(f"{self.source} has no rows{' left' + self._losses() if self.dropped else ''}")
+        for name in (name for name, count in self._kept.items() if not count):
+            raise UsageError(f"{sources[name]} has no rows{' left' + self._losses() if self.dropped else ''}")
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -59,6 +63,19 @@ class Dataset[T](Sequence[T]):
         self._store.seek(self._bounds[block])
         stored = self._store.read(self._bounds[block + 1] - self._bounds[block])
         return pickle.loads(CODEC.decompress(stored, self._sizes[block]))[index - self._firsts[block]]
+
+    @property
+    def parts(self) -> dict[str, range]:
+        """Each source's rows, by its name."""
+        bounds = itertools.pairwise(itertools.accumulate(self._kept.values(), initial=0))
+        return dict(zip(self._kept, itertools.starmap(range, bounds), strict=True))
+
+    def of_step(self, step: int, count: int, seed: int, order: int = 0) -> list[T]:
+        if self._weights:
+            return [
+                self[x] for x in mixed_rows_of_step(step, count, [*self.parts.values()], self._weights, seed, order)
+            ]
+        return [self[row] for row in rows_of_step(step, count, len(self), seed, order)]
 
     def warn(self) -> None:
         for what, count in self.altered.items():
@@ -75,17 +92,20 @@ class Dataset[T](Sequence[T]):
 
     def describe(self) -> str:
         fields = " or ".join(f"({name})" for name in self._layouts)
-        sizes = f"{len(self)} rows of up to {self.longest} tokens"
+        parts = f" ({', '.join(f'{name} {count}' for name, count in self._kept.items())})" * (len(self._kept) > 1)
+        sizes = f"{len(self)} rows{parts} of up to {self.longest} tokens"
         return f"{sizes}{fields and ', from '}{fields}{self._losses()}"
 
     def _read(self, config: DataConfig, validation: bool) -> Iterator[list[Any]]:
         """The rows as tuples, which are quick to send."""
-        for rows in itertools.batched(read_rows(config, validation), _ROWS_AT_ONCE):
+        sources = itertools.groupby(read_rows(config, validation), operator.attrgetter("source"))
+        for rows in (rows for _, own in sources for rows in itertools.batched(own, _ROWS_AT_ONCE)):
             self._digest.update(json.dumps([row.fields for row in rows], default=_stable_text).encode())
             self.columns = {old: new for row in rows for old, new in row.spellings} | self.columns
-            yield [(row.index, row.place, row.fields, row.spellings) for row in rows]
+            yield [(row.index, row.place, row.fields, row.spellings, row.source) for row in rows]
 
     def _add(self, portion: Portion) -> None:
+        self._kept[portion.source] += len(portion.lengths)
         self.dropped += portion.dropped
         self.altered += portion.altered
         self._layouts += portion.layouts

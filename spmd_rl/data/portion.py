@@ -26,8 +26,8 @@ _BLOCK_TOKENS, _BLOCK_ROWS = 1024, 16  # short rows are far quicker to pickle to
 class Portion:
     """One process fills it, and a `Dataset` takes it up."""
 
-    def __init__(self, system_prompt: str | None) -> None:
-        self._system_prompt = system_prompt
+    def __init__(self, system_prompt: str | None, source: str = "") -> None:
+        self._system_prompt, self.source = system_prompt, source
         self.lengths: list[int] = []  # in tokens
         self.blocks: list[tuple[bytes, int, int]] = []  # a compressed pickle of rows, its size before, and how many
         self._waiting: list[object] = []

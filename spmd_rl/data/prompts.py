@@ -31,7 +31,7 @@ class Prompt:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Plain values are several times as quick to pickle as an object or a short array."""
-        row = self.row.index, self.row.place, self.row.fields, self.row.spellings
+        row = self.row.index, self.row.place, self.row.fields, self.row.spellings, self.row.source
         return _restored, (row, self.content, self.text, self.ids.tobytes())
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import pyarrow.parquet
 
 from spmd_rl.config import DataConfig
+from spmd_rl.config.objects import Given
 from spmd_rl.data.chat import Malformed
 from spmd_rl.data.fields import Naming, Spellings
 from spmd_rl.data.tables import table_records
@@ -33,27 +34,43 @@ type Report = Callable[[float], None]  # is told the share that has been read
 
 @dataclass(slots=True)  # a frozen one takes four times as long to make, here and in the rows' other forms
 class Row:
-    index: int  # from 0
+    index: int  # from 0, within its source
     place: str  # how to find it, for messages: "data.jsonl, line 7"
     fields: dict[str, Any]
     spellings: Spellings = ()
+    source: str = ""  # its name, if there are several
+
+
+def named_sources(config: DataConfig, validation: bool) -> dict[str, str]:
+    """By a file's name without its suffixes, or else as they are given. A single one needs no name."""
+    sources = config.sources(validation)
+    suffixes = f"({'|'.join(map(re.escape, _FILE_SUFFIXES))})+$"
+    short = [re.sub(suffixes, "", Path(source).name, flags=re.I) for source in sources]
+    names = [x if short.count(x) == 1 and x != "*" else str(given) for x, given in zip(short, sources, strict=True)]
+    if len(set(names)) < len(names):
+        raise UsageError(f"--data.{'val' if validation else 'train'} names a source twice; see --data.weights")
+    return dict(zip(names if len(names) > 1 else [""], sources, strict=False))
 
 
 def read_rows(config: DataConfig, validation: bool = False) -> Iterator[Row]:
-    """The training rows, or the validation's."""
-    flag, naming, place = f"--data.{'val' if validation else 'train'}", Naming(config.columns), ""
-    try:
-        with progress(f"reading {flag}") as report:
-            for index, (place, stored, has_empty_keys) in enumerate(_source(config, validation, naming, report)):
-                yield Row(index, place, *naming.fields(stored, has_empty_keys))
-    except Malformed as error:
-        raise UsageError(f"{flag}: {place}: {error}") from None
-    except UsageError as error:
-        raise UsageError(f"{flag}: {error}") from None
+    """The training rows, or the validation's, one source after another."""
+    flag, place = f"--data.{'val' if validation else 'train'}", ""
+    for name, source in named_sources(config, validation).items():
+        naming = Naming(config.columns)
+        try:
+            with progress(f"reading {flag}") as report:
+                records = _source(source, config, validation, naming, report)
+                for index, (place, stored, has_empty_keys) in enumerate(records):
+                    yield Row(index, place, *naming.fields(stored, has_empty_keys), name)
+        except Malformed as error:
+            raise UsageError(f"{flag}: {place}: {error}") from None
+        except UsageError as error:
+            raise UsageError(f"{flag}: {error}") from None
 
 
-def _source(config: DataConfig, validation: bool, naming: Naming, report: Report) -> Iterator[Stored]:
-    source = (config.val if validation else config.train) or ""
+def _source(source: str, config: DataConfig, validation: bool, naming: Naming, report: Report) -> Iterator[Stored]:
+    if isinstance(source, Given):
+        return _numbered(source, source.value, report)
     path = Path(source).expanduser()
     if path.is_file():
         return _files([path], config, naming, report)

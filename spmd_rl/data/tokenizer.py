@@ -13,6 +13,7 @@ import jinja2
 import tokenizers
 import transformers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from spmd_rl.data.chat import Chat, Malformed, Messages
 from spmd_rl.data.encoding import BREAK, Encoded, Encoder
@@ -33,7 +34,7 @@ class Tokenizer:
         name, flag = model.options.tokenizer, f"--{model.role}.tokenizer"
         folder, is_trusted = model.folder if name is None else local_folder(name, flag), model.options.trust_remote_code
         if is_trusted and not Path(name or model.options.name).expanduser().is_dir():
-            local_folder(name or model.options.name, flag, "*.py")
+            local_folder(name or model.options.name, flag, "*.py", None if name else model.options.revision)
         # Given only a config.json, transformers would hand out a tokenizer with an empty vocabulary.
         if not any((folder / file).exists() for file in VOCABULARY_FILES):
             raise UsageError(f"{name or model.options.name} has no tokenizer; name one with {flag}")
@@ -41,6 +42,8 @@ class Tokenizer:
             self._hf = _loaded(folder, is_trusted, model.config if name is None else None)
         except Exception as error:
             raise UsageError(f"cannot load the tokenizer of {name or model.options.name}: {error}") from None
+        if model.options.chat_template is not None:
+            self._hf.chat_template = _read_template(model.options.chat_template)
         self._model, self._template, self.vocab_size = model, Template(self._hf, thinking), model.config.vocab_size
         bos = self._hf.bos_token_id
         self._opening = [bos] if bos is not None and self._hf.encode("a")[:1] == [bos] else []
@@ -74,11 +77,15 @@ class Tokenizer:
             raise Malformed("the chat template leaves out the assistant's last turn, so that cannot be continued")
         return text
 
-    def as_text(self, messages: Messages) -> Messages:
-        """For what a tool or an environment wrote: none of it will become one of the template's tokens."""
+    def as_text(self, messages: Messages, keeps_markup: bool = False) -> Messages:
+        """For what a tool or an environment wrote: none of it will become one of the template's tokens.
+
+        A model's text `keeps_markup`, such as `<think>`, and loses only the special ones.
+        """
+        control = self._special if keeps_markup else self._control
 
         def broken(text: str) -> str:
-            while (changed := self._control.sub(lambda x: x[0][0] + BREAK + x[0][1:], text)) != text:
+            while (changed := control.sub(lambda x: x[0][0] + BREAK + x[0][1:], text)) != text:
                 text = changed  # once more, since one token may overlap another
             return text
 
@@ -113,16 +120,16 @@ class Tokenizer:
             return self._unknown is not None and self._unknown in ids and self._hf.unk_token not in text
         return "".join(text.replace(BREAK, "").split()) not in "".join(self.decode(ids, special=True).split())
 
-    def between_turns(self, observations: Chat, limit: int) -> list[int] | None:
+    def between_turns(self, observations: Chat, limit: int, is_closed: bool = True) -> list[int] | None:
         """What follows the token that ended a turn: the template's own spacing, these messages, and the next header.
 
-        None if that is more than `limit` tokens.
+        None if that is more than `limit` tokens. After a turn that a stop text has ended, that token comes first.
         """
         text = self._template.after_a_reply(replace(observations, messages=self.as_text(observations.messages)))
         if self.far_exceeds(text, limit):
             return None
         (ids,) = self.encode([text], [True])
-        if self.ends_turns:  # of which the model has sampled one
+        if self.ends_turns and is_closed:  # of which the model has sampled one
             ids = ids[
                 next((at + 1 for at, i in enumerate(ids) if i in (*self.stop_ids, self.end_of_earlier_turn)), 0) :
             ]
@@ -212,6 +219,11 @@ class Tokenizer:
         return re.compile("|".join(map(re.escape, texts)) or "(?!)")
 
     @cached_property
+    def _special(self) -> re.Pattern[str]:
+        texts = [x.content for x in self._hf.added_tokens_decoder.values() if x.special and len(x.content) > 1]
+        return re.compile("|".join(map(re.escape, texts)) or "(?!)")
+
+    @cached_property
     def _keeps_all(self) -> bool:
         return self.decode(self._encoded([_SAMPLE])[0][0]).strip() == _SAMPLE
 
@@ -232,6 +244,18 @@ class Tokenizer:
 
     def _bos(self, ids: list[int], is_chat: bool) -> list[int]:
         return [] if is_chat or ids[:1] == self._opening else self._opening
+
+
+def _read_template(file: str) -> str:
+    try:
+        text = Path(file).expanduser().read_text("utf-8-sig")
+        if "messages" not in text:
+            raise ValueError("it is no chat template, since it never uses `messages`")
+        render_jinja_template([], chat_template=text)
+    except (OSError, ValueError, jinja2.TemplateError) as error:
+        line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+        raise UsageError(f"--model.chat-template {file:.200}{line}: {error}") from None
+    return text
 
 
 def needs_own_code(folder: Path) -> bool:

@@ -8,4 +8,5 @@ in_order.before_vllm()
 from spmd_rl.generator.engine import Generator  # noqa: E402
 from spmd_rl.generator.lora import ServedAdapter  # noqa: E402
 from spmd_rl.generator.sharing import SharedWeights  # noqa: E402
+from spmd_rl.generator.stop_texts import StopTexts  # noqa: E402
 from spmd_rl.generator.streaming import StreamedWeights  # noqa: E402

@@ -39,7 +39,7 @@ class Routes:
         size = groups[group].block_size
 
         def copy(request: Any) -> None:
-            if request.wants_routes and request.status is not RequestStatus.FINISHED_ABORTED:
+            if request.wants_routes and (request.status is not RequestStatus.FINISHED_ABORTED or request.is_stopped):
                 blocks = np.array(manager.get_block_ids(request.request_id)[group])
                 slots = torch.from_numpy((blocks[:, None] * size + np.arange(size)).ravel()[: request.num_tokens - 1])
                 routes = self._table[sent(slots, self._table.device)].to("cpu", non_blocking=True)

@@ -32,7 +32,7 @@ def calibration_batch(
 
 def _named_rows(config: RunConfig, tokenizer: Tokenizer, limit: int) -> Dataset[Prompt] | Dataset[Example]:
     """With their replies, if they have any."""
-    data = replace(config.data, train=config.quant.calibration_data, columns=(), encoding=None)
+    data = replace(config.data, train=config.quant.calibration_data, columns=(), encoding=None, weights=())
     try:
         try:
             row_layouts.example_of(next((row.fields for row in read_rows(data)), {}))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from spmd_rl.compat import versions
-from spmd_rl.config import OnPolicyConfig, RunConfig
+from spmd_rl.config import OnPolicyConfig, RunConfig, with_steps
 from spmd_rl.data.dataset import Dataset
 from spmd_rl.data.tokenizer import Tokenizer
 from spmd_rl.errors import UsageError
@@ -51,6 +51,7 @@ class Inputs[T]:
         fixed["--quant.format"] = self.quantization.scheme.fingerprint() if self.quantization else "none"
         fixed |= {f"{model.flag} (by its weights)": model.weights_fingerprint for model in (self.model, *frozen)}
         fixed |= self.model.adapter.identity if self.model.adapter else {"--lora.rank": "0"}
+        fixed |= {each.model.flag: each.model.fingerprint for each in self.workload.further if each.trains}
         for model in (each for each in frozen if each.adapter and each.role != "model"):
             fixed[f"{model.flag} (by its adapter)"] = str(model.adapter and model.adapter.identity)
         fixed |= {"--data.train": self.train.fingerprint, "vocabulary or chat template": self.tokenizer.fingerprint()}
@@ -71,14 +72,15 @@ class Inputs[T]:
             say(f"lora      {adapter.describe()}")
             if others := beyond_peft(self.model, {factor.module for factor in adapter.factors()}):
                 say(f"warning: PEFT cannot load an adapter on this family's {' or '.join(others)}; hf/ will have it")
-        for frozen in (each for each in self.workload.frozen if each.model is not self.model):
-            say(f"{frozen.role:9} {frozen.model.options.name}")
+        for other in (each for each in self.workload.further if each.model is not self.model):
+            say(f"{other.role:9} {other.model.options.name}")
         say(f"train     {self.train.describe()}")
         if self.val:
             say(f"val       {self.val.describe()}")
         for rows in filter(None, (self.train, self.val)):
             rows.warn()
-        say(f"steps     {config.steps}, each of {step}; {config.steps * rows_per_step / len(self.train):.3g} epochs")
+        steps = with_steps(config, len(self.train)).steps
+        say(f"steps     {steps}, each of {step}; {steps * rows_per_step / len(self.train):.3g} epochs")
         if len(self.train) < rows_per_step:
             say(
                 f"warning: there are {len(self.train)} training rows for {rows_per_step} a step ({flag}), "
@@ -105,7 +107,7 @@ class Inputs[T]:
         say("lengths   median {} tokens, 90% up to {}, 99% up to {}".format(*lengths))
 
 
-def checked_model(config: RunConfig, teacher: Pretrained | None = None) -> tuple[Pretrained, Tokenizer]:
+def checked_model(config: RunConfig, *others: Pretrained) -> tuple[Pretrained, Tokenizer]:
     versions.require(*versions.PATCHED)
     if not config.dry_run:
         check_driver()
@@ -118,8 +120,8 @@ def checked_model(config: RunConfig, teacher: Pretrained | None = None) -> tuple
             "an adapter is no quantized model. Train the adapter first, and then its merged hf/ with --quant.format"
         )
     if torch.cuda.is_available():
-        versions.require(*model.gpu_packages, *(teacher or model).gpu_packages)
-    check_layout(model, config.parallel, rank_count(config), teacher)
+        versions.require(*(name for each in (model, *others) for name in each.gpu_packages))
+    check_layout(model, config.parallel, rank_count(config), *others)
     return model, Tokenizer(model, config.data.thinking)
 
 

@@ -5,3 +5,4 @@ from spmd_rl.losses.base import Loss, LossInput, mismatch_terms
 from spmd_rl.losses.distillation import DistillationLoss
 from spmd_rl.losses.policy import PolicyLoss, kl_estimate
 from spmd_rl.losses.supervised import LikelihoodLoss, PreferenceLoss
+from spmd_rl.losses.value import ValueLoss

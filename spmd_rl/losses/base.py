@@ -2,7 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -53,10 +55,12 @@ class LossInput:
     ids: Tensor | None = None  # [tokens, k] those ids, where the model chose them as its likeliest
     host_index: Tensor | None = None  # `token_index` on the host
 
-    def take(self, column: Tensor | OwnRows) -> Tensor:
+    def take(self, column: Tensor | OwnRows | NDArray[Any]) -> Tensor:
         """These tokens' part of a per-token column. One that lies on the host costs the device only that part."""
         index = self.token_index.cpu() if self.host_index is None else self.host_index
-        return rows_of(column, index, self.logprobs.device)
+        return rows_of(
+            torch.from_numpy(column) if isinstance(column, np.ndarray) else column, index, self.logprobs.device
+        )
 
     def sum_per_sequence(self, values: Tensor) -> Tensor:
         """Sums of per-token `values` over each whole sequence, in the order of `sequences`."""
@@ -115,3 +119,22 @@ class Mismatch:
         fresh = scores.take(self._fresh)
         means = {name: values.where(fresh, 0).sum() / self._count for name, values in mismatch_terms(gap).items()}
         return means | {FRESH: fresh.double().sum() / self._all}
+
+
+class Guarded(Loss):
+    """A user's loss, which may be a plain function, with the terms that the check on the mismatch needs."""
+
+    def __init__(self, loss: Callable[[LossInput], dict[str, Tensor]], batch: Batch) -> None:
+        self._loss, self._columns, self._mismatch = loss, batch.per_token, Mismatch(batch)
+        self.ids = loss.ids if isinstance(loss, Loss) else None
+
+    def inert(self) -> NDArray[np.bool_] | None:
+        return self._loss.inert() if isinstance(self._loss, Loss) else None
+
+    def __call__(self, scores: LossInput) -> dict[str, Tensor]:
+        if "mismatch/capped_prob_error" in (terms := self._loss(scores)):
+            return terms
+        old = (
+            scores.take(self._columns["old_logprobs"]) if "old_logprobs" in self._columns else scores.logprobs.detach()
+        )
+        return terms | self._mismatch(scores, old - scores.take(self._columns["sampled_logprobs"]))

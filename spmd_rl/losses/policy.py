@@ -16,7 +16,7 @@ _KL_TURNS_LINEAR = 10.0
 class PolicyLoss(Loss):
     """A surrogate with importance weights, a KL penalty and an entropy bonus. Its other terms are token means.
 
-    Of the batch's columns it reads `advantages` and the generator's `sampled_logprobs`, and if they are there:
+    Of the batch's columns it reads `advantages`, by token or by sequence, and `sampled_logprobs`; and if it has them:
     `old_logprobs`, the trainer's before the step, which a first update does not need; `reference_logprobs`; and
     `left_out`, the sequences that are in the metrics, but neither in the loss nor in its count.
     """
@@ -28,7 +28,10 @@ class PolicyLoss(Loss):
         if config.kl_coef and "reference_logprobs" not in batch.per_token:
             raise ValueError("a KL penalty needs the reference model's logprobs")
         self._batch, self._config, lengths = batch, config, batch.lengths
-        self._advantages = on_device(batch.per_sequence["advantages"])
+        if (advantages := batch.per_token.get("advantages")) is None:
+            advantages = np.repeat(batch.per_sequence["advantages"], lengths)
+        self._advantages = torch.tensor(advantages, dtype=torch.float32)
+        self._is_flat = np.diff(np.pad((advantages != 0).cumsum(), (1, 0))[batch.offsets]) == 0
         columns = (each for each in batch.per_token.items() if each[0].endswith("_logprobs"))
         logprobs = {name: torch.tensor(column, dtype=torch.float32) for name, column in columns}
         self._sampled = logprobs["sampled_logprobs"]
@@ -45,7 +48,7 @@ class PolicyLoss(Loss):
     def inert(self) -> NDArray[np.bool_]:
         if self._config.kl_coef or self._config.entropy_coef:
             return ~self._counted
-        return ~self._counted | (self._batch.per_sequence["advantages"] == 0)
+        return ~self._counted | self._is_flat
 
     def __call__(self, scores: LossInput) -> dict[str, Tensor]:
         config, sequence = self._config, scores.sequences[scores.owner]
@@ -54,7 +57,7 @@ class PolicyLoss(Loss):
         if config.ratio == "sequence":
             log_ratio = scores.sum_per_sequence(log_ratio)[scores.owner] / self._lengths[sequence]
 
-        loss, clipped = _surrogate(scores.logprobs, log_ratio, self._advantages[sequence], config)
+        loss, clipped = _surrogate(scores.logprobs, log_ratio, scores.take(self._advantages), config)
         terms = {"entropy": scores.entropy, "clip_fraction": clipped}
         if config.importance_cap is not None:
             exponent = scores.sum_per_sequence(gap)[scores.owner] if config.importance_level == "sequence" else gap

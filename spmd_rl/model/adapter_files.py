@@ -27,7 +27,7 @@ PEFT_CONFIG = "adapter_config.json"
 _PEFT_WEIGHTS, _PEFT_PREFIX = ("adapter_model.safetensors", "adapter_model.bin"), "base_model.model."
 # PEFT's settings that we follow, that its tensors show, or that no longer matter. Any other that is set is refused.
 _UNDERSTOOD = {
-    *("r", "lora_alpha", "use_rslora", "base_model_name_or_path"),
+    *("r", "lora_alpha", "use_rslora", "base_model_name_or_path", "revision"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("auto_mapping", "inference_mode", "lora_dropout", "peft_version", "task_type"),
     *("ensure_weight_tying", "eva_config", "megatron_core", "qalora_group_size"),
@@ -35,7 +35,6 @@ _UNDERSTOOD = {
 _ONLY = {
     "peft_type": ("LORA",),
     "bias": ("none",),
-    "revision": ("main",),  # the base's
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),  # the others change the base
 }
 
@@ -52,12 +51,15 @@ class StoredAdapter:
     base: str | None  # as it was named in training
     files: Path  # where its tokenizer is, if it has one
     base_fingerprint: str | None = None  # only our checkpoints have it
+    revision: str | None = None  # the base's
 
     def on(self, model: Pretrained) -> Adapter:
         """Refuses another base, and tensors that the model has no place for."""
         where = f"{self.flag}: the adapter {self.name}"
         if self.base_fingerprint and self.base_fingerprint != _fingerprint(model):
             raise UsageError(f"{where} was trained on {self.base}, and {model.options.name} now has other weights")
+        if self.revision and not self.base_fingerprint and self.revision != model.options.revision:
+            raise UsageError(f"{where} was trained on the revision {self.revision!r} of its base; see --model.revision")
         tensors = self.tensors.renamed(lambda name: _stored_name(model, name))
         modules = {re.sub(r"(?<=\.experts\.)\d+", "{}", name.rpartition(".lora_")[0]) for name in tensors}
         adapter = Adapter(self.rank, self.alpha, targets_among(model, modules), tensors, self.name)
@@ -84,8 +86,9 @@ def stored_adapter(name: str, flag: str, folder: Path, checkpoint: Checkpoint | 
             return None
         check_version(file, record := json.loads(file.read_bytes()), FORMAT_VERSION)
         tensors, base = StoredWeights.of_checkpoint(checkpoint.state), record["base"]
+        of_base = record["fingerprint"], record.get("revision")
         return StoredAdapter(
-            flag, name, record["rank"], record["alpha"], tensors, base, checkpoint.model_files, record["fingerprint"]
+            flag, name, record["rank"], record["alpha"], tensors, base, checkpoint.model_files, *of_base
         )
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise UsageError(f"{flag}: cannot use the adapter {name}: {error!r}") from None
@@ -96,6 +99,7 @@ def write_record(model: Pretrained, state: Path) -> None:
     assert model.adapter is not None
     record: dict[str, Any] = {"rank": model.adapter.rank, "alpha": model.adapter.alpha}
     record |= stamp(FORMAT_VERSION) | {"base": _base_name(model), "fingerprint": _fingerprint(model)}
+    record |= _revision(model)
     (state / ADAPTER).write_text(json.dumps(record, indent=1) + "\n")
 
 
@@ -113,7 +117,7 @@ def write_peft(model: Pretrained, tensors: Mapping[str, Tensor], folder: Path) -
         "bias": "none",
         "inference_mode": True,
     }
-    (folder / PEFT_CONFIG).write_text(json.dumps(settings, indent=2) + "\n")
+    (folder / PEFT_CONFIG).write_text(json.dumps(settings | _revision(model), indent=2) + "\n")
     renamed = {_PEFT_PREFIX + _loaded_name(model, name): tensor for name, tensor in tensors.items()}
     write_tensors(renamed, folder / _PEFT_WEIGHTS[0])
 
@@ -133,7 +137,8 @@ def _of_peft(name: str, flag: str, folder: Path) -> StoredAdapter:
         raise UsageError(f"{flag}: the adapter {name} lacks {_PEFT_WEIGHTS[0]}")
     alpha *= math.sqrt(rank) if settings.get("use_rslora") else 1
     tensors = StoredWeights.of_files(files[:1])
-    return StoredAdapter(flag, name, rank, alpha, tensors, settings.get("base_model_name_or_path"), folder)
+    base, revision = settings.get("base_model_name_or_path"), settings.get("revision")
+    return StoredAdapter(flag, name, rank, alpha, tensors, base, folder, None, None if revision == "main" else revision)
 
 
 def _target_modules(model: Pretrained, chosen: set[str]) -> list[str]:
@@ -164,6 +169,10 @@ def _base_name(model: Pretrained) -> str | None:
         return None
     path = model.checkpoint.path if model.checkpoint else Path(model.options.name).expanduser()
     return str(path.resolve()) if path.is_dir() else model.options.name
+
+
+def _revision(model: Pretrained) -> dict[str, str]:
+    return {"revision": model.options.revision} if model.options.revision else {}
 
 
 def _fingerprint(model: Pretrained) -> str:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from torch import Tensor
 
-HEAD = "lm_head.weight"
+HEAD, SCORE = "lm_head.weight", "score.weight"
 
 type Split = Literal["none", "rows", "columns", "gate_up", "fused"]
 

@@ -17,6 +17,7 @@ from spmd_rl.config import ModelConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.model.adapter import Adapter
 from spmd_rl.model.architecture import Architecture
+from spmd_rl.model.names import SCORE, Names
 from spmd_rl.model.read import StoredWeights
 from spmd_rl.storage.checkpoints import QUANTIZERS, UNTRAINED, Checkpoint
 
@@ -25,16 +26,22 @@ _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _WEIGHT_FILES = {"model.safetensors": "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}
 
 
-def local_folder(name: str, flag: str, weights: str | None = None) -> Path:
+def flag_of(role: str) -> str:
+    return "--reward.model" if role == "reward" else f"--{role}.name"
+
+
+def local_folder(name: str, flag: str, weights: str | None = None, revision: str | None = None) -> Path:
     """`name` if it is a folder, or else the Hub's cache of that repository, with its small files or its `weights`."""
     path = Path(name).expanduser()
+    if path.is_dir() and revision:
+        raise UsageError(f"--model.revision is for a model on the Hub, and {name} is a folder")
     if path.is_dir():
         return path
     if path.exists() or name.startswith((".", "/", "~")):
         raise UsageError(f"{flag}: {name} is not a folder")
     try:
         with contextlib.nullcontext() if weights and sys.stderr.isatty() else disable_progress_bars():
-            return Path(snapshot_download(name, allow_patterns=weights or _SMALL_FILES))
+            return Path(snapshot_download(name, revision=revision, allow_patterns=weights or _SMALL_FILES))
     except Exception as error:  # the Hub client raises its own, its HTTP library's and the system's
         raise UsageError(f"{flag}: {name} is not a folder, and the Hub did not supply it: {error}") from None
 
@@ -54,7 +61,21 @@ class Pretrained(Architecture):
 
     @property
     def flag(self) -> str:
-        return f"--{self.role}.name"
+        return flag_of(self.role)
+
+    @property
+    def has_score(self) -> bool:
+        """Whether its head gives a token one number, and no logits."""
+        return self.role in ("critic", "reward")
+
+    @property
+    def is_tied(self) -> bool:
+        return self.config.tie_word_embeddings and not self.has_score
+
+    def names(self, ours: str) -> Names:
+        return (
+            Names("none", SCORE, (SCORE,)) if self.has_score and ours == "output_layer.weight" else super().names(ours)
+        )
 
     @property
     def dtype(self) -> torch.dtype:
@@ -79,7 +100,7 @@ class Pretrained(Architecture):
             if not (folder / whole).exists() and index.exists():
                 names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
             if not all((folder / name).exists() for name in names):
-                folder = local_folder(self.options.name, self.flag, pattern)
+                folder = local_folder(self.options.name, self.flag, pattern, self.options.revision)
             missing = [name for name in names if not (folder / name).exists()]
             if not missing:
                 return [folder / name for name in names]

@@ -8,6 +8,7 @@ _COLUMNS = {
     "loss": "loss {:+.4f}",
     "accuracy": "accuracy {:.3f}",
     "kl": "kl {:.4f}",
+    "critic/loss": "critic {:.4f}",
     "lr": "lr {:.2g}",
     "grad_norm": "grad {:6.3f}",
     "completion/length": "length {:5.1f}",

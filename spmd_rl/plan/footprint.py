@@ -18,13 +18,14 @@ _EXPERT_IMBALANCE = 2  # under EP, the tokens that the busiest rank gets, over i
 
 
 @dataclass(frozen=True)
-class Frozen:
-    """A model that stays beside the policy, and only scores."""
+class Further:
+    """A model that stays beside the policy."""
 
     role: str  # such as reference or teacher
     model: Pretrained
     parallel: ParallelConfig
     offload: bool | None = None  # None leaves it to the plan
+    trains: bool = False  # or it only scores
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Workload:
     prompt_tokens: int
     new_tokens: int
     engine: EngineLayout | None = EngineLayout()
-    frozen: tuple[Frozen, ...] = ()
+    further: tuple[Further, ...] = ()
     usual_share: float = 1.0  # of those tokens, in a usual step, if that is known
 
     @property
@@ -75,7 +76,7 @@ class Footprint:
         layers = [sum((_block(model, parallel, block, stream) for block in each), _Values()) for each in model.layers]
         homes = [stage % pp for stage, count in enumerate(stage_layers(model, parallel)) for _ in range(count)]
         stages = [sum((x for x, home in zip(layers, homes, strict=True) if home == r), _Values()) for r in range(pp)]
-        embedding, tables = model.padded_vocab_size * hidden, 1 if shape.tie_word_embeddings else 2
+        embedding, tables = model.padded_vocab_size * hidden, 1 if model.is_tied or model.has_score else 2
 
         common = max(x.split // tp + x.unsplit for x in stages) + (tables if pp == 1 else 1) * embedding // tp
         expert_ranks, layer_experts = parallel.ep * expert_tp(parallel), max(x.experts for x in layers)
@@ -118,7 +119,7 @@ class Footprint:
         per_token = {False: under_way * kept + 2 * widest, True: under_way * inputs + 3 * widest}
         self._per_token = {recompute: (size + repeats) * item / parallel.cp for recompute, size in per_token.items()}
         # The head's logits and their gradient, unfused on a CPU; later, a dense gradient and its sum.
-        logits = config.train.logprob_chunk_tokens * model.padded_vocab_size // tp
+        logits = config.train.logprob_chunk_tokens * model.padded_vocab_size // tp * (not model.has_score)
         logits *= 2 * item if device == "cuda" else 32
         dense = 0 if adapter else max(3 * embedding // tp, 2 * layer_experts // expert_ranks) * item
         self._head = max(logits, dense) + under_way * joined * item

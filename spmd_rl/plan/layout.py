@@ -30,20 +30,20 @@ class EngineLayout:
         return f"streamed to the generator before each rollout, because {self.why_streamed}"
 
 
-def check_layout(model: Pretrained, parallel: ParallelConfig, ranks: int, teacher: Pretrained | None = None) -> None:
+def check_layout(model: Pretrained, parallel: ParallelConfig, ranks: int, *others: Pretrained) -> None:
     """Refuse a layout that these ranks or these models cannot have."""
     problems = list(_problems(model, parallel, ranks))
     problems += () if problems else _stages_without_adapters(model, parallel)
-    if teacher is not None:
-        problems += _problems(teacher, evenly_staged(parallel), ranks)
-    if parallel.ep > 1 and not (model.experts or (teacher and teacher.experts)):
+    for other in others:
+        problems += _problems(other, evenly_staged(parallel), ranks)
+    if parallel.ep > 1 and not any(each.experts for each in (model, *others)):
         problems.append(f"--parallel.ep {parallel.ep} needs a model with experts, and {model.options.name} has none")
     if problems:
         raise UsageError("\n".join(dict.fromkeys(problems)))
 
 
 def evenly_staged(parallel: ParallelConfig) -> ParallelConfig:
-    """The layout for a teacher, whose layers are not those that --parallel.stage-layers counts."""
+    """The layout for another model, whose layers are not those that --parallel.stage-layers counts."""
     return replace(parallel, stage_layers=())
 
 

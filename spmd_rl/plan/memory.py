@@ -78,7 +78,7 @@ class _Planner:
         # Each measure's option, and whether it is needed after those before it.
         self._measures: dict[str, tuple[bool | None, Callable[[], bool]]] = {
             SLEEP: (on_gpu and self._wanted_kv > 0 and given.sleep, self._cache_is_in_the_way),
-            **{offloading(each.role): (each.offload, self._is_cramped) for each in workload.frozen},
+            **{offloading(each.role): (each.offload, self._is_cramped) for each in workload.further if not each.trains},
             OFFLOAD_OPTIMIZER: (given.offload_optimizer, lambda: self._is_cramped() or self._link_beats_recomputing()),
             RELEASE_GRADS: (given.release_grads, self._cache_is_short),
         }
@@ -146,7 +146,7 @@ class _Planner:
         """Whether the optimizer's journeys in a step take less time than the second forward pass that they spare."""
         config, size = self._config, self._size
         spares = self._spare(self._fewest, False) < 0 <= self._spare(self._fewest, False, OFFLOAD_OPTIMIZER)
-        journeys = config.updates / config.steps * size.optimizer_on_host / _LINK_BYTES
+        journeys = config.updates_in_a_step * size.optimizer_on_host / _LINK_BYTES
         tokens = _own_tokens(self._workload, config, self._ranks) * self._workload.usual_share
         forward = 2 * size.active_parameters * tokens / _FLOPS
         return self._device == "cuda" and config.train.recompute is None and spares and journeys < forward

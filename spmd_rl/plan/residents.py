@@ -43,19 +43,24 @@ class Resident:
 
 def residents(size: Footprint, workload: Workload, config: RunConfig, ranks: int, device: str) -> list[Resident]:
     """`size` is the policy's. The generator's cache is not among them: it gets what they leave."""
-    grads = Holding("gradients", size.grads, RELEASE_GRADS, ("score", "train", "update"))
-    optimizer = Holding(
-        "optimizer", size.optimizer, OFFLOAD_OPTIMIZER, ("update",), size.optimizer_on_host, size.windows
-    )
-    models = [Resident((Holding("weights", size.weights), grads, optimizer), ("train", size))]
+    models = [_trained(size)]
     copies = {"streamed copy": size.streamed, "generator's adapter": size.served_adapter}
     models.append(Resident(tuple(Holding(what, each, SLEEP, ("generate",)) for what, each in copies.items())))
-    for frozen in workload.frozen:
-        own = Footprint(frozen.model, workload, replace(config, parallel=frozen.parallel), ranks, device)
-        weights = Holding(frozen.role, own.weights, offloading(frozen.role), ("score",), own.weights)
+    for each in workload.further:
+        own = Footprint(each.model, workload, replace(config, parallel=each.parallel), ranks, device)
+        weights = Holding(each.role, own.weights, offloading(each.role), ("score",), own.weights)
         # A copy of the policy scores in far less room than that trains in.
-        models.append(Resident((weights,), None if frozen.role == "reference" else ("score", own)))
+        frozen = Resident((weights,), None if each.role == "reference" else ("score", own))
+        models.append(_trained(own, f"{each.role}'s ") if each.trains else frozen)
     return models
+
+
+def _trained(size: Footprint, whose: str = "") -> Resident:
+    grads = Holding(f"{whose}gradients", size.grads, RELEASE_GRADS, ("score", "train", "update"))
+    optimizer = Holding(
+        f"{whose}optimizer", size.optimizer, OFFLOAD_OPTIMIZER, ("update",), size.optimizer_on_host, size.windows
+    )
+    return Resident((Holding(f"{whose}weights", size.weights), grads, optimizer), ("train", size))
 
 
 def held(models: Iterable[Resident], phase: Phase, measures: Collection[str]) -> dict[str, int]:

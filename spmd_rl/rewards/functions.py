@@ -10,10 +10,11 @@ from typing import Any
 
 from spmd_rl.data.chat import Messages
 from spmd_rl.errors import UsageError
-from spmd_rl.rewards import graders, verl
+from spmd_rl.rewards import code, graders, verl
 from spmd_rl.system.user_code import called_with, finished, load, plain
 
 ANY_ANSWER = "reward_model.ground_truth"  # as a required column, it stands for any that holds an answer
+BUILT_IN = (*graders.BUILT_IN, "code")
 SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
 _prepared: dict[str, tuple[Callable[..., Any], dict[str, Any]]] = {}  # each function, with --reward.kwargs
@@ -31,6 +32,7 @@ class Call:
     steps: int = 0
     episodes: list[tuple[Messages, Messages]] | None = None  # of several turns: each one's first messages, and the rest
     opens_thought: bool = False  # the prompt ends within a `<think>`
+    code_limits: tuple[float, int] = (0, 0)  # seconds and MiB
 
     def part(self, samples: range) -> "Call":
         at = slice(samples.start, samples.stop)
@@ -44,27 +46,39 @@ class Result:
     extras: dict[str, list[Any]] = field(default_factory=dict)  # one value for each completion
 
 
-def prepare(spec: str, keywords: dict[str, Any]) -> list[str]:
-    """Load the function, and name the columns without which it cannot be called. A factory is called here."""
+@dataclass(frozen=True)
+class Traits:
+    columns: tuple[str, ...] = ()  # without which it cannot be called
+    is_async: bool = False
+    is_by_sample: bool = True  # it never sees a group
+
+
+def prepare(spec: str, keywords: dict[str, Any], around: Callable[[Any], Any] = lambda function: function) -> Traits:
+    """Load the function, and put something `around` it. A factory is called here."""
     if spec in graders.BUILT_IN:
         graders.BUILT_IN[spec]("1", "1")  # imports what it needs
-        return []
+    if spec in BUILT_IN:
+        return Traits()
     function = _function(spec)
     if _may_be_factory(function, keywords) and callable(made := called_with(function, keywords)):
         function, keywords = made, {}
-    _prepared[spec] = function, keywords
+    _prepared[spec] = around(function), keywords
     parameters = inspect.signature(function).parameters
     is_verls = verl.is_verls(parameters)
     needs_answer = is_verls and not {"ground_truth", "ground_truths"}.isdisjoint(parameters)
     named = [x for x in parameters.values() if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)]
     supplied = verl.SUPPLIED if is_verls else SUPPLIED
-    return [ANY_ANSWER] * needs_answer + [x.name for x in named if x.default is x.empty and x.name not in supplied]
+    columns = [ANY_ANSWER] * needs_answer + [x.name for x in named if x.default is x.empty and x.name not in supplied]
+    is_async = any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function), type(function).__call__)))
+    return Traits(tuple(columns), is_async, is_async and "solution_str" in parameters)
 
 
 def score(spec: str, call: Call) -> Result:
+    texts = ["<think>" * call.opens_thought + text for text in call.texts]
+    if spec == "code":
+        return Result([code.share_passed(text, code.tests_of(call.columns), *call.code_limits) for text in texts])
     if spec in graders.BUILT_IN:
         gold = graders.gold_answer(call.columns) or ""
-        texts = ["<think>" * call.opens_thought + text for text in call.texts]
         return Result(_numbers([graders.BUILT_IN[spec](text, gold) for text in texts], len(texts)))
 
     function, keywords = _prepared[spec]
@@ -141,5 +155,5 @@ def _numbers(rewards: Any, count: int) -> list[float]:
 
 def _function(spec: str) -> Callable[..., Any]:
     if ":" not in spec[1:]:
-        raise UsageError(f"it is not a built-in ({', '.join(graders.BUILT_IN)}), FILE.py:FUNCTION or MODULE:FUNCTION")
+        raise UsageError(f"it is not a built-in ({', '.join(BUILT_IN)}), FILE.py:FUNCTION or MODULE:FUNCTION")
     return load(spec)

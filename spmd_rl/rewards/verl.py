@@ -1,6 +1,5 @@
 """Calls a reward function that was written for verl, one sample at a time or as a batch."""
 
-import asyncio
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -28,12 +27,7 @@ def outcomes(
     if "solution_strs" in inspect.signature(function).parameters:
         lists = {f"{name}s": list(values) for name, *values in zip(_PER_SAMPLE, *samples, strict=True)}
         return finished(called_with(function, lists | more))
-    results = [called_with(function, dict(zip(_PER_SAMPLE, sample, strict=True)) | more) for sample in samples]
-    return finished(_together(results)) if all(map(inspect.isawaitable, results)) else list(map(finished, results))
-
-
-async def _together(awaitables: list[Any]) -> list[Any]:
-    return await asyncio.gather(*awaitables)
+    return [finished(called_with(function, dict(zip(_PER_SAMPLE, each, strict=True)) | more)) for each in samples]
 
 
 def _ground_truth(columns: Mapping[str, Any]) -> Any:

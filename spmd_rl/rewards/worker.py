@@ -22,7 +22,7 @@ class Worker:
         self._specs, self._keywords, self._sources = list(specs), keywords, sources
         self._child: Child | None = None
         self._is_closed = False
-        self.required_columns: dict[str, list[str]] = {}
+        self.traits: dict[str, functions.Traits] = {}
 
     def start(self) -> None:
         """Start the process and load the functions in it, unless that is done."""
@@ -32,7 +32,7 @@ class Worker:
         self._child.connection.send(dict(self._sources))
         for spec in self._specs:
             try:
-                self.required_columns[spec] = self._run(SECONDS_TO_LOAD, functions.prepare, spec, self._keywords)
+                self.traits[str(spec)] = self._run(SECONDS_TO_LOAD, functions.prepare, spec, self._keywords)
             except (WorkerError, TimeoutError) as error:
                 self._stop()
                 raise UsageError(f"--reward.fn {spec} does not load: {error}") from None
@@ -40,7 +40,7 @@ class Worker:
     def score(self, spec: str, call: functions.Call, seconds: float) -> functions.Result:
         """Raises TimeoutError if the function takes more than `seconds`. Loading it does not count."""
         self.start()
-        return self._run(seconds, functions.score, spec, call)
+        return self._run(seconds, functions.score, str(spec), call)
 
     def close(self) -> None:
         """For good. Any thread may call this."""

@@ -7,14 +7,13 @@ import numpy as np
 
 from spmd_rl.batch import Request
 from spmd_rl.config import OnPolicyConfig
-from spmd_rl.data.order import rows_of_step
 from spmd_rl.data.prompts import Prompt
 from spmd_rl.inputs.prompts import PromptInputs
 from spmd_rl.monitor.clock import Clock
 from spmd_rl.rollout.dealing import Goal
 from spmd_rl.rollout.drafts import Draft, Group, read_backlog, write_backlog
 from spmd_rl.rollout.groups import Groups
-from spmd_rl.rollout.sampler import Generating, Sampler
+from spmd_rl.rollout.sampler import Generating, Judging, Sampler
 from spmd_rl.system.distributed import Mesh
 
 
@@ -29,10 +28,11 @@ class Rollouts:
         mesh: Mesh,
         clock: Clock,
         saved: Path | None = None,
+        judging: Judging | None = None,
     ) -> None:
         """`saved` is the folder of `save` to go on from."""
         self._config, self._inputs, self._mesh = config, inputs, mesh
-        self._sampler = Sampler(config, inputs, generating, mesh, clock)
+        self._sampler = Sampler(config, inputs, generating, mesh, clock, judging)
         # The groups that are started and not trained: after the last finished step, and after the one under way.
         self._backlog = read_backlog(saved, lambda place, step: self._started([place], step)[0]) if saved else []
         self._left = self._backlog
@@ -87,7 +87,7 @@ class Rollouts:
         rollout, train, groups = self._config.rollout, self._inputs.train, []
         count, size = rollout.prompts_per_step, rollout.samples_per_prompt
         for own in sorted({place // count + 1 for place in places}):
-            prompts = [train[row] for row in rows_of_step(own, count, len(train), self._config.seed, attempt)]
+            prompts = train.of_step(own, count, self._config.seed, attempt)
             groups += self._groups(prompts, size, (own, attempt), (own - 1) * count, step)
         return [group for group in groups if group.place in places]
 

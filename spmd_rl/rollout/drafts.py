@@ -49,7 +49,8 @@ class Draft:
     def rest(self, request: Request) -> Request:
         """A token's randomness follows from the seed and its position, so the sample goes on as it would have."""
         prompt = joined([request.prompt, self.tokens]) if len(self.tokens) else request.prompt
-        return replace(request, prompt=prompt, max_new_tokens=request.max_new_tokens - len(self.tokens))
+        count = len(self.tokens)
+        return replace(request, prompt=prompt, max_new_tokens=request.max_new_tokens - count, sampled=count)
 
     def extended(self, more: Completion, step: int) -> "Draft":
         steps = np.concatenate([self.steps, np.full(len(more.tokens), step, np.int32)])

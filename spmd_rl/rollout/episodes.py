@@ -202,7 +202,10 @@ class Player:
             if outcome.turns == self._config.max_turns:
                 return "max_turns"
             answered = _answering(episode.messages[-len(observations) - 1], observations)
-            if (between := self._tokenizer.between_turns(replace(chat, messages=answered), room - 1)) is None:
+            is_closed = completion.tokens[-1] in self._tokenizer.stop_ids
+            if (
+                between := self._tokenizer.between_turns(replace(chat, messages=answered), room - 1, is_closed)
+            ) is None:
                 return "length"
             room -= len(between)
             episode.pieces.append(np.array(between, np.int64))

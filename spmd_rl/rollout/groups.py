@@ -12,6 +12,9 @@ from numpy.typing import NDArray
 from spmd_rl.batch import Batch, Metrics
 from spmd_rl.data.prompts import Prompt
 from spmd_rl.data.tokenizer import Tokenizer
+from spmd_rl.rewards.graders import gold_answer
+
+_MOST_KINDS = 256  # of `data_source`, beyond which it is taken to name rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +68,16 @@ class Groups:
     def __add__(self, other: "Groups") -> "Groups":
         return Groups(self.prompts + other.prompts, self.batch + other.batch, self.has_env)
 
+    def subsets(self) -> dict[str, "Groups"]:
+        """By the name of their rows' source, and by their `data_source`."""
+        sources, kinds = defaultdict(list), defaultdict(list)
+        for at, prompt in enumerate(self.prompts):
+            sources[prompt.row.source].append(at)
+            kinds[str(prompt.row.fields.get("data_source") or "")].append(at)
+        for name, own in kinds.items() if len(kinds) <= _MOST_KINDS else ():
+            sources[f"data_source/{name}" if name and sources.get(name, own) != own else name] = own
+        return {name: self.select(own) for name, own in sources.items() if name}
+
     def metrics(self) -> Metrics:
         """Means leave out what is missing, and are NaN if all is."""
         metrics = self._reward_metrics() if self.scores[0].parts else {}
@@ -86,11 +99,14 @@ class Groups:
             opening, rest = np.split(sequence.tokens, [len(sequence.tokens) - span])
             yield {
                 "row": prompt.row.index,
+                "row_number": prompt.row.index + 1,
+                **({"source": prompt.row.source} if prompt.row.source else {}),
                 "group": index // self.size,
                 "prompt": tokenizer.decode(opening.tolist(), special=True) if self.has_env else prompt.text,
                 "completion": (
                     tokenizer.decode(rest.tolist(), True) if self.has_env else tokenizer.decode_reply(rest.tolist())
                 ),
+                **({"answer": gold} if (gold := gold_answer(prompt.row.fields)) else {}),
                 "reward": score.total,
                 "advantage": None if advantages is None else float(advantages.flat[index]),
                 "finish_reason": outcome.finish_reason,
@@ -105,7 +121,8 @@ class Groups:
         for name, value in itertools.chain.from_iterable(score.metrics for score in self.scores):
             logged[name].append(value)
         mean = _mean(rewards.flat)
-        return {
+        failures = [score.errors for score in self.scores]
+        return ({} if failures[0] is None else {"reward/errors": float(sum(map(bool, failures)))}) | {
             "reward/mean": mean,
             "reward/std": _mean(((rewards - mean) ** 2).flat) ** 0.5,
             "reward/missing": float(np.isnan(rewards).sum()),

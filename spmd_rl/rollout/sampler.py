@@ -8,13 +8,14 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
+from torch import Tensor
 
 from spmd_rl.batch import Batch, Sampling, Sequence, joined
 from spmd_rl.config import OnPolicyConfig
 from spmd_rl.data.dataset import Dataset
 from spmd_rl.data.prompts import Prompt
-from spmd_rl.errors import RunError
-from spmd_rl.inputs.prompts import PromptInputs, reward_columns
+from spmd_rl.errors import RunError, SharedError, UsageError
+from spmd_rl.inputs.prompts import PromptInputs, row_columns
 from spmd_rl.monitor.clock import Clock
 from spmd_rl.rewards.functions import Call
 from spmd_rl.rewards.scorer import Score
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from spmd_rl.generator import Generator
 
 type Generating = Callable[[], contextlib.AbstractContextManager[Generator]]
+type Judging = Callable[[Batch], Tensor]  # a reward model's scores
 type _End = Callable[[int, Draft], None]
 
 
@@ -36,8 +38,15 @@ class Sampler:
     """Its public methods are collective."""
 
     def __init__(
-        self, config: OnPolicyConfig, inputs: PromptInputs, generating: Generating, mesh: Mesh, clock: Clock
+        self,
+        config: OnPolicyConfig,
+        inputs: PromptInputs,
+        generating: Generating,
+        mesh: Mesh,
+        clock: Clock,
+        judging: Judging | None,
     ) -> None:
+        self._judging = judging
         self._config, self._inputs, self._generating, self._mesh, self._clock = config, inputs, generating, mesh, clock
         limit = inputs.workload.prompt_tokens
         self._player = Player(inputs.pool, config.env, inputs.tokenizer, limit) if inputs.pool else None
@@ -97,7 +106,11 @@ class Sampler:
                 results = {number: scoring[number]() for number in sorted(scoring)}
         with self._clock.phase("gather"):
             scores = {number: each for part in mesh.gather_objects(results) for number, each in part.items()}
-            return [replace(group, scores=scores.get(at, group.scores)) for at, group in enumerate(groups)]
+        if self._judging is not None:
+            scores = dict(
+                zip(sorted(scores), self._judged([(groups[at], scores[at]) for at in sorted(scores)]), strict=True)
+            )
+        return [replace(group, scores=scores.get(at, group.scores)) for at, group in enumerate(groups)]
 
     def assembled(self, groups: list[Group], temperature: float, step: int | None = None) -> Groups:
         """With a `step`, each token has its age then."""
@@ -115,6 +128,23 @@ class Sampler:
             if step is not None:
                 batch = batch.with_per_token(age=step - np.concatenate([draft.steps for draft in drafts]))
             return Groups([group.prompt for group in groups], batch, has_env=self._player is not None)
+
+    def _judged(self, groups: list[tuple[Group, list[Score]]]) -> list[list[Score]]:
+        """With the reward model's part. A sample that is too long for it has no reward."""
+        reader, decode = self._inputs.reward_reader, self._inputs.tokenizer.decode_reply
+        assert reader is not None and self._judging is not None
+
+        def read(prompt: Prompt, episode: Episode) -> Sequence | None:
+            reply = episode.messages or decode(episode.turns[0].tokens.tolist())
+            return reader.sequence(episode.first_messages or prompt.content, reply, prompt.row.place)
+
+        try:
+            sequences = [read(x.prompt, each) if each.turns else None for x, _ in groups for each in x.episodes]
+        except UsageError as error:
+            raise SharedError(str(error)) from None
+        values = iter(self._judging(Batch(tuple(filter(None, sequences)))).tolist())
+        parts, weight = (next(values) if each else math.nan for each in sequences), self._config.reward.model_weight
+        return [[score.plus("model", next(parts), weight) for score in scores] for _, scores in groups]
 
     def _play(
         self, generator: "Generator", groups: list[Group], sampling: Sampling, step: int, end: _End
@@ -136,7 +166,7 @@ class Sampler:
     ) -> Callable[[], list[Score]]:
         played = [episode for episode in episodes if episode.turns]
         ids = [joined(turn.tokens for turn in episode.turns).tolist() for episode in played]
-        columns = {name: prompt.row.fields.get(field) for name, field in reward_columns(source).items()}
+        columns = row_columns(source, prompt)
         texts = [self._inputs.tokenizer.decode_reply(episode.turns[-1].tokens.tolist()) for episode in played]
         call = Call(prompt.content, columns, texts, ids, steps_done, self._config.steps)
         call = replace(call, opens_thought=prompt.text.rstrip().endswith("<think>"))
@@ -149,14 +179,7 @@ class Sampler:
             found = iter(result())
             given = [next(found) if episode.turns else scorer.blank() for episode in episodes]
             if self._config.env.name or self._config.env.gym:
-                return list(map(_with_env_reward, given, (episode.outcome.reward for episode in episodes)))
+                return [score.plus("env", each.outcome.reward) for score, each in zip(given, episodes, strict=True)]
             return given
 
         return scores
-
-
-def _with_env_reward(score: Score, reward: float | None) -> Score:
-    parts = score.parts | {"env": math.nan if reward is None else reward}
-    if reward is None or score.timeouts:
-        return replace(score, parts=parts)
-    return replace(score, parts=parts, total=reward + (0 if math.isnan(score.total) else score.total))

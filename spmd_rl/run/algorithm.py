@@ -5,19 +5,19 @@ Megatron and vLLM are imported late, so that a dry run and bad input do not wait
 
 import contextlib
 import itertools
+import os
 import sys
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from spmd_rl.batch import Batch, Metrics
-from spmd_rl.config import MismatchConfig, OnPolicyConfig, RunConfig, SupervisedConfig, checked
+from spmd_rl.config import MismatchConfig, OnPolicyConfig, RunConfig, SupervisedConfig, checked, with_steps
 from spmd_rl.config.sampling import usual_mismatch
 from spmd_rl.data.examples import Example
-from spmd_rl.data.order import rows_of_step
-from spmd_rl.errors import RunError
+from spmd_rl.errors import RunError, UsageError
 from spmd_rl.inputs.examples import ExampleInputs, checked_examples
 from spmd_rl.inputs.prompts import PromptInputs, checked_prompts
 from spmd_rl.losses import LikelihoodLoss, PreferenceLoss
@@ -27,13 +27,15 @@ from spmd_rl.rollout.groups import Groups
 from spmd_rl.run import cli
 from spmd_rl.run.context import Run, started
 from spmd_rl.run.loop import run_loop
-from spmd_rl.storage.run_folder import SAMPLES, RunFolder
+from spmd_rl.storage import hub
+from spmd_rl.storage.run_folder import SAMPLES, VAL_SAMPLES, RunFolder
+from spmd_rl.system.distributed import leave_the_device
 from spmd_rl.system.gc import importing
-from spmd_rl.system.stopping import Stop
+from spmd_rl.system.stopping import Stop, handlers_restored
 from spmd_rl.system.terminal import say
 
 if TYPE_CHECKING:
-    from spmd_rl.trainer.megatron import Trainer
+    from spmd_rl.trainer.megatron import ScoringModel, Trainer
 
 
 class Algorithm(ABC):
@@ -44,6 +46,7 @@ class Algorithm(ABC):
     uses_reference: ClassVar[bool] = False  # it loads the starting model itself, and drops it before the trainer comes
 
     trainer: "Trainer"
+    models: Any
 
     def __init__(self, config: Any, inputs: Any, run: Run) -> None:
         self.config, self.inputs, self.run = config, inputs, run
@@ -73,27 +76,51 @@ class Algorithm(ABC):
         return cli.parse(cls.Config, args, cls.name)
 
     @classmethod
-    def train(cls, config: RunConfig) -> None:
-        """Collective. A whole run, from checking its inputs to writing the final model."""
+    def train(cls, config: RunConfig) -> Path:
+        """Collective. A whole run, from checking its inputs to writing the final model. Returns its folder."""
+        if cls.Config.__module__.startswith("spmd_rl.") and not isinstance(config, cls.Config):
+            raise UsageError(f"{cls.__name__} takes a {cls.Config.__name__}, and not a {type(config).__name__}")
+        try:
+            with handlers_restored():
+                cls._train(config)
+        finally:
+            leave_the_device()
+        return RunFolder(config.output_dir).path
+
+    @classmethod
+    def _train(cls, config: RunConfig) -> None:
         stop = Stop(checked(config).checkpoint.time_limit)
         if not config.dry_run:
             RunFolder(config.output_dir).check_usable()
         with cls.checked_inputs(config) as inputs:
+            config = with_steps(config, len(inputs.train))
             if config.dry_run:
                 inputs.show_plan(config)
                 inputs.show_rows()
                 return
             RunFolder(config.output_dir).check_usable(with_adapter=inputs.model.adapter is not None)
-            frozen = [each.model for each in inputs.workload.frozen]
+            frozen = [each.model for each in inputs.workload.further if not each.trains]
             frozen += [inputs.model] if cls.uses_reference or inputs.model.adapter else []
             with started(cls.name, config, lambda: inputs.identity(config, frozen)) as run:
                 if run is not None:
+                    _check_same_rows(run, inputs)
+                    run.mesh.from_first(lambda: config.hub.push and hub.make_repository(config.hub))
                     run_loop(cls(run.config, inputs, run), run, stop)
+        folder = RunFolder(config.output_dir)
+        if config.hub.push and os.environ.get("RANK", "0") == "0" and folder.is_finished(config.steps):
+            hub.push(config.hub, folder.path)
 
     @classmethod
     def main(cls) -> None:
         """Be one rank of the program, with the flags of the command line."""
         cli.run(lambda: cls.train(cls.options(sys.argv[1:])))
+
+
+def _check_same_rows(run: Run, inputs: Any) -> None:
+    """Collective. A script may have drawn or shuffled them without a seed."""
+    for flag, rows in {"--data.train": inputs.train, "--data.val": inputs.val}.items():
+        if len(set(run.mesh.gather_objects(rows and rows.fingerprint))) > 1:
+            raise UsageError(f"the ranks have different rows for {flag}; all must have the same, in the same order")
 
 
 class OnPolicy(Algorithm):
@@ -111,7 +138,15 @@ class OnPolicy(Algorithm):
         self.models = Colocation(config, inputs, run)
         self.trainer = self.models.trainer
         saved = run.resumed.state if run.resumed else None
-        self.rollouts = Rollouts(config, inputs, self.models.generating, run.mesh, run.clock, saved)
+        judging = self.models.judging if config.reward.model else None
+        self.rollouts = Rollouts(config, inputs, self.models.generating, run.mesh, run.clock, saved, judging)
+
+    @property
+    def reference(self) -> "ScoringModel":
+        """The starting model, with its `logprobs(batch)`."""
+        if not self.config.has_reference:
+            raise RunError("no reference model is loaded; set `has_reference = True` in the algorithm's Config")
+        return self.models.frozen["reference"]
 
     def on_step_finished(self) -> None:
         self.rollouts.end_step()
@@ -124,6 +159,10 @@ class OnPolicy(Algorithm):
         if (groups := self.rollouts.validation(steps_done)) is None:
             return {}
         metrics = groups.metrics() | self.further_validation(groups) | {"rows": len(groups.prompts)}
+        for name, part in groups.subsets().items():
+            own = part.metrics() | {"rows": len(part.prompts)}
+            metrics |= {key: value for measure, value in own.items() if (key := f"{name}/{measure}") not in metrics}
+        self._write_samples(VAL_SAMPLES, steps_done, groups, None, None if self.config.log.samples else 0)
         return {f"val/{name}".removesuffix("/mean"): value for name, value in metrics.items()}
 
     def further_validation(self, groups: Groups) -> Metrics:
@@ -131,10 +170,17 @@ class OnPolicy(Algorithm):
         return {}
 
     def log_samples(self, step: int, groups: Groups, advantages: Any = None) -> None:
+        self._write_samples(
+            SAMPLES, step, groups, advantages, None if (count := self.config.log.samples) < 0 else count
+        )
+
+    def _write_samples(self, file: str, step: int, groups: Groups, advantages: Any, count: int | None) -> None:
+        if errors := [score.errors[0] for score in groups.scores if score.errors]:
+            say(f"warning: {len(errors)} samples have no reward (--reward.on-error missing). The first: {errors[0]}")
         with self.run.mesh.sharing_failure():
             if self.run.mesh.rank == 0:
-                records, count = groups.records(self.inputs.tokenizer, advantages), self.config.log.samples
-                self.run.folder.append(SAMPLES, step, itertools.islice(records, None if count < 0 else count))
+                records = groups.records(self.inputs.tokenizer, advantages)
+                self.run.folder.append(file, step, itertools.islice(records, count))
 
     def check_mismatch(self, step: int, terms: Metrics) -> None:
         """Before an update, with terms that hold the means of `mismatch_terms` over its tokens."""
@@ -167,7 +213,7 @@ class OnPolicy(Algorithm):
     @contextlib.contextmanager
     def checked_inputs(cls, config: OnPolicyConfig) -> Iterator[PromptInputs]:
         with checked_prompts(config) as inputs:
-            rollout, updates = config.rollout, config.updates // config.steps
+            rollout, updates = config.rollout, int(config.updates_in_a_step)
             count = rollout.prompts_per_step * rollout.samples_per_prompt
             step = (
                 f"{rollout.prompts_per_step} prompts x {rollout.samples_per_prompt} samples = {count} completions "
@@ -213,21 +259,32 @@ class Supervised(Algorithm):
             return terms | self.trainer.optim_step() | {"tokens": batch.token_count}
 
     def validate(self, steps_done: int) -> Metrics:
-        totals, count = defaultdict[str, float](float), 0
-        for batch in self.validation_batches():
-            loss = self.loss(batch)
-            count += loss.count
-            with self.models.training():
-                for name, value in self.trainer.evaluate(batch, loss).items():
-                    totals[f"val/{name}"] += value * loss.count
-        return {name: x / count for name, x in totals.items()} | {"val/rows": len(self.inputs.val)} if count else {}
+        totals = defaultdict[str, Counter[str]](Counter)
+        val = self.inputs.val
+        for source, rows in val.parts.items() if val else ():
+            for batch in self._batches_of(rows):
+                loss = self.loss(batch)
+                with self.models.training():
+                    sums = {name: x * loss.count for name, x in self.trainer.evaluate(batch, loss).items()}
+                for prefix in dict.fromkeys(("val/", f"val/{source}/" if source else "val/")):
+                    totals[prefix].update(sums | {"": loss.count, "rows": len(batch) // batch.together})
+        return {
+            prefix + name: total if name == "rows" else total / sums[""]
+            for prefix, sums in totals.items()
+            for name, total in sums.items()
+            if name
+        }
 
     def batch_of_step(self, number: int) -> Batch:
-        rows = rows_of_step(number, self.config.train.batch_size, len(self.inputs.train), self.config.seed)
-        return self._batch(self.inputs.train[row] for row in rows)
+        return self._batch(self.inputs.train.of_step(number, self.config.train.batch_size, self.config.seed))
 
     def validation_batches(self) -> Iterator[Batch]:
-        return map(self._batch, itertools.batched(self.inputs.val or (), self.config.val.batch_size))
+        return itertools.chain.from_iterable(
+            map(self._batches_of, self.inputs.val.parts.values() if self.inputs.val else ())
+        )
+
+    def _batches_of(self, rows: range) -> Iterator[Batch]:
+        return map(self._batch, itertools.batched(map(self.inputs.val.__getitem__, rows), self.config.val.batch_size))
 
     def _batch(self, examples: Iterable[Example]) -> Batch:
         return Batch(tuple(each for example in examples for each in example.sequences), together=1 + self.pairs)

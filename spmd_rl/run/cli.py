@@ -3,40 +3,77 @@
 import argparse
 import io
 import os
+import re
 import sys
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from dataclasses import replace
+from typing import Any, NoReturn
 
 import tyro
 
-from spmd_rl.config import Checkable, DistillConfig, EvalConfig, ExportConfig, GRPOConfig, checked
-from spmd_rl.config.recipe import apply_recipe, quick_start, recipe_names
+from spmd_rl.config import Checkable, DistillConfig, EvalConfig, ExportConfig, GRPOConfig, PPOConfig, checked
+from spmd_rl.config.peers import key_of, refuse_peers
+from spmd_rl.config.recipe import apply_recipe, keys_of, quick_start, recipe_names
 from spmd_rl.errors import RunError, UsageError, is_lost_peer
-from spmd_rl.system.stopping import die_with_parent
+from spmd_rl.system.stopping import be_the_program, die_with_parent
 from spmd_rl.system.terminal import printable
 
 # torchrun ends all ranks as soon as one exits. A rank whose error is a copy or a consequence of
 # another's waits this long before it speaks, so that the terminal shows the cause, once.
 _SECONDS_TO_YIELD = 10
+_VERLS = re.compile(
+    r"\+*(actor_rollout_ref|algorithm|trainer|data|critic|reward(_model)?|custom_reward_function)\.\S*="
+)
+_USUAL = {
+    "--model.name NAME": "the model, on the Hub or in a folder",
+    "--data.train SOURCE": "rows: files, or Hub datasets",
+    "--data.val SOURCE": "held-out rows",
+    "--reward.fn FUNCTION": "math, last_number, code, or FILE.py:FUNCTION",
+    "--teacher.name NAME": "the model to learn from",
+    "--epochs N": "how long to train; or --steps N",
+    "--optim.lr RATE": "the learning rate",
+    "--train.batch-size N": "rows in a step",
+    "--data.max-tokens N": "longer rows are dropped",
+    "--rollout.prompts-per-step N": "prompts in a step",
+    "--rollout.samples-per-prompt N": "completions for each",
+    "--rollout.max-new-tokens N": "the longest completion",
+    "--lora.rank N": "train an adapter, and not all weights",
+    "--output-dir FOLDER": "where the results go",
+    "--dry-run": "check the inputs and print the plan",
+}
 
 
 def parse[C: Checkable](kind: type[C], args: Sequence[str], name: str) -> C:
     """The program `name`'s options. Any quick start of its own applies when `args` have neither recipe nor data."""
-    borrowed = (GRPOConfig, DistillConfig) if kind is EvalConfig else ()  # whose recipes it reads too
+    borrowed = (GRPOConfig, PPOConfig, DistillConfig) if kind is EvalConfig else ()  # whose recipes it reads too
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     early.add_argument("--recipe")
     known, flags = early.parse_known_args(args)
     given = {flag.partition("=")[0] for flag in flags}
-    recipe = known.recipe
+    recipe, keys = known.recipe, set(keys_of(kind))
+    refuse_peers(_unknown(flags, keys), keys, as_flags=True)
+    if {"--steps", "--epochs"} <= given:
+        raise UsageError("--steps and --epochs exclude each other")
     if recipe is None and not given & {"--data.train", "--help", "-h"}:
         recipe = quick_start(name)
-    defaults = kind() if recipe is None else apply_recipe(kind(), recipe, borrowed)
+    defaults: Any = kind() if recipe is None else apply_recipe(kind(), recipe, borrowed)
+    defaults = replace(defaults, epochs=None) if "--steps" in given and "epochs" in keys else defaults
+    if "--optim.warmup-updates" in given and "optim" in keys:
+        defaults = replace(defaults, optim=replace(defaults.optim, warmup_share=0.0))
     description = f"{kind.__doc__}\n\n--recipe NAME_OR_FILE reads options from YAML; flags override it."
     if given & {"--help", "-h"}:
         description += f" Named recipes: {', '.join(recipe_names('grpo' if borrowed else name)) or 'none'}."
+        usual = (f"  {flag:32}{words}" for flag, words in _USUAL.items() if key_of(flag.split()[0]) in keys)
+        print("\n".join(["Most runs need only these:", *usual, ""]), flush=True)
     return checked(tyro.cli(kind, args=flags, default=defaults, description=description, prog=f"launch/run {name}"))
+
+
+def _unknown(flags: Sequence[str], keys: set[str]) -> list[str]:
+    """verl's options have no dashes."""
+    names = (word.partition("=")[0] for word in flags if re.match(r"--\w", word) or _VERLS.match(word))
+    return [name for name in names if re.sub(r"\bno_", "", key_of(name)) not in {*keys, "help"}]
 
 
 def parse_export(args: Sequence[str]) -> ExportConfig:
@@ -46,6 +83,7 @@ def parse_export(args: Sequence[str]) -> ExportConfig:
 def run(program: Callable[[], object]) -> None:
     """Run one rank's program. A failure prints its cause and exits: with 2 for bad input, else with 1."""
     rank = os.environ.get("RANK", "0")
+    be_the_program()
     several = os.environ.get("WORLD_SIZE", "1") != "1"
     where = f" on rank {rank}" if several else ""
     if "TORCHELASTIC_RUN_ID" in os.environ:  # in its own session, a rank would outlive torchrun and keep the folder

@@ -4,8 +4,11 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
+from torch import Tensor
+
+from spmd_rl.batch import Batch
 from spmd_rl.config import OnPolicyConfig
-from spmd_rl.generator import Generator, ServedAdapter, SharedWeights, StreamedWeights
+from spmd_rl.generator import Generator, ServedAdapter, SharedWeights, StopTexts, StreamedWeights
 from spmd_rl.inputs.prompts import PromptInputs
 from spmd_rl.plan.residents import RELEASE_GRADS
 from spmd_rl.run.context import Run
@@ -29,9 +32,10 @@ class Colocation(Models):
         if model.adapter and self.trainer.adapters:
             adapter = ServedAdapter(model.adapter, self.trainer.adapters.whole)
             self.frozen |= {"reference": self.trainer.starting_model()} if config.has_reference else {}
+        stops = StopTexts.of(config.rollout.stop, inputs.tokenizer)
         with self._phase("engine", "starting the generator", self.plan.smaller_cache), self._room_for_cache():
             self.generator = Generator(
-                model, weights, run.mesh, workload, self.plan, inputs.stop_ids, graphs, rounding, adapter
+                model, weights, run.mesh, workload, self.plan, inputs.stop_ids, graphs, rounding, adapter, stops
             )
             gc.freeze()  # or every later collection, and so every sleep, would walk the engine's objects
             self.generator.sleep()
@@ -51,5 +55,14 @@ class Colocation(Models):
                 self.generator.sleep()
                 room.close()
 
-    def _room_for_cache(self) -> contextlib.AbstractContextManager[None]:
-        return self.trainer.grads_released() if RELEASE_GRADS in self.plan.measures else contextlib.nullcontext()
+    def judging(self, batch: Batch) -> Tensor:
+        """Collective. The reward model's scores."""
+        with self.scoring("reward"):
+            return self.frozen["reward"].logprobs_on_host(batch)
+
+    @contextlib.contextmanager
+    def _room_for_cache(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for trainer in self.trained.values() if RELEASE_GRADS in self.plan.measures else ():
+                stack.enter_context(trainer.grads_released())
+            yield

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from spmd_rl.batch import Metrics
 from spmd_rl.config import RunConfig
-from spmd_rl.errors import UsageError
+from spmd_rl.errors import RunError, SharedError, UsageError, is_lost_peer
 from spmd_rl.monitor.clock import Clock
 from spmd_rl.monitor.html import write_report
 from spmd_rl.monitor.progress import progress_line
@@ -17,7 +17,7 @@ from spmd_rl.monitor.resources import Resources
 from spmd_rl.monitor.trackers import Tracker, trackers
 from spmd_rl.plan.hardware import Memory, memory_of_all
 from spmd_rl.storage.checkpoints import Checkpoint, newest_good
-from spmd_rl.storage.run_folder import METRICS, Identity, RunFolder, Start
+from spmd_rl.storage.run_folder import FAILURE, METRICS, Identity, RunFolder, Start
 from spmd_rl.system import distributed
 from spmd_rl.system.terminal import noise_to, say
 from spmd_rl.system.watchdog import watched
@@ -79,9 +79,10 @@ def started(algorithm: str, config: RunConfig, identity: Callable[[], Identity])
             say(f"finished  {folder.path} has all {config.steps} steps already; a larger --steps carries it on")
             yield None
             return
+        config = replace(config, optim=start.optim)
         stack.enter_context(watched(mesh, folder.log_file(mesh.rank)))
         # Still on the terminal: wandb may ask for a key.
-        chosen = stack.enter_context(trackers(start, folder.path)) if mesh.rank == 0 else []
+        chosen = stack.enter_context(trackers(config, start, folder.path)) if mesh.rank == 0 else []
         if not config.log.verbose:
             stack.enter_context(noise_to(folder.log_file(mesh.rank)))
         say(f"output    {folder.path}" + (f", resumed after step {start.checkpoint.step}" if start.checkpoint else ""))
@@ -89,8 +90,12 @@ def started(algorithm: str, config: RunConfig, identity: Callable[[], Identity])
             stack.callback(_write_report, folder)
         try:
             resources = stack.enter_context(Resources(mesh.device))
-            yield Run(start.config, mesh, folder, start.checkpoint, Clock(mesh.device), resources, chosen)
-        except Exception:
+            yield Run(config, mesh, folder, start.checkpoint, Clock(mesh.device), resources, chosen)
+        except Exception as error:
+            if not (is_lost_peer(error) or (isinstance(error, SharedError) and error.is_echo)):
+                folder.note_failure(str(error) if isinstance(error, RunError | UsageError) else traceback.format_exc())
+                if mesh.rank > 0:  # the first may be waiting for this one, until it is killed
+                    _write_report(folder)
             if not config.log.verbose:
                 traceback.print_exc()  # into the log, beside what the libraries had to say of it
             raise
@@ -104,7 +109,7 @@ def damage_of(checkpoint: Checkpoint, mesh: distributed.Mesh) -> str | None:
 def _write_report(folder: RunFolder) -> None:
     """However the run has ended. The report's own failure must not hide that."""
     try:
-        if (folder.path / METRICS).stat().st_size:
+        if (folder.path / METRICS).stat().st_size or (folder.path / FAILURE).exists():
             say(f"report    {write_report([folder.path])}")
     except (OSError, UsageError) as error:
         say(f"warning: could not write the report: {error}")

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-import psutil
 import torch
 
 from spmd_rl.batch import Metrics
@@ -29,6 +28,7 @@ class Learner(Protocol):
     """What the loop needs of an algorithm."""
 
     inputs: Any
+    models: Any
     trainer: "Trainer"
 
     def step(self, number: int) -> Metrics: ...
@@ -39,7 +39,7 @@ class Learner(Protocol):
 
 def run_loop(algorithm: Learner, run: Run, stop: Stop) -> None:
     """Collective. Train up to the configured step and write the final model, or save and return when told to stop."""
-    total, phases = time.time() - psutil.Process().create_time(), run.clock.take()
+    total, phases = time.time() - stop.born, run.clock.take()
     phases = {"inputs": total - sum(phases.values())} | phases
     parts = ", ".join(f"{name.removeprefix('time/')} {seconds:.0f} s" for name, seconds in phases.items())
     say(f"ready     after {total:.0f} s ({parts})")
@@ -71,7 +71,7 @@ class _Loop:
     def __init__(self, algorithm: Learner, run: Run, stop: Stop) -> None:
         self._algorithm, self._run, self._stop = algorithm, run, stop
         self._start = self._saved = self.done = run.resumed.step if run.resumed else 0
-        self._updates = algorithm.trainer.updates  # as the last finished step left them
+        self._finished = self._state()  # as the last finished step left it
         self.metrics: Metrics = {}  # of that step
 
     def step(self) -> None:
@@ -82,10 +82,10 @@ class _Loop:
                 metrics = self._algorithm.step(number)
             self.metrics = metrics | over_ranks(run.mesh.gather_objects(run.clock.take() | run.resources.take()))
             if number == self._start + 1:
-                _check_updates(run.config, number, self._algorithm.trainer.updates - self._updates)
+                _check_updates(run.config, number, self._state()[0][0] - self._finished[0][0])
             self._algorithm.on_step_finished()
-            self.done, self._updates = number, self._algorithm.trainer.updates
-            if count := metrics.get("skipped_updates"):
+            self.done, self._finished = number, self._state()
+            if count := metrics.get("skipped_updates", 0) + metrics.get("critic/skipped_updates", 0):
                 say(f"warning: skipped {count:.0f} update(s) whose gradient was not finite")
             try:
                 if number % run.config.val.every == 0 or number == steps:
@@ -117,17 +117,21 @@ class _Loop:
         self.save()
         say(f"stopped   {why} after step {self.done}; the same command goes on from step {self._saved + 1}")
 
+    def _state(self) -> list[tuple[int, int]]:
+        """Of each model that trains, the policy first."""
+        return [(each.updates, each.pending_tokens) for each in self._algorithm.models.trained.values()]
+
     @contextlib.contextmanager
     def saving_on_failure(self) -> Iterator[None]:
         """That takes all ranks, and a trainer that has not begun on the next step's updates."""
         try:
             yield
         except Exception as error:
-            trainer, is_shared = self._algorithm.trainer, isinstance(error, SharedError) or self._run.mesh.size == 1
+            is_shared = isinstance(error, SharedError) or self._run.mesh.size == 1
             if (
                 is_shared
                 and self._saved < self.done
-                and (trainer.updates, trainer.pending_tokens) == (self._updates, 0)
+                and self._state() == [(updates, 0) for updates, _ in self._finished]
             ):
                 try:
                     self.save_and_say("by an error")
@@ -138,7 +142,7 @@ class _Loop:
 
 def _check_updates(config: RunConfig, step: int, made: int) -> None:
     """An algorithm of a user's own may make more than its options say."""
-    declared, optim = config.updates / config.steps, config.optim
+    declared, optim = config.updates_in_a_step, config.optim
     if made > math.ceil(declared) and optim.decay != "constant" and optim.decay_updates == config.updates:
         say(
             f"warning: step {step} made {made} updates, but the decay is laid out for {declared:g} a step, so it ends "

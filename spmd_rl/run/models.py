@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from spmd_rl.config import PPOConfig
 from spmd_rl.errors import explaining_memory
 from spmd_rl.inputs.common import Inputs
-from spmd_rl.plan.footprint import GIB, Frozen
+from spmd_rl.plan.footprint import GIB, Further
 from spmd_rl.plan.memory import plan_memory
 from spmd_rl.plan.residents import OFFLOAD_OPTIMIZER, RECOMPUTE, SLEEP, offloading
 from spmd_rl.quant.scheme import describe_counts
@@ -22,7 +23,7 @@ class Models:
     def __init__(self, inputs: Inputs[Any], run: Run) -> None:
         model, workload, self._quantization = inputs.model, inputs.workload, inputs.quantization
         self._model, self._workload, self._run, mesh = model, workload, run, run.mesh
-        models, given = [model, *(each.model for each in workload.frozen)], run.config.train
+        models, given = [model, *(each.model for each in workload.further)], run.config.train
         with run.clock.phase("load"):
             connect(mesh, any(each.experts for each in models))
         free, host = run.memory.free, run.memory.host
@@ -30,9 +31,11 @@ class Models:
         say(f"memory    {free / GIB:.1f} GiB free: {plan.describe(run.memory.in_use)}")
         # All models deal a batch to the ranks alike, so that a teacher's scores lie where the student needs them.
         self._train = replace(given, micro_batch_tokens=plan.micro_batch_tokens, recompute=RECOMPUTE in plan.measures)
-        self.frozen: dict[str, ScoringModel] = {each.role: self.load_frozen(each) for each in workload.frozen}
+        frozen = (each for each in workload.further if not each.trains)
+        self.frozen: dict[str, ScoringModel] = {each.role: self.load_frozen(each) for each in frozen}
+        self.trained: dict[str, Trainer] = {}
 
-    def load_frozen(self, frozen: Frozen) -> FrozenModel:
+    def load_frozen(self, frozen: Further) -> FrozenModel:
         """Its distribution is over the ids that the policy has too."""
         mesh, offload = replace(self._run.mesh, parallel=frozen.parallel), offloading(frozen.role) in self.plan.measures
         shared = min(frozen.model.config.vocab_size, self._model.config.vocab_size)
@@ -42,7 +45,7 @@ class Models:
         return loaded
 
     def load_trainer(self) -> Trainer:
-        """From the checkpoint that the run resumes, if there is one."""
+        """The policy, and any critic. They come from the checkpoint that the run resumes, if there is one."""
         run, config = self._run, self._run.config
         saved = run.resumed.state if run.resumed else None
         with self._loading("model"):
@@ -50,7 +53,16 @@ class Models:
             trainer = Trainer(
                 self._model, self._train, config.optim, run.mesh, config.seed, offload, saved, self._quantization
             )
-        trainer.given = config.train
+        self.trained["policy"] = trainer
+        for each in (each for each in self._workload.further if each.trains):
+            assert isinstance(config, PPOConfig)
+            mesh, own = replace(run.mesh, parallel=each.parallel), saved and saved / each.role
+            with self._loading(each.role):
+                self.trained[each.role] = Trainer(
+                    each.model, self._train, config.critics_optim, mesh, config.seed, offload, own
+                )
+        for loaded in self.trained.values():
+            loaded.given = config.train
         if trainer.quantized is not None:
             say(f"quant     {describe_counts(trainer.quantized.counts())}")
         return trainer
@@ -65,7 +77,7 @@ class Models:
         return self._phase("train", "training", ", or ".join(remedies))
 
     def scoring(self, role: str) -> contextlib.AbstractContextManager[None]:
-        """The same for the work of the teacher or the reference."""
+        """The same for the work of a frozen model."""
         remedy = f"lower --train.micro-batch-tokens from {self.plan.micro_batch_tokens}"
         return self._phase(role, f"the {role} scores", f"{remedy}, or pass --memory.offload-optimizer True")
 

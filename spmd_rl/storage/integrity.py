@@ -10,6 +10,7 @@ import pickle
 import zipfile
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -33,13 +34,17 @@ def damage(folder: Path, sums: dict[str, int], prefix: str = "", part: int = 0, 
                 return f"{name} fails its checksum"
         for name in () if sums else (str(file.relative_to(folder)) for file in folder.glob("*/*.json")):
             json.loads((folder / name).read_bytes())
-        with (folder / (name := "state/.metadata")).open("rb") as file:
-            places = _Plainly(file).load().state["storage_data"]
-        records = [place.state for index, place in places.items() if index.state["fqn"].startswith(prefix)]
+        records = []
+        # Only a resume needs a further model, such as a critic.
+        for name in ["state/.metadata", *(x for x in sums if fnmatch(x, "state/*/.metadata") and not prefix)]:
+            with (folder / name).open("rb") as file:
+                places = _Plainly(file).load().state["storage_data"]
+            own = (place.state for index, place in places.items() if index.state["fqn"].startswith(prefix))
+            records += [(name.removesuffix(".metadata") + record["relative_path"], record) for record in own]
     except Exception as error:  # a damaged pickle may raise anything
         return f"{name} cannot be read: {error}"
     with ThreadPoolExecutor(_THREADS) as threads:
-        found = threads.map(lambda record: _damage_of(folder / "state", record), records[part::parts])
+        found = threads.map(lambda record: _damage_of(folder, *record), records[part::parts])
         return next(filter(None, found), None)
 
 
@@ -50,21 +55,20 @@ def _lacking(folder: Path, sums: dict[str, int]) -> str | None:
     return next((name for name in sums or usual if not (folder / name).is_file()), None)
 
 
-def _damage_of(state: Path, record: dict[str, Any]) -> str | None:
-    name = record["relative_path"]
+def _damage_of(folder: Path, name: str, record: dict[str, Any]) -> str | None:
     try:
-        with (state / name).open("rb") as file:
+        with (folder / name).open("rb") as file:
             file.seek(record["offset"])
             content = file.read(record["length"])
         if len(content) < record["length"]:
-            return f"state/{name} is cut short"
+            return f"{name} is cut short"
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             is_good = archive.testzip() is None and len(archive.namelist()) > 0
     except OSError as error:
-        return f"state/{name} cannot be read: {error}"
+        return f"{name} cannot be read: {error}"
     except Exception:  # and so may a damaged zip
         is_good = False
-    return None if is_good else f"state/{name} fails its checksum at byte {record['offset']:,}"
+    return None if is_good else f"{name} fails its checksum at byte {record['offset']:,}"
 
 
 class _Plain:

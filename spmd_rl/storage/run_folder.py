@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import socket
+import time
 import uuid
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from typing import Any
 
 import yaml
 
-from spmd_rl.config import RunConfig, with_horizon
+from spmd_rl.config import OptimConfig, RunConfig, with_horizon
 from spmd_rl.errors import RunError, UsageError
 from spmd_rl.storage.checkpoints import FOLDER, Checkpoint, Checkpoints, Damaged
 from spmd_rl.storage.files import check_version, flush_to_disk, replace_file, stamp, strict
@@ -26,11 +27,20 @@ FORMAT_VERSION = 1
 EVALUATION = "eval.json"
 
 _MANIFEST, _CONFIG, METRICS, SAMPLES, _MODEL = "run.json", "config.yaml", "metrics.jsonl", "samples.jsonl", "hf"
-_ADAPTER = "adapter"
+_ADAPTER, VAL_SAMPLES, FAILURE = "adapter", "val_samples.jsonl", "failure.json"
 
 
 # With one of these changed, a run may log metrics that it has not logged so far.
-_NAMING_METRICS = ("--reward.", "--loss.", "--env.", "--data.val", "--overlong.", "--advantage.", "--rollout.max-lag")
+_NAMING_METRICS = (
+    "--reward.",
+    "--loss.",
+    "--env.",
+    "--data.val",
+    "--overlong.",
+    "--advantage.",
+    "--rollout.max-lag",
+    "--critic.",
+)
 
 
 @dataclass(frozen=True)
@@ -45,7 +55,7 @@ class Identity:
 class Start:
     """Where a run takes up its folder."""
 
-    config: RunConfig  # with the horizon of its decay
+    optim: OptimConfig  # with the ends of its warm-up and its decay
     checkpoint: Checkpoint | None
     run_id: str  # the same each time it is resumed
 
@@ -62,13 +72,27 @@ class RunFolder:
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise UsageError(f"--output-dir {self.path}: {nearest} is not a folder that can be written to")
-        names = _MANIFEST, _CONFIG, METRICS, SAMPLES, _MODEL, FOLDER, EVALUATION, *[_ADAPTER] * with_adapter
+        names = [_MANIFEST, _CONFIG, METRICS, SAMPLES, VAL_SAMPLES, FAILURE, _MODEL, FOLDER, EVALUATION]
+        names += [_ADAPTER] * with_adapter
         if (found := [name for name in names if (self.path / name).exists()]) and not (resumable and self._manifest()):
             raise UsageError(f"--output-dir {self.path} already holds {', '.join(found)}; choose another, or remove it")
 
     def is_finished(self, steps: int) -> bool:
         """Whether hf/ is the model after this many steps."""
         return (self.path / _MODEL).is_dir() and self._manifest().get("model_step") == steps
+
+    def steps_of(self, config: RunConfig) -> int:
+        """Without reading the rows. Those of --epochs are known only if the run has started with as many."""
+        stored = self.description()[1] if config.epochs else {}
+        return (
+            config.steps if not config.epochs else stored["--steps"] if stored.get("--epochs") == config.epochs else 0
+        )
+
+    def note_failure(self, message: str) -> None:
+        """For the report. It stays until the run starts again."""
+        with contextlib.suppress(OSError):
+            record = stamp(FORMAT_VERSION) | {"time": time.strftime("%Y-%m-%d %H:%M:%S %Z"), "message": message}
+            replace_file(self.path / FAILURE, json.dumps(record) + "\n")
 
     def description(self) -> tuple[str, dict[str, Any]]:
         """The run's algorithm, and its options by flag, as far as the folder has them."""
@@ -108,8 +132,9 @@ class RunFolder:
         else:
             manifest = {}
         config = with_horizon(config, stored.get("--optim.decay-updates") if step else None)
-        changed = {flag: x for flag, x in _by_flag(dataclasses.asdict(config)).items() if stored.get(flag, x) != x}
-        if step and not any(flag.startswith(_NAMING_METRICS) for flag in changed):
+        changed = {flag: x for flag, x in by_flag(dataclasses.asdict(config)).items() if stored.get(flag, x) != x}
+        is_warming = step <= stored.get("--critic.warmup-steps", 0)
+        if step and not is_warming and not any(flag.startswith(_NAMING_METRICS) for flag in changed):
             check_metric(config.checkpoint.best, {name for line in self._lines(METRICS) for name in line}, UsageError)
 
         for flag in (flag for flag in changed if flag != "--checkpoint.best-is" or config.checkpoint.best):
@@ -128,15 +153,16 @@ class RunFolder:
         own = {"algorithm": algorithm, "identity": identity.fixed, "code": identity.code, "rankings": rankings}
         self._write_manifest(manifest := {"run_id": uuid.uuid4().hex} | manifest | own)
         replace_file(self.path / _CONFIG, yaml.safe_dump(dataclasses.asdict(config), sort_keys=False))
-        for name in (METRICS, SAMPLES):
+        (self.path / FAILURE).unlink(missing_ok=True)
+        for name in (METRICS, SAMPLES, VAL_SAMPLES):
             _cut_back(self.path / name, step)
         self.checkpoints.link_best(rankings)
         self.checkpoints.remove_partial()
-        return Start(config, checkpoint, manifest["run_id"])
+        return Start(config.optim, checkpoint, manifest["run_id"])
 
     def commit_checkpoint(self, verified: Checkpoint, keep: int) -> None:
         """It must not outlive the lines of its steps. Every ranking that the run has ever had keeps its best."""
-        flush_to_disk(self.path / METRICS, self.path / SAMPLES)
+        flush_to_disk(self.path / METRICS, self.path / SAMPLES, self.path / VAL_SAMPLES)
         self.checkpoints.commit(verified, keep, self._manifest()["rankings"])
 
     def log_file(self, rank: int) -> Path:
@@ -144,7 +170,7 @@ class RunFolder:
         return self.path / "logs" / f"rank{rank}.log"
 
     def append(self, name: str, step: int, records: Iterable[dict[str, Any]]) -> None:
-        """To METRICS or SAMPLES, in ASCII: a model's text cannot break a line, nor command a reader's terminal."""
+        """In ASCII: a model's text cannot break a line, nor command a reader's terminal."""
         lines = [json.dumps(strict({"step": step, **record})) + "\n" for record in records]
         try:
             with (self.path / name).open("a") as file:
@@ -210,7 +236,7 @@ class RunFolder:
 
     def _stored_options(self) -> dict[str, Any]:
         try:
-            return _by_flag(yaml.safe_load((self.path / _CONFIG).read_bytes()))
+            return by_flag(yaml.safe_load((self.path / _CONFIG).read_bytes()))
         except (OSError, AttributeError, yaml.YAMLError) as error:
             raise UsageError(f"--output-dir {self.path}: cannot read its {_CONFIG}: {error}") from None
 
@@ -249,12 +275,12 @@ def _cut_back(path: Path, step: int) -> None:
         file.write(b"" if ending == b"\n" else b"\n")
 
 
-def _by_flag(options: dict[str, Any], prefix: str = "--") -> dict[str, Any]:
+def by_flag(options: dict[str, Any], prefix: str = "--") -> dict[str, Any]:
     flags: dict[str, Any] = {}
     for name, value in options.items():
         flag = prefix + name.replace("_", "-")
         if isinstance(value, dict):
-            flags |= _by_flag(value, flag + ".")
+            flags |= by_flag(value, flag + ".")
         else:
             flags[flag] = list(value) if isinstance(value, tuple) else value
     return flags

@@ -1,9 +1,12 @@
 """The ranks of a run, and the few exchanges between them that Megatron and vLLM do not make."""
 
 import contextlib
+import functools
+import gc
+import itertools
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -12,6 +15,9 @@ import torch.distributed as dist
 
 from spmd_rl.config import ParallelConfig
 from spmd_rl.errors import RunError, SharedError, UsageError
+from spmd_rl.system.stopping import is_the_program
+
+_joinings = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,8 @@ class Mesh:
     parallel: ParallelConfig
     device: torch.device
     host_group: dist.ProcessGroup  # all ranks, on gloo
+    # What a library must forget before a further run in this process. It is done as the ranks part.
+    parting: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     @property
     def dp(self) -> int:
@@ -81,8 +89,12 @@ class Mesh:
 @contextlib.contextmanager
 def join(parallel: ParallelConfig = ParallelConfig()) -> Iterator[Mesh]:
     """Collective. Join the ranks that torchrun started, or be the only rank of a plain `python` process."""
-    for name, value in (("RANK", "0"), ("LOCAL_RANK", "0"), ("WORLD_SIZE", "1")):
-        os.environ.setdefault(name, value)  # vLLM reads them too
+    if dist.is_initialized():
+        raise UsageError("this process has a group of torch.distributed already, and a run must make its own")
+    if number := next(_joinings):
+        _release_memory()
+    alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+    os.environ.update(added := {name: x for name, x in alone.items() if name not in os.environ})  # vLLM reads them too
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     device, backend = torch.device("cpu"), "gloo"
     if torch.cuda.is_available():
@@ -90,9 +102,39 @@ def join(parallel: ParallelConfig = ParallelConfig()) -> Iterator[Mesh]:
         if device.index >= torch.cuda.device_count():
             raise UsageError(f"this node has more ranks (--nproc-per-node) than GPUs ({torch.cuda.device_count()})")
         torch.cuda.set_device(device)
-    store, timeout = dist.HashStore() if size == 1 else None, timedelta(seconds=parallel.timeout)
+    timeout = timedelta(seconds=parallel.timeout)
+    store = dist.HashStore() if size == 1 else dist.PrefixStore(f"run{number}", _meeting_place())
+    store.set_timeout(timeout)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     host_group: Any = dist.new_group(backend="gloo", timeout=timeout)
-    yield Mesh(rank, size, parallel, device, host_group)
-    # Not after a failure: the other ranks would see a lost connection before this one has said why.
-    dist.destroy_process_group()
+    mesh, has_failed = Mesh(rank, size, parallel, device, host_group), True
+    try:
+        yield mesh
+        has_failed = False
+    finally:
+        # After a failure, other ranks would see a lost connection before this one has said why.
+        if not is_the_program() and (size == 1 or not has_failed):
+            mesh.parting.close()
+            for name in added:
+                del os.environ[name]
+        if dist.is_initialized() and (not has_failed or (size == 1 and not is_the_program())):
+            dist.destroy_process_group()
+
+
+def leave_the_device() -> None:
+    """For a script or a notebook that goes on. A CPU's memory waits for the next run, since this takes seconds."""
+    if torch.cuda.is_initialized() and not is_the_program():
+        _release_memory()
+
+
+def _release_memory() -> None:
+    """An earlier run's models are garbage, but were frozen."""
+    gc.unfreeze()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+@functools.cache
+def _meeting_place() -> dist.Store:
+    """One for all runs of the process: torchrun's outlives them, with their keys in it."""
+    return next(dist.rendezvous("env://", timeout=timedelta(hours=2)))[0]

@@ -14,13 +14,41 @@ INTERRUPT = "Ctrl-C"
 _PR_SET_PDEATHSIG = 1
 _SAFETY_FACTOR = 2
 _LEAST_RESERVE = 0.02  # of the time limit, for a first save, whose length is not known
+_is_the_program = False
+
+
+def be_the_program() -> None:
+    """This process ends with its run, so nothing has to be put back as it was."""
+    global _is_the_program
+    _is_the_program = True
+
+
+def is_the_program() -> bool:
+    return _is_the_program
+
+
+def beginning() -> float:
+    """Of a run that is being started."""
+    return psutil.Process().create_time() if _is_the_program else time.time()
+
+
+@contextlib.contextmanager
+def handlers_restored() -> Iterator[None]:
+    """For a script or a notebook, which goes on after the run."""
+    numbers = () if _is_the_program else (signal.SIGUSR1, signal.SIGTERM, signal.SIGHUP)
+    handlers = {number: signal.getsignal(number) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 class Stop:
     """What one rank knows. The ranks compare notes after each step. It listens for SIGUSR1 from the start."""
 
     def __init__(self, time_limit: float | None) -> None:
-        self._time_limit, self._born = time_limit, psutil.Process().create_time()
+        self._time_limit, self.born = time_limit, beginning()
         self._longest = {"step": 0.0, "save": 0.0}
         self._signal: signal.Signals | None = None
         signal.signal(signal.SIGUSR1, self._note)
@@ -51,7 +79,7 @@ class Stop:
             return None
         saving = max(self._longest["save"], _LEAST_RESERVE * self._time_limit)
         needed = _SAFETY_FACTOR * (self._longest["step"] + saving)
-        return "--checkpoint.time-limit" if time.time() + needed > self._born + self._time_limit else None
+        return "--checkpoint.time-limit" if time.time() + needed > self.born + self._time_limit else None
 
     def _note(self, number: int, _: object) -> None:
         self._signal = signal.Signals(number)

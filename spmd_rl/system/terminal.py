@@ -14,6 +14,7 @@ from tqdm import tqdm
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _terminal: TextIO | None = None  # set while the standard streams lead to a file
 _errors: TextIO | None = None  # likewise, where standard error led
+_descriptor: int | None = None  # and the first as a child process can have it
 _SECONDS_TO_BAR, _SECONDS_BETWEEN_LINES = 2.0, 30.0
 
 
@@ -78,15 +79,15 @@ def counted[T](items: Collection[T], doing: str) -> Iterator[T]:
             yield item
 
 
-def stream() -> TextIO | None:
+def stream() -> int | None:
     """The terminal, if the standard streams lead elsewhere at present."""
-    return _terminal
+    return _descriptor
 
 
 @contextlib.contextmanager
 def noise_to(log: Path) -> Iterator[None]:
     """Send standard output and error to `log`, those of C libraries and child processes too."""
-    global _terminal, _errors
+    global _terminal, _errors, _descriptor
     originals = os.dup(1), os.dup(2)
     debugger = sys.breakpointhook
 
@@ -104,11 +105,17 @@ def noise_to(log: Path) -> Iterator[None]:
         log.open("ab") as file,
         os.fdopen(originals[0], "w", errors="backslashreplace") as _terminal,
         os.fdopen(originals[1], "w", errors="backslashreplace") as _errors,
+        contextlib.ExitStack() as stack,
     ):
+        _descriptor = originals[0]
+        if "ipykernel" in type(sys.stdout).__module__:  # a notebook's streams are not those descriptors
+            _terminal, _errors = sys.stdout, sys.stderr
+            stack.enter_context(contextlib.redirect_stdout(sys.__stdout__))
+            stack.enter_context(contextlib.redirect_stderr(sys.__stderr__))
         lead_to(file.fileno(), file.fileno())
         sys.breakpointhook = debug_on_terminal
         try:
             yield
         finally:
-            sys.breakpointhook, _terminal, _errors = debugger, None, None
+            sys.breakpointhook, _terminal, _errors, _descriptor = debugger, None, None, None
             lead_to(*originals)

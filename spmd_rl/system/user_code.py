@@ -8,6 +8,7 @@ import importlib
 import importlib.util
 import inspect
 import json
+import pickle
 import re
 import sys
 from collections.abc import Callable
@@ -17,18 +18,19 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, ClassVar
 
+from spmd_rl.config.objects import Given
 from spmd_rl.errors import UsageError
 
 type Sources = dict[str, bytes]  # by path
 
 _OURS = re.escape(str(Path(__file__).parents[1]))
 _LIBRARY = re.compile(rf"/(site-packages|dist-packages|lib(64)?/python3\.\d+)/|^{_OURS}/")
-_event_loop = functools.cache(asyncio.new_event_loop)  # one for all calls, since async clients bind to theirs
+event_loop = functools.cache(asyncio.new_event_loop)  # one for all calls, since async clients bind to theirs
 
 
 def finished(result: Any) -> Any:
     """What a function returned, or if it is async, what it comes to."""
-    return _event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
+    return event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
 
 
 def plain(value: Any) -> Any:
@@ -50,6 +52,8 @@ def called_with(function: Callable[..., Any], keywords: dict[str, Any]) -> Any:
 @functools.cache
 def load(spec: str, kind: str = "function") -> Callable[..., Any]:
     """What FILE.py:NAME or MODULE:NAME names."""
+    if isinstance(spec, Given):
+        return pickle.loads(spec.value)
     location, _, name = spec.rpartition(":")
     if not location or not name:
         raise UsageError(f"it is not FILE.py:{kind.upper()} or MODULE:{kind.upper()}")

@@ -43,7 +43,7 @@ def test_the_quick_start_applies_only_until_the_user_names_data():
         ("learning_rat: 1e-6", "unknown key `learning_rat`; the nearest is `optim.lr`"),
         ("optim: {learning_rat: 1e-6}", "the nearest is `optim.lr`"),
         ("rollout: {temprature: 1}", "the nearest is `rollout.temperature`"),
-        ("top_p: 0.9", "the nearest is `rollout.top_p`"),
+        ("top_p: 0.9", "top_p: use `rollout.top_p`"),
         ("steps: 2.5", "`steps` must be a whole number, not 2.5"),
         ("steps: yes", "`steps` must be a whole number"),
         ("optim: {lr: fast}", "`optim.lr` must be a number"),
@@ -102,7 +102,9 @@ def test_named_recipes_parse(name):
 
 
 def test_the_page_of_options_is_the_one_generated_from_the_dataclasses():
-    page = runpy.run_path(ROOT / "scripts" / "options_page.py")["page"]()
+    script = runpy.run_path(ROOT / "scripts" / "options_page.py")
+    assert script["migration_page"]() == (ROOT / "docs" / "migrating.md").read_text(), "run scripts/options_page.py"
+    page = script["page"]()
     assert page == (ROOT / "docs" / "options.md").read_text(), "run scripts/options_page.py"
     for flag in ("--steps", "--rollout.top-p", "--train.batch-size", "--loss.beta", "--teacher.name", "--threshold"):
         assert f"| `{flag}` |" in page

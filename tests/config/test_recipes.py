@@ -19,6 +19,7 @@ from spmd_rl.plan.residents import OFFLOAD_OPTIMIZER
 from support import runs, tiny
 from support.ranks import on_ranks
 
+UNSENT = "--hub.push", None, "--log.wandb", None
 TINY = {  # the model of the same family, and what else must shrink
     "quickstart": ("llama", []),
     "quickstart-lora": ("llama", []),
@@ -31,6 +32,8 @@ TINY = {  # the model of the same family, and what else must shrink
     "gemma-3-1b": ("gemma3", []),
     "gpt-oss-20b": ("gpt-oss", ["--parallel.ep", 1]),
     "glm-4.5-air": ("glm", ["--parallel.tp", 1, "--parallel.ep", 1]),
+    "open-r1-demo": ("qwen2", [*UNSENT, "--rollout.samples-per-prompt", 8, "--optim.decay", "constant"]),
+    "verl-qwen3-8b": ("qwen3", [*UNSENT, "--parallel.tp", 1]),
     "w4a16": ("qwen2", []),
     "qwen3-30b-a3b-w4a16": ("moe", ["--parallel.ep", 2]),
     "nano-w4a16": ("hybrid", ["--parallel.ep", 2]),
@@ -61,6 +64,12 @@ PUBLIC = {  # GPUs, the sizes above, and the other values of config.json that di
         {"model_type": "qwen3_5_text", "intermediate_size": 6144, "linear_num_value_heads": 16}
         | {"tie_word_embeddings": True, "max_position_embeddings": 262144, "rope_theta": 1e7},
     ),
+    "open-r1-demo": (
+        8,
+        (28, 1536, 12, 2, 151936),
+        {"model_type": "qwen2", "intermediate_size": 8960, "tie_word_embeddings": True},
+    ),
+    "verl-qwen3-8b": (8, (36, 4096, 32, 8, 151936), {"model_type": "qwen3", "intermediate_size": 12288}),
     "gemma-3-1b": (
         1,
         (26, 1152, 4, 1, 262144),

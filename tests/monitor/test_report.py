@@ -50,15 +50,22 @@ def write_run(folder, metrics, samples=(), options=None):
 def test_a_run_ends_with_a_report_of_its_curves_and_groups(browser, checkpoint, tmp_path):
     on_ranks(1, runs.train, runs.flags(checkpoint("llama"), tmp_path, "--data.val", tmp_path / "train.jsonl"))
     page = opened(browser, tmp_path / "run" / "report.html")
-    lines, samples = (tiny.read_lines(tmp_path / "run" / f"{name}.jsonl") for name in ("metrics", "samples"))
+    lines, samples, held_out = (
+        tiny.read_lines(tmp_path / "run" / f"{x}.jsonl") for x in ("metrics", "samples", "val_samples")
+    )
     names = "reward/mean val/reward completion/length entropy mismatch/mult_prob_error reward/no_signal memory/host_gib"
     for name in names.split():
         chart = page.locator(f'[data-metric="{name}"]')
         assert chart.locator("circle").count() == sum(name in line for line in lines)
         assert float(chart.locator("b").inner_text()) == pytest.approx(lines[-1][name], rel=1e-3)
     assert {"generate", "train"} <= set(page.locator("#phases").inner_text().split())
-    assert page.locator("article").count() == 2
-    assert page.locator(".completion").all_text_contents() == [x["completion"] for x in samples if x["step"] == 3]
+    page.select_option("#kind", "val")
+    assert page.locator("article b").all_inner_texts() == [f"Step 3, validation row {x}" for x in range(1, 7)]
+    page.select_option("#kind", "all")
+    assert page.locator("article").count() == 2 + 6
+    assert page.locator(".completion").all_text_contents() == [
+        x["completion"] for x in samples + held_out if x["step"] == 3
+    ]
 
 
 def test_runs_stand_side_by_side_groups_are_filtered_and_text_stays_text(browser, tmp_path):
@@ -97,6 +104,20 @@ def test_runs_stand_side_by_side_groups_are_filtered_and_text_stays_text(browser
     page.fill("#text", "")
     page.select_option("#run", "1")
     assert shown() == ["b"]
+
+
+def test_all_that_varies_has_a_curve_and_answers_failures_and_evaluations_are_shown(browser, tmp_path):
+    lines = [{"lr": x, "reward/own": x, "val/hard/reward": x, "clip_fraction": x, "steady": 1} for x in (0.1, 0.2)]
+    run = write_run(tmp_path / "run", lines, [{"step": 2, "row": 4, "answer": "<b>7", "completion": "8"}], {"steps": 9})
+    (run / "failure.json").write_text(json.dumps({"time": "noon", "message": ATTACK}))
+    for name, value in {"before": 0.25, "after": 0.5}.items():
+        results = {"rows": 80, "accuracy": {"value": value, "low": value - 0.1, "high": value + 0.1}}
+        (write_run(tmp_path / name, []) / "eval.json").write_text(json.dumps(results))
+    page = opened(browser, write_report([run, tmp_path / "before", tmp_path / "after"]))
+    assert {x.get_attribute("data-metric") for x in page.locator("figure").all()} == lines[0].keys() - {"steady"}
+    assert page.locator("article b, .answer").all_inner_texts() == ["Step 2, row 5", "Expected: <b>7"]
+    assert page.locator(".failure").inner_text().startswith("Failed after step 2, at noon\n</script>")
+    assert "accuracy\t\t0.250 (0.150 to 0.350)\t0.500 (0.400 to 0.600)" in page.locator("#evaluations").inner_text()
 
 
 HEALTHY = {"reward/no_signal": 0.3, "completion/truncated": 0.1, "mismatch/mult_prob_error": 1.02, "val/reward": 0.5}

@@ -8,7 +8,7 @@ import pytest
 from spmd_rl.config import GRPOConfig, LoraConfig, MemoryConfig, ModelConfig, ParallelConfig, RolloutConfig, TrainConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.model.families import find_model
-from spmd_rl.plan.footprint import GIB, Footprint, Frozen, Workload
+from spmd_rl.plan.footprint import GIB, Footprint, Further, Workload
 from spmd_rl.plan.layout import EngineLayout, engine_layout
 from spmd_rl.plan.memory import plan_engine, plan_memory
 from spmd_rl.plan.relief import next_measure
@@ -56,8 +56,8 @@ def test_measures_are_taken_cheapest_first(qwen3):
     assert plan(qwen3("1.7b"), gib=55).measures == {SLEEP}
     assert plan(qwen3("4b"), host=40).measures == {SLEEP, RELEASE_GRADS, RECOMPUTE}  # the optimizer takes 45 GiB
     assert plan(qwen3("4b"), dp=8).measures == {SLEEP}
-    reference = Frozen("reference", qwen3("4b"), ParallelConfig(), None)
-    with_reference = plan(qwen3("4b"), replace(A, frozen=(reference,)), host=40)
+    reference = Further("reference", qwen3("4b"), ParallelConfig(), None)
+    with_reference = plan(qwen3("4b"), replace(A, further=(reference,)), host=40)
     assert with_reference.measures == {SLEEP, RELEASE_GRADS, RECOMPUTE, offloading("reference")}
     assert OFFLOAD_OPTIMIZER in plan(qwen3("4b"), replace(A, new_tokens=30000)).measures
 

@@ -177,6 +177,15 @@ def test_with_one_episodes_tool_blocked_the_others_finish_all_their_turns(taught
     assert sum("<tool_response>0<" in x["completion"] for x in samples) == 1
 
 
+def test_a_turn_that_a_stop_text_ends_is_closed_as_the_template_would_but_not_trained_so(taught, tmp_path):
+    given = flags(taught, tmp_path, env__tools=":double", reward__fn=":results", rollout__stop="</tool_call>")
+    batch, _ = on_ranks(1, train_recording, given)[0]
+    first_turn = f"{OPENING}1{CLOSING}<|im_end|>\n<|im_start|>user\n<tool_response>2"
+    at = next(at for at, x in enumerate(results(tmp_path)[1]) if x["completion"].startswith(first_turn))
+    tokens, trained = (each[batch.sequences[at].trained.argmax() :] for each in vars(batch.sequences[at]).values())
+    assert tokens.tolist().index(4) == trained.argmin()
+
+
 def test_every_limit_ends_an_episode_with_its_reason(taught, tmp_path):
     kinds = ["won", "max_turns", "length", "timeout", "died", "prompt_length"]
     more = {"env__max_turns": 2, "env__timeout": 3, "data__max_prompt_tokens": 50, "rollout__samples_per_prompt": 2}

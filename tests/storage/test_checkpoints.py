@@ -53,7 +53,7 @@ def test_the_boxes_of_a_range_hold_exactly_its_values(shape, start, end):
 )
 def test_each_layout_reads_what_another_wrote_and_goes_on_as_plain_adam_does(checkpoint, tmp_path, name, layouts):
     folder, last = checkpoint(name), None
-    before = dict(StoredWeights.of_files([folder / "model.safetensors"], {}))
+    before = dict(StoredWeights.of_files([folder / "model.safetensors"]))
     for update, (ranks, layout) in enumerate(layouts, 1):
         loaded, updated = tmp_path / f"loaded{update}", tmp_path / f"updated{update}"
         on_ranks(ranks, update_and_save, folder, layout, last, {loaded: 0, updated: 1})

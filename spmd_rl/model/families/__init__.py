@@ -12,7 +12,7 @@ from transformers import AutoConfig
 from spmd_rl.config import LoraConfig, ModelConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.model.adapter_files import PEFT_CONFIG, StoredAdapter, stored_adapter
-from spmd_rl.model.pretrained import FAMILIES, Pretrained, local_folder
+from spmd_rl.model.pretrained import FAMILIES, Pretrained, flag_of, local_folder
 from spmd_rl.model.targets import chosen_adapter
 from spmd_rl.storage.checkpoints import Checkpoint
 from spmd_rl.storage.integrity import VOCABULARY_FILES
@@ -29,12 +29,12 @@ def find_model(
 
     The name of an adapter stands for its base with that adapter.
     """
-    flag, lora = f"--{role}.name", lora or LoraConfig()
-    folder, checkpoint, start = _found(options.name, flag, checkpoint)
+    flag, lora = flag_of(role), lora or LoraConfig()
+    folder, checkpoint, start = _found(options.name, flag, checkpoint, options.revision)
     if start is not None:
         if lora.adapter:
             raise UsageError(f"{flag} {options.name} is an adapter already, and --lora.adapter would be a second")
-        options = replace(options, name=start.base or "")
+        options = replace(options, name=start.base or "", revision=start.revision)
         folder, checkpoint = _base_of(start)
     elif lora.adapter:
         start = _named_adapter(lora.adapter)
@@ -49,11 +49,13 @@ def find_model(
 
 
 def _found(
-    name: str, flag: str, checkpoint: Checkpoint | None = None
+    name: str, flag: str, checkpoint: Checkpoint | None = None, revision: str | None = None
 ) -> tuple[Path, Checkpoint | None, StoredAdapter | None]:
-    folder = local_folder(name, flag)
+    folder = local_folder(name, flag, revision=revision)
     if checkpoint is None and (folder / "config.json").exists():
         return folder, None, None
+    if revision and (folder / PEFT_CONFIG).exists():
+        raise UsageError(f"--model.revision is for a whole model, and {name} is an adapter; download that first")
     checkpoint = checkpoint or Checkpoint.at(folder)
     return folder, checkpoint, stored_adapter(name, flag, folder, checkpoint)
 
@@ -69,7 +71,7 @@ def _base_of(adapter: StoredAdapter) -> tuple[Path, Checkpoint | None]:
     try:
         if not isinstance(adapter.base, str) or not adapter.base:
             raise UsageError("it names no base model")
-        folder, checkpoint, further = _found(adapter.base, "its base")
+        folder, checkpoint, further = _found(adapter.base, "its base", revision=adapter.revision)
         if further is not None:
             raise UsageError(f"its base {adapter.base} is an adapter too")
     except UsageError as error:
@@ -81,7 +83,7 @@ def _base_of(adapter: StoredAdapter) -> tuple[Path, Checkpoint | None]:
 
 
 def _of_its_family(options: ModelConfig, folder: Path, role: str, checkpoint: Checkpoint | None) -> Pretrained:
-    flag = f"--{role}.name"
+    flag = flag_of(role)
     try:
         model_type = json.loads((folder / "config.json").read_bytes()).get("model_type")
         if model_type not in FAMILIES:
@@ -90,7 +92,11 @@ def _of_its_family(options: ModelConfig, folder: Path, role: str, checkpoint: Ch
     except Exception as error:
         raise UsageError(f"{flag}: cannot use the config.json of {options.name}: {error}") from None
     model = FAMILIES[model_type](config.get_text_config(), options, folder, role, checkpoint)
-    is_other = config.architectures and config.architectures != [model.whole_architecture or model.architecture]
+    classifies = model.has_score and (config.architectures or [""])[0].endswith("ForSequenceClassification")
+    if (classifies or role == "reward") and not (classifies and config.num_labels == 1):
+        raise UsageError(f"{flag}: {options.name} is no sequence-classification model with one label")
+    usual = [model.whole_architecture or model.architecture]
+    is_other = config.architectures and config.architectures != usual and not classifies
     if features := [*[f"the architecture {config.architectures}"] * bool(is_other), *model.unsupported()]:
         raise UsageError(f"{flag}: {options.name} has what is not supported: {'; '.join(features)}")
     if (options.router_aux_coef or options.router_replay) and not model.experts:

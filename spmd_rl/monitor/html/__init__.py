@@ -5,6 +5,7 @@ import base64
 import hashlib
 import os
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import jinja2
@@ -19,9 +20,9 @@ _HERE = Path(__file__).parent
 _COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#db2777", "#0891b2", "#a16207", "#64748b")
 
 
-def write_report(folders: list[Path], file: Path | None = None) -> Path:
+def write_report(folders: Sequence[Path | str], file: Path | str | None = None) -> Path:
     """Raises `UsageError` for a folder that holds no run."""
-    runs = [History.read(folder) for folder in folders]
+    runs = [History.read(Path(folder)) for folder in folders]
     short = Counter(run.path.resolve().name for run in runs)
     names = [name if short[name := run.path.resolve().name] == 1 else str(run.path) for run in runs]
     flags = dict.fromkeys(flag for run in runs for flag in run.options if flag != "--output-dir")
@@ -40,11 +41,12 @@ def write_report(folders: list[Path], file: Path | None = None) -> Path:
             for at, (name, run) in enumerate(zip(names, runs, strict=True))
         ],
         charts=list(line_charts(runs)),
+        results={name: [run.results.get(name, "") for run in runs] for each in runs for name in each.results},
         phases=phase_bars(runs),
         differing={flag: [run.options.get(flag, "") for run in runs] for flag in differing},
         samples=[run.samples for run in runs],
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    replace_file(file := file or folders[0] / "report.html", page)
+    replace_file(file := Path(file or runs[0].path / "report.html"), page)
     return file

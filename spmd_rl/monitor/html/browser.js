@@ -5,6 +5,7 @@ const byId = (id) => document.getElementById(id);
 const number = (value) => (typeof value === "number" ? String(Number(value.toPrecision(3))) : "none");
 const hasSignal = (group) => new Set(group.map((sample) => sample.reward).filter((x) => x !== null)).size > 1;
 const KINDS = {
+  val: (group) => group[0].is_val,
   all: () => true,
   signal: hasSignal,
   equal: (group) => !hasSignal(group),
@@ -13,7 +14,7 @@ const KINDS = {
 const runs = JSON.parse(byId("samples").textContent).map((samples) => {
   const groups = new Map();
   for (const sample of samples) {
-    const key = `${sample.step} ${sample.group} ${sample.row}`;
+    const key = `${sample.step} ${sample.group} ${sample.row} ${sample.is_val}`;
     groups.has(key) ? groups.get(key).push(sample) : groups.set(key, [sample]);
   }
   return [...groups.values()];
@@ -36,8 +37,10 @@ function sampleLine(sample) {
 }
 
 function card(group) {
-  const title = element("b", "", `Step ${group[0].step}, row ${group[0].row + 1}`); // from 1, as in messages
-  return element("article", "", title, element("pre", "prompt", group[0].prompt), ...group.map(sampleLine));
+  const { step, row, source, is_val, prompt, answer } = group[0];
+  const title = `Step ${step}, ${is_val ? "validation " : ""}row ${row + 1}${source ? ` of ${source}` : ""}`; // from 1, as in messages
+  const expected = answer ? [element("pre", "answer", `Expected: ${answer}`)] : [];
+  return element("article", "", element("b", "", title), element("pre", "prompt", prompt), ...expected, ...group.map(sampleLine));
 }
 
 function show() {
@@ -53,7 +56,7 @@ function show() {
 }
 
 function listSteps() {
-  const steps = [...new Set(runs[byId("run").value].map((group) => group[0].step))].reverse();
+  const steps = [...new Set(runs[byId("run").value].map((group) => group[0].step))].sort((a, b) => b - a);
   byId("step").replaceChildren(...[...steps, "all"].map((step) => new Option(step)));
 }
 

@@ -27,6 +27,8 @@ _METRICS = {  # with their titles
     "memory/gpu_peak_gib": "GPU memory, GiB",
     "memory/host_gib": "Host memory, GiB",
 }
+_TOPICS = dict.fromkeys(("reward", "custom", "env"), "Rewards") | {"val": "Validation"}
+_TOPICS |= dict.fromkeys(("time", "memory", "gpu", "compilations"), "Wall time and memory")
 _PHASES = ("generate", "reward", "gather", "teacher", "train", "handover")
 
 
@@ -45,11 +47,18 @@ class Chart:
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
 
+    @property
+    def topic(self) -> str:
+        return "" if self.name in _METRICS else _TOPICS.get(self.name.partition("/")[0], "Training")
+
 
 def line_charts(runs: list[History]) -> Iterator[Chart]:
-    for name, title in _METRICS.items():
-        if series := {at: found for at, run in enumerate(runs) if (found := run.series(name))}:
-            yield _chart(name, title, series)
+    """The usual ones first, and then every other that varies."""
+    others = sorted({name for run in runs for line in run.metrics for name in line} - {"step", *_METRICS})
+    for name in (*_METRICS, *others):
+        series = {at: found for at, run in enumerate(runs) if (found := run.series(name))}
+        if len({value for points in series.values() for _, value in points}) > (name not in _METRICS):
+            yield _chart(name, _METRICS.get(name, name), series)
 
 
 def phase_bars(runs: list[History]) -> list[list[tuple[str, float, float]]]:

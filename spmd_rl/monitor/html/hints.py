@@ -55,7 +55,7 @@ def learning_hints(run: History) -> Iterator[str]:
             )
         elif last > (run.options.get("--mismatch.warn") or usual_mismatch(bool(run.options.get("--quant.format")))):
             yield f"The mismatch between trainer and generator is high: {last:.4g}, where 1 is agreement."
-    if (entropy := run.values("entropy")) and run.algorithm == "grpo" and recent("entropy") < entropy[0] / 10:
+    if (entropy := run.values("entropy")) and run.algorithm in ("grpo", "ppo") and recent("entropy") < entropy[0] / 10:
         yield (
             f"Entropy has fallen from {entropy[0]:.3g} to {recent('entropy'):.3g}, so the model hardly explores any "
             "more. Try a lower --optim.lr, a higher --loss.clip-high, or --loss.entropy-coef."

@@ -120,6 +120,15 @@ def _detach_padding(padding_id: int, embedding: Any, _: Any, given: dict[str, An
     return torch.where((ids == padding_id)[:, None, None], output.detach(), output)
 
 
+def _with_score(chunk: Any, model: Pretrained) -> Any:
+    """The head has one row, which every rank holds. It starts at 0."""
+    if chunk.post_process:
+        device = chunk.decoder.final_layernorm.weight.device
+        chunk.output_layer = torch.nn.Linear(model.config.hidden_size, 1, False, device, model.dtype)
+        torch.nn.init.zeros_(chunk.output_layer.weight)
+    return chunk
+
+
 def build_model(
     model: Pretrained, config: TrainConfig, mesh: Mesh, seed: int, trainable: bool, blank: bool = False
 ) -> tuple[list[Any], Converter, Adapters | None]:
@@ -140,9 +149,11 @@ def build_model(
         transformer=TransformerConfig(**_shape(model), **_settings(model, config, mesh, trainable)),
         transformer_layer_spec=functools.partial(block_spec, model),
         vocab_size=model.padded_vocab_size,
-        share_embeddings_and_output_weights=model.config.tie_word_embeddings,
+        share_embeddings_and_output_weights=model.is_tied,
         position_embedding_type="none",  # our attention applies RoPE
     )
+    if model.has_score:
+        model_config.pre_wrap_hooks.append(lambda chunks: [_with_score(chunk, model) for chunk in chunks])
     model_config.pre_wrap_hooks.append(lambda chunks: [x.requires_grad_(trainable and not adapters) for x in chunks])
     if adapters:
         model_config.pre_wrap_hooks.append(functools.partial(adapters.attach, trainable=trainable))

@@ -12,7 +12,7 @@ from megatron.core.utils import get_model_config, unwrap_model
 from torch import Tensor
 
 from spmd_rl.errors import UsageError
-from spmd_rl.model.names import HEAD, Names, Split
+from spmd_rl.model.names import HEAD, SCORE, Names, Split
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.model.read import cast
 from spmd_rl.system.distributed import Mesh
@@ -105,6 +105,8 @@ class Converter:
 
         def read(name: str) -> Tensor:
             source = HEAD if tied and name == model.embedding and name not in stored else name
+            if source == SCORE and source not in stored and model.role == "critic":
+                return torch.zeros(1, model.config.hidden_size, dtype=model.dtype)
             if source not in stored:
                 raise UsageError(f"{model.flag}: the weights of {model.options.name} lack {name}")
             used.add(source)
@@ -130,7 +132,9 @@ class Converter:
             check(names, loaded.shape, target.shape)
             target.copy_(loaded)
 
-        unused = {name for name in stored if not name.endswith("inv_freq")} - ({HEAD} if tied else set())
+        unused = {name for name in stored if not name.endswith("inv_freq")} - (
+            {HEAD} if tied or model.has_score else set()
+        )
         if unused := unused.difference(*mesh.gather_objects(used)):
             raise UsageError(
                 f"{model.flag}: the config.json of {model.options.name} has no place for {len(unused)} of its weights, "
@@ -148,7 +152,7 @@ class Converter:
                 yield name, tensor[: self._model.config.vocab_size] if name in tables else tensor
 
     def _shards(self, name: str, module: Any, parameter: Tensor) -> Iterator[Shard]:
-        if name == "output_layer.weight" and self._model.config.tie_word_embeddings:
+        if name == "output_layer.weight" and self._model.is_tied:
             name = "embedding.word_embeddings.weight"
             yield Shard(name, self._model.names(name), module, parameter, is_copy=True)
         elif ".experts." in name:

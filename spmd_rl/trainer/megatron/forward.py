@@ -31,6 +31,7 @@ class Forward:
         self._vocab_size, self._rope = vocab_size, Rope(model, mesh.device)
         self._sequence_parallel = has_sequence_parallelism(model, mesh.parallel)
         self._token_multiple = mesh.parallel.cp * (mesh.parallel.tp if self._sequence_parallel else 1)
+        self._has_score = model.has_score
         self._context = parallel_state.get_context_parallel_group()
         self.differences = torch.zeros(2, dtype=torch.int64, device=mesh.device)  # a running sum of the layouts'
 
@@ -94,7 +95,10 @@ class Forward:
                 further = self._from_all_slices(wanted[:, 1:], here, len(micro.targets))
             elif ids is not None:
                 wanted = torch.cat([wanted, rows_of(ids, torch.from_numpy(micro.token_index[here]), self._device)], 1)
-            scored = token_logprobs(hidden, head, wanted, sampling)
+            if self._has_score:  # which stands where a policy has its logprob
+                scored = hidden.float() @ weight.float().T, hidden.new_zeros(len(hidden), dtype=torch.float32)
+            else:
+                scored = token_logprobs(hidden, head, wanted, sampling)
             logprobs, entropy = (self._from_all_slices(values, here, len(micro.targets)) for values in scored)
             index, sequences, owner = map(self._send, (micro.token_index, micro.sequences, micro.owner))
             host_index = torch.from_numpy(micro.token_index)

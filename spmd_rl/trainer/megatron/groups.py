@@ -22,6 +22,7 @@ def connect(mesh: Mesh, experts: bool = False) -> None:
     if parallel_state.is_initialized():
         return
     parallel = mesh.parallel
+    mesh.parting.callback(parallel_state.destroy_model_parallel)
     parallel_state.initialize_model_parallel(
         parallel.tp,
         parallel.pp,

@@ -46,7 +46,9 @@ class ScoringModel:
         if config.micro_batch_tokens is None:
             raise ValueError("the trainer needs `micro_batch_tokens`; a run takes it from its memory plan")
         self._model, self._config, self._mesh, self.vocab_size = model, config, mesh, vocab_size
-        self._has_sampled = trainable  # and so the generator's routes are those of its own experts
+        self._has_sampled = (
+            trainable and not model.has_score
+        )  # and so the generator's routes are those of its own experts
         self.given = config  # what these options leave unset may change when memory runs out
         self._chunks, self._converter, self.adapters = build_model(model, config, mesh, seed, trainable, blank)
         self._forward = Forward(model, self._chunks, config.logprob_chunk_tokens, mesh, vocab_size)

@@ -36,7 +36,7 @@ from spmd_rl.trainer.microbatch import MicroBatch, filler, micro_batches
 
 
 class Trainer(ScoringModel):
-    """The policy and its optimizer, from the pretrained weights or from what `save` wrote. Building it is collective.
+    """A policy or a critic, and its Adam, from stored weights or from what `save` wrote. Building it is collective.
 
     The weights live in buffers that never move and are updated in place, so the generator can read them.
     """
@@ -165,9 +165,11 @@ class Trainer(ScoringModel):
         torch.cuda.empty_cache()  # a first save opens a communicator, which cannot use the memory that torch holds
         state.save(self._model, self._trained, self._optimizer, folder)
         self._save_quantizers(folder)
-        if self.adapters and self._mesh.rank == 0:
+        if self._mesh.rank > 0 or self._model.has_score:
+            return
+        if self.adapters:
             write_record(self._model, folder)
-        elif self._mesh.rank == 0 and (untrained := dict(self._model.untrained())):  # an export needs no other file
+        elif untrained := dict(self._model.untrained()):  # an export needs no other file
             write_tensors(untrained, folder / UNTRAINED)
 
     def grads_released(self) -> contextlib.AbstractContextManager[None]:

@@ -1,0 +1,86 @@
+# Other trainers' options beside ours. Errors quote this, and docs/migrating.md is made from it.
+# verl's names lack `actor_rollout_ref.`. A name also stands for all that lie under it.
+- {ours: --model.name, trl: model_name_or_path, verl: model.path, nemo: policy.model_name}
+- {ours: --model.revision, trl: model_revision}
+- {ours: --model.dtype, trl: dtype torch_dtype bf16, verl: rollout.dtype, nemo: policy.precision, values: "bfloat16 is bf16, the default on a GPU"}
+- {ours: --model.chat-template, trl: chat_template chat_template_path, verl: model.custom_chat_template, values: A file}
+- {ours: --model.trust-remote-code, trl: trust_remote_code, verl: model.trust_remote_code data.trust_remote_code}
+- {ours: --data.train, trl: dataset_name dataset_config dataset_configs dataset_train_split, verl: data.train_files, nemo: data.train_data_path, values: "Files, or NAME[:CONFIG][@SPLIT]"}
+- {ours: --data.val, trl: do_eval dataset_test_split, verl: data.val_files, nemo: data.val_data_path}
+- {ours: --data.columns, trl: dataset_prompt_column, verl: data.prompt_key, nemo: data.input_key data.output_key, values: "As question=COLUMN or prompt=COLUMN"}
+- {ours: --data.system-prompt, trl: system_prompt}
+- {ours: --data.thinking, trl: chat_template_kwargs, verl: data.apply_chat_template_kwargs, values: "That is enable_thinking; a row may bring other keywords"}
+- {ours: --data.max-prompt-tokens, trl: max_prompt_length, verl: data.max_prompt_length data.filter_overlong_prompts data.truncation, nemo: data.max_input_seq_length, values: "Longer rows are dropped and counted, never truncated"}
+- {ours: --data.max-tokens, trl: max_length, verl: data.max_length}
+- {ours: --reward.fn, trl: reward_funcs, verl: reward.custom_reward_function custom_reward_function, values: "As FILE.py:FUNCTION; open-r1's accuracy is like math"}
+- {ours: --reward.weights, trl: reward_weights}
+- {ours: --reward.model, trl: reward_model_name_or_path reward_model_path, verl: reward.reward_model reward_model}
+- {ours: --steps, trl: max_steps, verl: trainer.total_training_steps, nemo: grpo.max_num_steps, values: "It counts rollout batches, and TRL's counts updates"}
+- {ours: --epochs, trl: num_train_epochs, verl: trainer.total_epochs, nemo: grpo.max_num_epochs}
+- {ours: --output-dir, verl: trainer.default_local_dir, nemo: checkpointing.checkpoint_dir}
+- {ours: --seed, trl: data_seed, verl: data.seed, nemo: grpo.seed}
+- {ours: --rollout.prompts-per-step, trl: generation_batch_size gradient_accumulation_steps per_device_train_batch_size, verl: data.train_batch_size, nemo: grpo.num_prompts_per_step, values: "TRL's is GPUs x per_device_train_batch_size x steps_per_generation (or gradient_accumulation_steps) / num_generations"}
+- {ours: --train.batch-size, trl: gradient_accumulation_steps per_device_train_batch_size, verl: data.train_batch_size, values: "In SFT and DPO, over all GPUs and micro-batches"}
+- {ours: --rollout.samples-per-prompt, trl: num_generations, verl: rollout.n, nemo: grpo.num_generations_per_prompt}
+- {ours: --rollout.max-new-tokens, trl: max_completion_length response_length, verl: data.max_response_length, nemo: policy.generation.max_new_tokens}
+- {ours: --rollout.temperature, trl: temperature, verl: rollout.temperature, nemo: policy.generation.temperature}
+- {ours: --rollout.top-p, trl: top_p, verl: rollout.top_p, nemo: policy.generation.top_p}
+- {ours: --rollout.top-k, trl: top_k, verl: rollout.top_k, nemo: policy.generation.top_k, values: "-1 and None are 0"}
+- {ours: --rollout.stop, trl: generation_kwargs.stop, nemo: policy.generation.stop_strings}
+- {ours: --rollout.tp, trl: vllm_tensor_parallel_size, verl: rollout.tensor_model_parallel_size, nemo: policy.generation.vllm_cfg.tensor_parallel_size, values: "Unset, it is the trainer's, and the weights are shared"}
+- {ours: --updates-per-step, trl: steps_per_generation num_mini_batches, verl: actor.ppo_mini_batch_size, nemo: policy.train_global_batch_size, values: "steps_per_generation / gradient_accumulation_steps; train_batch_size / ppo_mini_batch_size"}
+- {ours: --passes, trl: num_iterations num_ppo_epochs, verl: actor.ppo_epochs}
+- {ours: --optim.lr, trl: learning_rate, verl: actor.optim.lr, nemo: policy.megatron_cfg.optimizer.lr}
+- {ours: --optim.decay, trl: lr_scheduler_type, verl: actor.optim.lr_scheduler_type actor.optim.warmup_style actor.optim.lr_decay_style, values: "constant_with_warmup is constant"}
+- {ours: --optim.warmup-updates, trl: warmup_steps, verl: actor.optim.lr_warmup_steps, values: "verl's counts rollout batches"}
+- {ours: --optim.warmup-share, trl: warmup_ratio, verl: actor.optim.lr_warmup_steps_ratio}
+- {ours: --optim.beta1 --optim.beta2 --optim.eps, trl: adam_beta1 adam_beta2 adam_epsilon, verl: actor.optim.betas}
+- {ours: --optim.weight-decay, trl: weight_decay, verl: actor.optim.weight_decay}
+- {ours: --optim.clip-grad, trl: max_grad_norm, verl: actor.optim.clip_grad actor.grad_clip, nemo: policy.max_grad_norm}
+- {ours: --advantage.scale, trl: scale_rewards, verl: algorithm.norm_adv_by_std_in_grpo, nemo: grpo.normalize_rewards, values: "group and True are std, False is none, and batch is batch"}
+- {ours: --advantage.baseline, verl: algorithm.adv_estimator, nemo: grpo.use_leave_one_out_baseline, values: "grpo is mean, and rloo is leave-one-out with the scale none; gae is the program ppo"}
+- {ours: --advantage.sampling-rounds, verl: algorithm.filter_groups, values: That is max_num_gen_batches}
+- {ours: --advantage.gamma --advantage.lam, trl: gamma lam, verl: algorithm.gamma algorithm.lam, values: In the program ppo}
+- {ours: --advantage.kl-coef, trl: kl_coef, verl: algorithm.use_kl_in_reward algorithm.kl_ctrl, values: "In the program ppo; it is fixed"}
+- {ours: --critic.name, verl: critic.model.path, values: In the program ppo}
+- {ours: --critic.lr, verl: critic.optim.lr, values: In the program ppo}
+- {ours: --critic.clip, trl: cliprange_value, verl: critic.cliprange_value, values: In the program ppo}
+- {ours: --critic.warmup-steps, verl: trainer.critic_warmup, values: In the program ppo}
+- {ours: --loss.clip-low --loss.clip-high, trl: epsilon epsilon_high cliprange, verl: actor.clip_ratio actor.clip_ratio_low actor.clip_ratio_high, nemo: loss_fn.ratio_clip_min loss_fn.ratio_clip_max, values: Set both}
+- {ours: --loss.dual-clip, trl: delta, verl: actor.clip_ratio_c, nemo: loss_fn.ratio_clip_c}
+- {ours: --loss.kl-coef, trl: beta, verl: actor.use_kl_loss actor.kl_loss_coef, nemo: loss_fn.reference_policy_kl_penalty}
+- {ours: --loss.beta, trl: beta, values: In DPO}
+- {ours: --loss.kl-estimator, verl: actor.kl_loss_type, values: "kl is k1, mse is k2, and low_var_kl is k3, as TRL's is"}
+- {ours: --loss.average --loss.objective, trl: loss_type, verl: actor.loss_agg_mode, nemo: loss_fn.token_level_loss, values: "dapo and token-mean are token; grpo and seq-mean-token-mean are sequence; dr_grpo is constant; cispo is an objective"}
+- {ours: --loss.kind, trl: loss_type, values: In DPO}
+- {ours: --loss.ratio, trl: importance_sampling_level, verl: actor.policy_loss.loss_mode, nemo: loss_fn.sequence_level_importance_ratios, values: "vanilla is token, and gspo is sequence"}
+- {ours: --loss.entropy-coef, trl: entropy_coef, verl: actor.entropy_coeff}
+- {ours: --loss.importance-cap, trl: vllm_importance_sampling_correction vllm_importance_sampling_clip_max, verl: algorithm.rollout_correction, nemo: loss_fn.use_importance_sampling_correction, values: None turns the weights off}
+- {ours: --loss.importance-level --loss.importance-mode, trl: vllm_importance_sampling_mode, values: "sequence_mask is sequence and mask, and so on"}
+- {ours: --overlong.filter, trl: mask_truncated_completions, nemo: grpo.overlong_filtering}
+- {ours: --env.max-turns, trl: max_tool_calling_iterations, verl: rollout.multi_turn.max_assistant_turns, nemo: grpo.max_rollout_turns}
+- {ours: --lora.rank --lora.alpha --lora.targets, trl: use_peft peft_config lora_r lora_alpha lora_target_modules, verl: model.lora_rank model.lora_alpha model.target_modules}
+- {ours: --train.micro-batch-tokens, trl: per_device_eval_batch_size, verl: actor.ppo_max_token_len_per_gpu actor.ppo_micro_batch_size_per_gpu actor.use_dynamic_bsz rollout.log_prob_micro_batch_size_per_gpu ref.log_prob_micro_batch_size_per_gpu, nemo: policy.sequence_packing.train_mb_tokens, values: Planned if unset}
+- {ours: --train.recompute, trl: gradient_checkpointing gradient_checkpointing_kwargs, verl: model.enable_gradient_checkpointing, nemo: policy.megatron_cfg.activation_checkpointing, values: Planned if unset}
+- {ours: --memory.kv-cache-gib, trl: vllm_gpu_memory_utilization, verl: rollout.gpu_memory_utilization, nemo: policy.generation.vllm_cfg.gpu_memory_utilization, values: Planned if unset}
+- {ours: --memory.sleep, trl: vllm_enable_sleep_mode, verl: rollout.free_cache_engine, values: Planned if unset}
+- {ours: --memory.offload-optimizer, verl: actor.fsdp_config.optimizer_offload actor.megatron.optimizer_offload, values: Planned if unset}
+- {ours: --memory.offload-reference, verl: ref.fsdp_config.param_offload ref.megatron.param_offload, values: Planned if unset}
+- {ours: --parallel.tp --parallel.pp --parallel.cp --parallel.ep, verl: actor.megatron actor.ulysses_sequence_parallel_size, nemo: policy.megatron_cfg.tensor_model_parallel_size}
+- {ours: --val.every, trl: eval_steps eval_strategy, verl: trainer.test_freq, nemo: grpo.val_period}
+- {ours: --val.samples-per-prompt --val.temperature, trl: num_generations_eval, verl: rollout.val_kwargs}
+- {ours: --checkpoint.every, trl: save_steps, verl: trainer.save_freq, nemo: checkpointing.save_period}
+- {ours: --checkpoint.keep, trl: save_total_limit save_strategy, verl: trainer.max_actor_ckpt_to_keep, values: "The strategy `no` is 0"}
+- {ours: --checkpoint.best, trl: metric_for_best_model, nemo: checkpointing.metric_name}
+- {ours: --checkpoint.time-limit, nemo: checkpointing.checkpoint_must_save_by, values: In seconds}
+- {ours: --log.wandb --log.tensorboard, trl: report_to, verl: trainer.logger trainer.project_name, values: The first takes the project}
+- {ours: --log.name, trl: run_name, verl: trainer.experiment_name}
+- {ours: --log.samples, trl: log_completions, verl: trainer.rollout_data_dir trainer.validation_data_dir trainer.log_val_generations}
+- {ours: --hub.push --hub.private, trl: push_to_hub hub_model_id hub_private_repo hub_strategy, values: Only the final model is pushed}
+- {trl: num_processes, verl: trainer.n_gpus_per_node trainer.nnodes, values: "A run takes all visible GPUs, or the ranks that torchrun starts"}
+- {trl: use_vllm vllm_mode vllm_device attn_implementation use_liger_kernel packing, verl: rollout.name model.use_remove_padding, values: "vLLM always runs beside the trainer, and rows are always packed"}
+- {verl: actor.fsdp_config.param_offload, values: "The weights stay on the GPU, where the generator reads them"}
+- {trl: logging_steps logging_strategy logging_first_step log_level, values: Every step is logged}
+- {trl: resume_from_checkpoint overwrite_output_dir, verl: trainer.resume_mode, values: "The same command resumes, and nothing is overwritten"}
+- {verl: trainer.val_before_train, values: Validation always runs before the first step}
+- {trl: min_p repetition_penalty sync_ref_model top_entropy_quantile lora_dropout, values: Not supported}

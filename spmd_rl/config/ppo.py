@@ -1,0 +1,79 @@
+"""The options of PPO."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from spmd_rl.config.grpo import GRPOConfig
+from spmd_rl.config.sampling import RolloutConfig
+from spmd_rl.config.training import OptimConfig
+from spmd_rl.config.values import bounded
+
+
+@dataclass(frozen=True)
+class GAEConfig:
+    """How rewards and the critic's values become advantages."""
+
+    gamma: float = bounded(1.0, ge=0, le=1)
+    """The discount for each sampled token."""
+    lam: float = bounded(1.0, ge=0, le=1)
+    """GAE's lambda. At 1 an advantage is the return less the value; below, it leans on later values."""
+    kl_coef: float = bounded(0.0, ge=0)
+    """Weight of a penalty on each token's reward: its logprob less the starting model's."""
+    whiten: bool = True
+    """Give the advantages a mean of 0 and a standard deviation of 1 over all the step's tokens."""
+
+    sampling_rounds: ClassVar[int] = 1
+
+
+@dataclass(frozen=True)
+class CriticConfig:
+    """The model that estimates each token's return. It trains all its weights, split over the ranks like the policy."""
+
+    name: str | None = None
+    """Hub name or folder of a language or reward model with the policy's tokens. Unset: the starting model."""
+    tokenizer: str | None = None
+    """Hub name or folder of its tokenizer, if it has none of its own."""
+    lr: float = bounded(1e-5, gt=0)
+    """Its peak learning rate. All else is as --optim has it."""
+    clip: float | None = bounded(0.5, gt=0)
+    """A value gains nothing by moving further than this within a step. None: no clipping."""
+    warmup_steps: int = bounded(0, ge=0)
+    """The first so many steps train the critic alone."""
+
+
+@dataclass(frozen=True)
+class PPOConfig(GRPOConfig):
+    """Train a language model with PPO and a critic. With neither --recipe nor --data.train, this is the quick start."""
+
+    output_dir: str = "runs/ppo"
+    """The run's folder. A run that it already holds is resumed."""
+    rollout: RolloutConfig = RolloutConfig(prompts_per_step=256, samples_per_prompt=1)
+    advantage: GAEConfig = GAEConfig()  # type: ignore[assignment]
+    critic: CriticConfig = CriticConfig()
+
+    compares_samples: ClassVar[bool] = False
+
+    @property
+    def updates(self) -> int:
+        return max(self.steps - self.critic.warmup_steps, 1) * self.updates_in_a_step
+
+    @property
+    def updates_in_a_step(self) -> int:
+        return self.passes * self.updates_per_step
+
+    @property
+    def has_reference(self) -> bool:
+        return super().has_reference or self.advantage.kl_coef > 0
+
+    @property
+    def critics_optim(self) -> OptimConfig:
+        """Its schedule ends with the policy's."""
+        optim, lr, earlier = self.optim, self.critic.lr, self.critic.warmup_steps * self.updates_in_a_step
+        end = optim.decay_updates and optim.decay_updates + earlier
+        return replace(optim, lr=lr, min_lr=optim.min_lr and lr * optim.min_lr / optim.lr, decay_updates=end)
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if self.critic.warmup_steps >= self.steps and not self.epochs:
+            yield f"--critic.warmup-steps {self.critic.warmup_steps} leaves the policy none of the {self.steps} steps"
