@@ -1,5 +1,6 @@
 """What the generator and the trainer are given: token sequences, and the distribution they are drawn from."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -28,11 +29,12 @@ class Sequence:
 
     tokens: Ints
     trained: NDArray[np.bool_]
+    restarts: tuple[int, ...] = ()  # where a further context begins, which sees nothing before it
 
     def __post_init__(self) -> None:
         if self.tokens.ndim != 1 or self.tokens.shape != self.trained.shape:
             raise ValueError(f"tokens {self.tokens.shape} and trained {self.trained.shape} must be equally long")
-        if len(self.trained) and self.trained[0]:
+        if len(self.trained) and self.trained[[0, *self.restarts]].any():
             raise ValueError("the first token of a sequence cannot be trained")
 
     @classmethod
@@ -41,6 +43,17 @@ class Sequence:
         prompt, completion = np.asarray(prompt, np.int64), np.asarray(completion, np.int64)
         tokens = np.concatenate([prompt, completion])
         return cls(tokens, np.arange(len(tokens)) >= len(prompt))
+
+    @classmethod
+    def of_contexts(cls, parts: list["Sequence"]) -> Self:
+        """Several that count as one sample."""
+        restarts = tuple(itertools.accumulate(len(part.tokens) for part in parts[:-1]))
+        return cls(joined(x.tokens for x in parts), np.concatenate([x.trained for x in parts]), restarts)
+
+    @property
+    def contexts(self) -> list[tuple[int, int]]:
+        """Their bounds."""
+        return list(itertools.pairwise((0, *self.restarts, len(self.tokens))))
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,6 +144,7 @@ class Request:
     seed: int
     wants_routes: bool = False
     sampled: int = 0  # how many of the prompt's last tokens are the completion's own beginning
+    stop: tuple[str, ...] = ()  # texts that end it, besides the run's
 
 
 @dataclass(frozen=True, eq=False)

@@ -74,7 +74,7 @@ def _evaluate(config: EvalConfig) -> dict[str, Any] | None:
 
 
 def _judge(config: EvalConfig, inputs: PromptInputs) -> str:
-    names = [*inputs.scorer.names, *["env"] * bool(config.env.name or config.env.gym), "total"]
+    names = [*inputs.scorer.names, *["env"] * config.env.has_rewards, "total"]
     if config.correct_by not in (None, *names):
         raise UsageError(f"--correct-by {config.correct_by} is none of {', '.join(names)}")
     return config.correct_by or names[0]
@@ -108,7 +108,7 @@ def _sampled(config: OnPolicyConfig, inputs: PromptInputs, mesh: Mesh, quantized
     def generating() -> Iterator[Generator]:
         rounding, stop_ids = quantizers.inputs if quantizers else {}, inputs.stop_ids
         with explaining_memory("generating", plan.smaller_cache):
-            stops = StopTexts.of(config.rollout.stop, inputs.tokenizer)
+            stops = StopTexts(config.rollout.stop, inputs.tokenizer)
             generator = Generator(
                 model, weights, mesh, inputs.workload, plan, stop_ids, graphs, rounding, adapter, stops
             )

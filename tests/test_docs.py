@@ -14,7 +14,7 @@ from spmd_rl.compat import versions
 from support import ROOT, oracle, runs, tiny
 from support.ranks import on_ranks
 
-NAMES = "models data runs algorithms python environments scaling lora quantization performance architecture"
+NAMES = "models data runs algorithms python environments agents scaling lora quantization performance architecture"
 NAMES += " options migrating"
 PAGES = {path: path.read_text() for path in (ROOT / "README.md", *(ROOT / f"docs/{x}.md" for x in NAMES.split()))}
 ELSEWHERE = {  # by their beginnings, the commands that other tests run
@@ -56,6 +56,7 @@ def shrunk(program, flags, model):
     """A tiny model for one from the Hub, local rows for a recipe's Hub dataset, and one small step."""
     if program in ("export", "report") or "--help" in flags:
         return flags
+    flags = [str(ROOT / flag) if flag.startswith("examples/") else flag for flag in flags]
     flags = [str(model) if flag.startswith("Qwen/") else flag for flag in flags]
     if program.endswith("twice.py"):
         return flags
@@ -68,6 +69,7 @@ def shrunk(program, flags, model):
     fewest = 2 if "--rollout.max-lag" in flags else 1
     more |= {"rollout.prompts-per-step": fewest} if program not in ("sft", "dpo", "eval") else {}
     more |= {"steps": 1} if program != "eval" and "--epochs" not in flags else {}
+    more |= {"rollout.max-new-tokens": 99, "data.val": "None"} if "--env.agent" in flags else {}
     more |= {"overlong.buffer": 1} if "dapo" in flags else {}
     return [*flags, *runs.spelled(more)]
 

@@ -9,7 +9,7 @@ import yaml
 
 from spmd_rl.errors import UsageError
 
-CODE, SOURCES = ("reward.fn", "env.name", "env.tools"), ("data.train", "data.val")
+CODE, SOURCES = ("reward.fn", "env.name", "env.tools", "env.agent"), ("data.train", "data.val")
 
 
 class Given(str):

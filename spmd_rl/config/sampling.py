@@ -67,7 +67,7 @@ class RewardConfig:
 
 @dataclass(frozen=True)
 class EnvConfig:
-    """Episodes of several turns. Name a class, tools or a Gym server; with none, an episode is one completion."""
+    """Episodes of several turns. Name a class, tools, a Gym server or an agent; or else one is a completion."""
 
     name: str | None = None
     """An environment class, as FILE.py:CLASS or MODULE:CLASS."""
@@ -83,11 +83,22 @@ class EnvConfig:
     """Further tries of a request that does not reach the Gym server, or finds it busy."""
     concurrency: int = bounded(256, ge=1, le=STEP_ROWS)
     """Most episodes under way on each engine. Each has a process of its own."""
+    agent: str | None = None
+    """A function of a row, an OpenAI-compatible address and its key, as FILE.py:FUNCTION or MODULE:FUNCTION."""
+    max_tokens: int | None = bounded(None, ge=2)
+    """Most tokens in all conversations of an agent's episode. Unset: twice its context, and at least 16,384."""
+
+    def episode_tokens(self, context: int) -> int:
+        return self.max_tokens or max(2 * context, 16384)
+
+    @property
+    def has_rewards(self) -> bool:
+        return bool(self.name or self.gym or self.agent)
 
     @property
     def flags(self) -> list[str]:
-        """Those of the three kinds that are set."""
-        return [f"--env.{kind}" for kind in ("name", "tools", "gym") if getattr(self, kind)]
+        """Those of the kinds that are set."""
+        return [f"--env.{kind}" for kind in ("name", "tools", "gym", "agent") if getattr(self, kind)]
 
 
 @dataclass(frozen=True)
@@ -192,7 +203,7 @@ class OnPolicyConfig(RunConfig):
 
     @property
     def reward_functions(self) -> tuple[str, ...]:
-        return self.reward.functions or (() if self.env.name or self.env.gym or self.reward.model else ("math",))
+        return self.reward.functions or (() if self.env.has_rewards or self.reward.model else ("math",))
 
     @property
     def has_reference(self) -> bool:

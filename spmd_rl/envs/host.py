@@ -6,6 +6,7 @@ So no episode can hold up another or the engine, not even by keeping Python's lo
 import contextlib
 import ctypes
 import functools
+import inspect
 import math
 import os
 import random
@@ -27,7 +28,7 @@ from spmd_rl.system import child
 from spmd_rl.system.child import attempt
 from spmd_rl.system.user_code import finished, hold_versions, load, plain
 
-type Factory = Callable[[dict[str, Any]], Any]
+type Factory = Callable[..., Any]
 
 _OMP_PAUSE_HARD = 2
 
@@ -35,7 +36,7 @@ _OMP_PAUSE_HARD = 2
 def serve(control: Connection) -> None:
     """Each number that arrives starts that episode, or ends it if it runs."""
     children, sources = dict[int, int](), hold_versions({})
-    failure, factory = attempt(_factory, control.recv())
+    failure, factory = attempt(_factory, config := control.recv())
     control.send((failure, sources))
     _end_openmp_threads()
     while True:
@@ -44,7 +45,9 @@ def serve(control: Connection) -> None:
             continue
         with Connection(recv_handle(control)) as connection:
             if not (episode := os.fork()):
-                child.serve(functools.partial(_serve_episode, factory), connection)
+                child.serve(
+                    functools.partial(_serve_episode, (_Agent if config.agent else _Episode)(factory)), connection
+                )
             os.setpgid(episode, episode)  # so that the programs which its tools start die with it
             children[number] = episode
 
@@ -63,6 +66,12 @@ def _kill(episode: int) -> None:
 
 
 def _factory(config: EnvConfig) -> Factory:
+    if config.agent:
+        try:
+            inspect.signature(agent := load(config.agent)).bind("row", "base_url", "api_key")
+        except TypeError as error:
+            raise UsageError(f"it must take (row, base_url, api_key): {error}") from None
+        return agent
     if config.gym:
         return functools.partial(Gym, config)
     if config.name:
@@ -76,8 +85,7 @@ def _factory(config: EnvConfig) -> Factory:
     return kind
 
 
-def _serve_episode(factory: Factory, connection: Connection) -> None:
-    episode = _Episode(factory)
+def _serve_episode(episode: object, connection: Connection) -> None:
     while True:
         method, args = connection.recv()
         connection.send(attempt(getattr(episode, method), *args))
@@ -90,9 +98,7 @@ class _Episode:
         self._factory = factory
 
     def start(self, row: dict[str, Any], seed: int) -> tuple[Messages | None, Tools | None]:
-        random.seed(seed)
-        if "numpy" in sys.modules:
-            sys.modules["numpy"].random.seed(seed % 2**32)
+        _seed(seed)
         self._env = self._factory(row)
         messages = finished(self._env.start()) if hasattr(self._env, "start") else None
         return None if messages is None else _messages(messages, "start"), schemas(getattr(self._env, "tools", ()))
@@ -109,6 +115,28 @@ class _Episode:
 
     def close(self, messages: Messages) -> float | None:
         return _reward(finished(self._env.close(messages))) if hasattr(self._env, "close") else None
+
+
+class _Agent:
+    def __init__(self, function: Factory) -> None:
+        self._function = function
+
+    def start(self, row: dict[str, Any], seed: int, url: str, key: str) -> float | None:
+        """The whole episode. Programs that it starts find the address in their environment."""
+        _seed(seed)
+        os.environ.update(OPENAI_BASE_URL=url, OPENAI_API_BASE=url, OPENAI_API_KEY=key)
+        direct = filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"])
+        os.environ.update(dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(direct)))
+        reward = finished(self._function(row, url, key))
+        if reward is not None and not hasattr(reward, "__float__"):
+            raise UsageError(f"it must return a reward or None, not {reward!r:.200}")
+        return _reward(reward)
+
+
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(seed % 2**32)
 
 
 def _messages(value: Any, method: str) -> Messages:

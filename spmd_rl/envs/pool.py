@@ -12,6 +12,7 @@ from multiprocessing.reduction import send_handle
 from typing import Any, Self
 
 from spmd_rl.config import EnvConfig
+from spmd_rl.config.limits import TIMEOUT_SECONDS
 from spmd_rl.data.chat import Messages, Tools
 from spmd_rl.errors import RunError, UsageError
 from spmd_rl.system.child import SECONDS_TO_LOAD, Child
@@ -33,7 +34,7 @@ class Pool:
 
     def __init__(self, config: EnvConfig) -> None:
         self._config, self._numbers = config, itertools.count()
-        self.name = f"{config.flags[0]} {config.name or config.gym or ' '.join(config.tools)}"
+        self.name = f"{config.flags[0]} {config.name or config.gym or config.agent or ' '.join(config.tools)}"
         self._connections: dict[int, Connection] = {}
         self._deadlines: dict[int, float] = {}  # of the episodes that owe an answer
         self.sources: Sources = {}
@@ -75,37 +76,43 @@ class Pool:
         self.end(episode)
         return opening
 
-    def open(self, fields: dict[str, Any], seed: int) -> int:
+    def open(self, fields: dict[str, Any], seed: int, *more: str) -> int:
         """A new episode's number. It is asked to `start`."""
         episode, (ours, theirs) = next(self._numbers), Pipe()
         with theirs, self._host_alive():
             self._control.send(episode)
             send_handle(self._control, theirs.fileno(), 0)
         self._connections[episode] = ours
-        self.ask(episode, "start", fields, seed)
+        self.ask(episode, "start", fields, seed, *more)
         return episode
 
     def ask(self, episode: int, method: str, *args: Any) -> None:
         with contextlib.suppress(ConnectionError):  # `answers` will find it dead
             self._connections[episode].send((method, args))
-        self._deadlines[episode] = time.monotonic() + self._config.timeout
+        self.allow(episode, self._config.timeout)
+
+    def allow(self, episode: int, seconds: float) -> None:
+        """From now, for the answer that it owes."""
+        self._deadlines[episode] = time.monotonic() + min(seconds, TIMEOUT_SECONDS)
 
     def end(self, episode: int) -> None:
         with self._host_alive():
             self._control.send(episode)
         self._connections.pop(episode).close()
 
-    def answers(self, block: bool) -> list[Answer]:
-        """Those that have come or are overdue. With `block` there is at least one, unless none is owed."""
+    def answers(self, block: bool, bell: Any = None) -> list[Answer]:
+        """Those that have come or are overdue. With `block` it waits for one that is owed, or for the `bell`."""
         answers: list[Answer] = []
         while self._deadlines:
             seconds = max(min(self._deadlines.values()) - time.monotonic(), 0) if block else 0
-            ready = set(wait([self._connections[episode] for episode in self._deadlines], seconds))
+            ready = set(
+                wait([*(self._connections[episode] for episode in self._deadlines), *filter(None, [bell])], seconds)
+            )
             for episode, deadline in list(self._deadlines.items()):
                 if (has_come := self._connections[episode] in ready) or deadline <= time.monotonic():
                     del self._deadlines[episode]
                     answers.append(self._read(episode) if has_come else Answer(episode, loss="timeout"))
-            if answers or not block:
+            if answers or not block or bell in ready:
                 break
         return answers
 

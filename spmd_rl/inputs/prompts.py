@@ -116,11 +116,16 @@ def _workload(config: OnPolicyConfig, layout: EngineLayout, longest: int, prompt
     engines = rank_count(config) // layout.tp
     samples = -(-prompts * size // engines)
     own_prompts = -(-samples // size) + (prompts % engines > 0)
-    return Workload(own_prompts, samples, longest, config.rollout.max_new_tokens, layout)
+    workload = Workload(own_prompts, samples, longest, config.rollout.max_new_tokens, layout)
+    return (
+        replace(workload, episode_tokens=config.env.episode_tokens(workload.longest)) if config.env.agent else workload
+    )
 
 
 def _opening(config: OnPolicyConfig, pool: Pool, validation: bool) -> Opening:
     """By a trial on the first row. A dry run leaves a Gym server alone, since it may not be up yet."""
+    if config.env.agent:
+        return Opening(is_own=True)
     row = next(read_rows(config.data, validation), None)
     if row is None or (config.env.gym and config.dry_run):
         return Opening()

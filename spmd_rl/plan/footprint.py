@@ -39,6 +39,12 @@ class Workload:
     engine: EngineLayout | None = EngineLayout()
     further: tuple[Further, ...] = ()
     usual_share: float = 1.0  # of those tokens, in a usual step, if that is known
+    episode_tokens: int = 0  # in all of an agent's conversations
+
+    @property
+    def largest_sample(self) -> int:
+        """Which a micro-batch must hold."""
+        return max(self.longest, self.episode_tokens)
 
     @property
     def longest(self) -> int:

@@ -73,8 +73,8 @@ class _Planner:
         self._models = residents(self._size, workload, config, ranks, device)
         self._passes = [each.passes for each in self._models if each.passes]
         self._least_kv, self._wanted_kv = cache_bounds(model, self._size, workload, given, free)
-        self._fewest = max(workload.longest, config.train.micro_batch_tokens or FEWEST_TOKENS)
-        self._comfortable = max(workload.longest, config.train.micro_batch_tokens or _COMFORTABLE_TOKENS)
+        self._fewest = max(workload.largest_sample, config.train.micro_batch_tokens or FEWEST_TOKENS)
+        self._comfortable = max(workload.largest_sample, config.train.micro_batch_tokens or _COMFORTABLE_TOKENS)
         # Each measure's option, and whether it is needed after those before it.
         self._measures: dict[str, tuple[bool | None, Callable[[], bool]]] = {
             SLEEP: (on_gpu and self._wanted_kv > 0 and given.sleep, self._cache_is_in_the_way),
@@ -102,7 +102,7 @@ class _Planner:
             recompute = self._room("train") - staying < size.training(self._fewest, False)
         fitting = (own.tokens_within(self._room(x) - staying, recompute or x == "score") for x, own in self._passes)
         most = min(*fitting, _most_tokens(workload, self._config, self._ranks, self._device))
-        tokens = train.micro_batch_tokens or max(workload.longest, most // 256 * 256)
+        tokens = train.micro_batch_tokens or max(workload.largest_sample, most // 256 * 256)
 
         measures, on_host = taken | {RECOMPUTE} if recompute else taken, sum(hosted(self._models, taken).values())
         return MemoryPlan(kv_cache, tokens, frozenset(measures), self._peak(kv_cache, tokens, recompute), on_host)

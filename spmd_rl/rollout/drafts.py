@@ -39,7 +39,7 @@ class Draft:
     @classmethod
     def of(cls, episode: Episode, step: int) -> "Draft":
         sampled = functools.reduce(lambda draft, turn: draft.extended(turn, step), episode.turns, cls())
-        return replace(sampled, end="stop", routes=episode.routes, played=episode)
+        return replace(sampled, end="stop", routes=episode.all_routes, played=episode)
 
     def episode(self, prompt: Prompt) -> Episode:
         """Once it has ended."""

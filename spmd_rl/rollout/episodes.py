@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from spmd_rl.batch import Completion, Ints, Request, joined
+from spmd_rl.batch import Completion, Ints, Request, Sequence, joined
 from spmd_rl.config import EnvConfig
 from spmd_rl.data.chat import Chat, Malformed, Message, Messages, Tools
 from spmd_rl.data.portion import chat_of
@@ -21,7 +21,7 @@ from spmd_rl.data.toolcalls import parse_reply
 from spmd_rl.envs.pool import NO_REPLY, Answer, Pool
 from spmd_rl.errors import RunError
 
-_STARTS_AT_ONCE = 32  # so that the engine has work while further processes are forked
+STARTS_AT_ONCE = 32  # so that the engine has work while further processes are forked
 
 
 @dataclass
@@ -33,6 +33,7 @@ class Outcome:
     reward: float | None = None  # the sum of the environment's own
     tool_calls: int = 0
     tool_errors: int = 0  # calls that were broken, or answered with "Error"
+    transcript: list[dict[str, Any]] = field(default_factory=list)  # an agent's messages, as they came
 
 
 @dataclass(eq=False)
@@ -45,10 +46,24 @@ class Episode:
     first_messages: Messages = field(default_factory=list)
     messages: Messages = field(default_factory=list)  # the later ones
     routes: Any = None  # the last turn's, which has those of all before it
+    others: list["Episode"] = field(default_factory=list)  # an agent's further conversations
+    last_turn: Completion | None = None  # if that is not the last of `turns`
 
     @property
     def turns(self) -> list[Completion]:
-        return [piece for piece in self.pieces if isinstance(piece, Completion)]
+        return [piece for each in (self, *self.others) for piece in each.pieces if isinstance(piece, Completion)]
+
+    @property
+    def sequence(self) -> Sequence:
+        parts = [Sequence(each.tokens, each.trained) for each in (self, *self.others)]
+        return Sequence.of_contexts(parts) if self.others else parts[0]
+
+    @property
+    def all_routes(self) -> Any:
+        """A conversation's last token has none, and needs none."""
+        if not self.others or any(each.routes is None for each in (self, *self.others)):
+            return None if self.others else self.routes
+        return np.concatenate([np.pad(each.routes, ((0, 1), (0, 0), (0, 0))) for each in (self, *self.others)])
 
     @property
     def tokens(self) -> Ints:
@@ -81,6 +96,24 @@ type Serve = Callable[[Callable[[bool], list[Request] | None]], Iterable[tuple[i
 type _Script = Generator[Request | _Ask, Any, None]
 
 
+def until_failure(
+    serve: Serve, feed: Callable[[bool], list[Request] | None], take: Callable[[int, Completion], None]
+) -> RunError | None:
+    """A failure is returned once the engine has come to rest, since other ranks step with it until then."""
+    failures: list[RunError] = []
+
+    def guarded[T](action: Callable[..., T], *args: Any) -> T | None:
+        try:
+            return None if failures else action(*args)
+        except RunError as error:
+            failures.append(error)
+            return None
+
+    for at, completion in serve(lambda may_wait: guarded(feed, may_wait)):
+        guarded(take, at, completion)
+    return failures[0] if failures else None
+
+
 class Player:
     """Plays tasks to their ends, on the first rank of an engine. The other ranks only step along."""
 
@@ -88,10 +121,7 @@ class Player:
         self._pool, self._config, self._tokenizer, self._prompt_limit = pool, config, tokenizer, prompt_limit
 
     def play(self, serve: Serve, tasks: Iterable[Task], end: Callable[[int, Episode], None]) -> RunError | None:
-        """Collective, as `serve` is. The first rank calls `end` with each task's index and its episode.
-
-        A failure is returned once the engine has come to rest, since other ranks step with it until then.
-        """
+        """Collective, as `serve` is. The first rank calls `end` with each task's index and its episode."""
         waiting = collections.deque(enumerate(tasks))
         running: dict[int, tuple[int, Task, Episode, _Script]] = {}
         turns: list[Request] = []  # not yet given to the engine
@@ -122,7 +152,7 @@ class Player:
             advance(answer.episode, answer.value, _Lost(answer.loss) if answer.loss else None)
 
         def feed(may_wait: bool) -> list[Request] | None:
-            for _ in range(min(len(waiting), self._config.concurrency - len(running), _STARTS_AT_ONCE)):
+            for _ in range(min(len(waiting), self._config.concurrency - len(running), STARTS_AT_ONCE)):
                 index, task = waiting.popleft()
                 episode = Episode(task.prompt.ids)
                 script = self._script(task, episode)
@@ -134,19 +164,7 @@ class Player:
             new, turns[:] = turns[:], []
             return new if running or waiting else None
 
-        failures: list[RunError] = []
-
-        def guarded[T](action: Callable[..., T], *args: Any) -> T | None:
-            try:
-                return None if failures else action(*args)
-            except RunError as error:
-                failures.append(error)
-                return None
-
-        for at, completion in serve(lambda may_wait: guarded(feed, may_wait)):
-            if owners:
-                guarded(advance, owners[at], completion)
-        return failures[0] if failures else None
+        return until_failure(serve, feed, lambda at, completion: advance(owners[at], completion) if owners else None)
 
     def _script(self, task: Task, episode: Episode) -> _Script:
         """One episode from top to bottom. It yields what it needs next, and is resumed with the answer."""

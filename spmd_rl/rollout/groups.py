@@ -57,8 +57,9 @@ class Groups:
 
     @property
     def spans(self) -> NDArray[np.int64]:
-        """[samples] the tokens after the first prompt, which that limit counts."""
-        return np.array([len(x.tokens) - x.trained.argmax() if x.trained.any() else 0 for x in self.batch.sequences])
+        """[samples] the tokens after the first prompt, which that limit counts; of an agent's longest conversation."""
+        masks = ([x.trained[start:end] for start, end in x.contexts] for x in self.batch.sequences)
+        return np.array([max(len(x) - x.argmax() if x.any() else 0 for x in own) for own in masks])
 
     def select(self, groups: Iterable[int]) -> "Groups":
         groups = list(groups)
@@ -94,9 +95,9 @@ class Groups:
 
     def records(self, tokenizer: Tokenizer, advantages: NDArray[np.float64] | None = None) -> Iterator[dict[str, Any]]:
         """The samples, as samples.jsonl holds them."""
-        for index, (sequence, span) in enumerate(zip(self.batch.sequences, self.spans, strict=True)):
+        for index, sequence in enumerate(self.batch.sequences):
             prompt, outcome, score = self.prompts[index // self.size], self.outcomes[index], self.scores[index]
-            opening, rest = np.split(sequence.tokens, [len(sequence.tokens) - span])
+            opening, rest = np.split(sequence.tokens, [np.append(sequence.trained, True).argmax()])
             yield {
                 "row": prompt.row.index,
                 "row_number": prompt.row.index + 1,
@@ -113,6 +114,7 @@ class Groups:
                 "tokens": int(sequence.trained.sum()),
                 "rewards": score.parts,
                 **({"turns": outcome.turns} if self.has_env else {}),
+                **({"messages": outcome.transcript} if outcome.transcript else {}),
                 **({"extra": score.extras} if score.extras else {}),
             }
 

@@ -19,6 +19,7 @@ from spmd_rl.inputs.prompts import PromptInputs, row_columns
 from spmd_rl.monitor.clock import Clock
 from spmd_rl.rewards.functions import Call
 from spmd_rl.rewards.scorer import Score
+from spmd_rl.rollout.agents import AgentPlayer
 from spmd_rl.rollout.dealing import Dealer, Goal
 from spmd_rl.rollout.drafts import Draft, Group
 from spmd_rl.rollout.episodes import Episode, Player, Task
@@ -49,7 +50,11 @@ class Sampler:
         self._judging = judging
         self._config, self._inputs, self._generating, self._mesh, self._clock = config, inputs, generating, mesh, clock
         limit = inputs.workload.prompt_tokens
-        self._player = Player(inputs.pool, config.env, inputs.tokenizer, limit) if inputs.pool else None
+        self._player: Player | AgentPlayer | None = None
+        if inputs.pool and config.env.agent:
+            self._player = AgentPlayer(inputs.pool, config.env, inputs.tokenizer, inputs.workload.longest, mesh)
+        elif inputs.pool:
+            self._player = Player(inputs.pool, config.env, inputs.tokenizer, limit)
 
     def _sampling(self, temperature: float) -> Sampling:
         return Sampling(temperature, self._config.rollout.top_p, self._config.rollout.top_k)
@@ -117,7 +122,7 @@ class Sampler:
         with self._clock.phase("gather"):
             drafts = [draft for group in groups for draft in group.drafts]
             episodes = [episode for group in groups for episode in group.episodes]
-            sequences = tuple(Sequence(episode.tokens, episode.trained) for episode in episodes)
+            sequences = tuple(episode.sequence for episode in episodes)
             batch = Batch(sequences, self._sampling(temperature)).with_per_sequence(
                 outcome=np.fromiter((episode.outcome for episode in episodes), object),
                 score=np.fromiter((score for group in groups for score in group.scores or ()), object),
@@ -167,7 +172,10 @@ class Sampler:
         played = [episode for episode in episodes if episode.turns]
         ids = [joined(turn.tokens for turn in episode.turns).tolist() for episode in played]
         columns = row_columns(source, prompt)
-        texts = [self._inputs.tokenizer.decode_reply(episode.turns[-1].tokens.tolist()) for episode in played]
+        texts = [
+            self._inputs.tokenizer.decode_reply((episode.last_turn or episode.turns[-1]).tokens.tolist())
+            for episode in played
+        ]
         call = Call(prompt.content, columns, texts, ids, steps_done, self._config.steps)
         call = replace(call, opens_thought=prompt.text.rstrip().endswith("<think>"))
         if self._player is not None:
@@ -178,7 +186,7 @@ class Sampler:
         def scores() -> list[Score]:
             found = iter(result())
             given = [next(found) if episode.turns else scorer.blank() for episode in episodes]
-            if self._config.env.name or self._config.env.gym:
+            if self._config.env.has_rewards:
                 return [score.plus("env", each.outcome.reward) for score, each in zip(given, episodes, strict=True)]
             return given
 

@@ -32,7 +32,7 @@ class Colocation(Models):
         if model.adapter and self.trainer.adapters:
             adapter = ServedAdapter(model.adapter, self.trainer.adapters.whole)
             self.frozen |= {"reference": self.trainer.starting_model()} if config.has_reference else {}
-        stops = StopTexts.of(config.rollout.stop, inputs.tokenizer)
+        stops = StopTexts(config.rollout.stop, inputs.tokenizer)
         with self._phase("engine", "starting the generator", self.plan.smaller_cache), self._room_for_cache():
             self.generator = Generator(
                 model, weights, run.mesh, workload, self.plan, inputs.stop_ids, graphs, rounding, adapter, stops

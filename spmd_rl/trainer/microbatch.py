@@ -129,26 +129,29 @@ def _laid_out(batch: Batch, bundles: list[_Bundle]) -> MicroBatch:
     tokens, positions, prefixes, predictors, targets = [], [], [], [], []
     bounds, given, routes = [0], batch.per_sequence.get("routes"), []
 
-    def add_segment(index: int, start: int, end: int, prefix: int) -> Ints:
+    def add_segment(index: int, start: int, end: int, prefix: int, origin: int = 0) -> Ints:
         rows = np.arange(bounds[-1], bounds[-1] + end - start)
         tokens.append(batch.sequences[index].tokens[start:end])
         if given is not None and given[index] is not None:
             routes.append((rows, given[index][start:end]))
-        positions.append(np.arange(start, end))
+        positions.append(np.arange(start, end) - origin)
         prefixes.append(prefix)
         bounds.append(bounds[-1] + len(rows))
         return rows
 
+    def add_context(index: int, origin: int, end: int, shared: int, prefix: int) -> Ints:
+        """The rows that predict its trained tokens."""
+        trained = np.flatnonzero(batch.sequences[index].trained[origin:end])
+        return add_segment(index, origin + shared, origin + trained[-1], prefix, origin)[trained - 1 - shared]
+
     for bundle in bundles:
-        prefix = len(prefixes) if bundle.prefix else -1
+        prefix, members = len(prefixes) if bundle.prefix else -1, [(at, batch.sequences[at]) for at in bundle.members]
         if bundle.prefix:
             add_segment(min(bundle.members), 0, bundle.prefix, -1)
-        for index in bundle.members:
-            sequence = batch.sequences[index]
-            trained = np.flatnonzero(sequence.trained)
-            rows = add_segment(index, bundle.prefix, trained[-1], prefix)
-            predictors.append(rows[trained - 1 - bundle.prefix])
-            targets.append(sequence.tokens[trained])
+        firsts = [add_context(index, *sequence.contexts[0], bundle.prefix, prefix) for index, sequence in members]
+        for first, (index, sequence) in zip(firsts, members, strict=True):
+            predictors.append(joined([first, *(add_context(index, *each, 0, -1) for each in sequence.contexts[1:])]))
+            targets.append(sequence.tokens[sequence.trained])
 
     sequences = np.array([index for bundle in bundles for index in bundle.members])
     return MicroBatch(

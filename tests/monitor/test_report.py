@@ -108,14 +108,24 @@ def test_runs_stand_side_by_side_groups_are_filtered_and_text_stays_text(browser
 
 def test_all_that_varies_has_a_curve_and_answers_failures_and_evaluations_are_shown(browser, tmp_path):
     lines = [{"lr": x, "reward/own": x, "val/hard/reward": x, "clip_fraction": x, "steady": 1} for x in (0.1, 0.2)]
-    run = write_run(tmp_path / "run", lines, [{"step": 2, "row": 4, "answer": "<b>7", "completion": "8"}], {"steps": 9})
+    turn = {"conversation": 2, "role": "tool", "content": "<i>", "sampled": False}
+    run = write_run(
+        tmp_path / "run",
+        lines,
+        [{"step": 2, "row": 4, "answer": "<b>7", "completion": "8", "messages": [turn]}],
+        {"steps": 9},
+    )
     (run / "failure.json").write_text(json.dumps({"time": "noon", "message": ATTACK}))
     for name, value in {"before": 0.25, "after": 0.5}.items():
         results = {"rows": 80, "accuracy": {"value": value, "low": value - 0.1, "high": value + 0.1}}
         (write_run(tmp_path / name, []) / "eval.json").write_text(json.dumps(results))
     page = opened(browser, write_report([run, tmp_path / "before", tmp_path / "after"]))
     assert {x.get_attribute("data-metric") for x in page.locator("figure").all()} == lines[0].keys() - {"steady"}
-    assert page.locator("article b, .answer").all_inner_texts() == ["Step 2, row 5", "Expected: <b>7"]
+    assert page.locator("article b, .answer, .turn").all_inner_texts() == [
+        "Step 2, row 5",
+        "Expected: <b>7",
+        "2 · tool: <i>",
+    ]
     assert page.locator(".failure").inner_text().startswith("Failed after step 2, at noon\n</script>")
     assert "accuracy\t\t0.250 (0.150 to 0.350)\t0.500 (0.400 to 0.600)" in page.locator("#evaluations").inner_text()
 

@@ -231,3 +231,147 @@ def test_an_environment_that_raises_stops_the_run_with_its_row_and_traceback(tau
 def test_an_environment_that_cannot_start_is_refused_before_loading(checkpoint, tmp_path, option, message):
     with pytest.raises(UsageError, match=message):
         grpo.train(grpo.options([*flags(checkpoint("llama"), tmp_path, **option), "--dry-run"]))
+
+
+AGENTS = """
+import asyncio, json, os, pathlib, socket, subprocess, sys, time, urllib.parse
+import httpx, openai, pydantic_ai, pydantic_ai.models.openai
+from mine import double, here, note
+from spmd_rl.envs.environment import schemas
+
+TOOLS, ASKED = schemas([double]), [{"role": "user", "content": "double"}]
+PROGRAM = '''
+import os, urllib.request as web
+key = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
+web.urlopen(web.Request(os.environ["OPENAI_BASE_URL"] + "/models", None, key))
+'''
+
+def plain(row, base_url, api_key, stream=False):
+    chat, messages = openai.OpenAI(base_url=base_url, api_key=api_key).chat.completions, list(ASKED)
+    while True:
+        if stream:
+            counted = {"stream_options": {"include_usage": True}}
+            with chat.stream(model="x", messages=messages, tools=TOOLS, **counted) as events:
+                reply = events.get_final_completion().choices[0].message
+        else:
+            reply = chat.create(model="x", messages=messages, tools=TOOLS, temperature=0).choices[0].message
+        if not reply.tool_calls:
+            return
+        results = [(x.id, double(**json.loads(x.function.arguments))) for x in reply.tool_calls]
+        messages += [reply.model_dump(), *({"role": "tool", "tool_call_id": x, "content": str(y)} for x, y in results)]
+
+async def rewriting(row, base_url, api_key):
+    chat = openai.AsyncOpenAI(base_url=base_url, api_key=api_key).chat.completions
+    def ask(*messages):
+        return chat.create(model="x", messages=messages, max_tokens=6, stop=["d"])
+    first = (await ask(*ASKED)).choices[0].message
+    assert "d" not in first.content
+    both = await asyncio.gather(*(ask(*ASKED, first, {"role": "user", "content": x}) for x in ("2", "3")))
+    last = await ask({"role": "user", "content": "double " + first.content})
+    return len(set(last.choices[0].message.content + both[0].choices[0].message.content))
+
+async def framework(row, base_url, api_key):
+    try:
+        result = await pydantic_ai.Agent("openai-chat:x", tools=[double]).run("double")
+    except pydantic_ai.UnexpectedModelBehavior:
+        return 0
+    return len(result.output)
+
+def by_place(completions):
+    return list(range(len(completions)))
+
+def any_kind(row, *address):
+    return plain(row, *address, stream=True) if row["kind"] == "streamed" else globals()[row["kind"]](row, *address)
+
+def unlucky(row, base_url, api_key):
+    def status(key=api_key, path="/chat/completions", **body):
+        body = {"messages": ASKED, "tools": TOOLS} | body
+        answer = httpx.post(base_url + path, json=body, headers={"Authorization": f"Bearer {key}"})
+        return answer.status_code, answer.json().get("error", {}).get("code")
+
+    assert status() == (200, None)
+    if row["kind"] == "refusals":
+        assert status("sk-wrong") == (401, "invalid_api_key")
+        assert status((here / "old").read_text() if (here / "old").exists() else "sk") == (401, "invalid_api_key")
+        (here / "old").write_text(api_key)
+        assert status(user="x" * 2**24) == (413, "request_too_large")
+        assert status(path="/responses") == (404, "unknown_url")
+        for body in ({"n": 2}, {"messages": 3}, {"messages": [{"role": "king"}]}, {"tool_choice": "required"}):
+            assert status(**body) == (400, "invalid_request"), body
+        assert status(messages=[{"role": "user", "content": "double " * 9999}]) == (400, "context_length_exceeded")
+        with socket.create_connection(("127.0.0.1", urllib.parse.urlparse(base_url).port)) as hasty:
+            body = json.dumps({"messages": ASKED})
+            head = "POST /v1/chat/completions HTTP/1.1|Host: x|"
+            head += f"Authorization: Bearer {api_key}|Content-Length: {len(body)}||"
+            hasty.sendall((head.replace("|", chr(13) + chr(10)) + body).encode())
+        subprocess.run([sys.executable, "-c", PROGRAM], check=True)
+        assert status() == (200, None)
+        return 1
+    while row["kind"] == "max_turns":
+        openai.OpenAI().chat.completions.create(model="x", messages=ASKED, max_tokens=2)
+    if row["kind"] == "timeout":
+        subprocess.Popen(["sleep", "600"], start_new_session=True)
+        time.sleep(600)
+    os._exit(1) if row["kind"] == "died" else 1 / 0
+"""
+
+
+def with_agent(model, scratch, name, kinds, **more):
+    (scratch / "agents.py").write_text(AGENTS)
+    return flags(model, scratch, [{"kind": x} for x in kinds], env__agent=f"{scratch}/agents.py:{name}", **more)
+
+
+def test_the_same_task_as_tools_and_as_an_agent_trains_the_same_ids(taught, tmp_path):
+    """Up to a broken call, which an environment answers and a server leaves as text."""
+    more = {"rollout__samples_per_prompt": 8, "reward__fn": ":results"}
+    tools, _ = on_ranks(1, train_recording, flags(taught, tmp_path, env__tools=":double", **more))[0]
+    (tmp_path / "run").rename(tmp_path / "tools")
+    agent, _ = on_ranks(1, train_recording, with_agent(taught, tmp_path, "plain", ["any"], **more))[0]
+    before, after = tiny.read_lines(tmp_path / "tools" / "samples.jsonl"), results(tmp_path)[1]
+    for theirs, ours, sample, same in zip(tools.sequences, agent.sequences, before, after, strict=True):
+        count = len(ours.tokens) if "Error" in sample["completion"] else None
+        assert (theirs.tokens[:count].tolist(), theirs.trained[:count].tolist()) == (
+            ours.tokens.tolist(),
+            ours.trained.tolist(),
+        )
+        assert (ours.restarts, same["reward"]) == ((), sample["reward"])
+    assert any(x["turns"] == 3 and "Error" not in x["completion"] for x in before)
+
+
+@pytest.mark.parametrize(("ranks", "tp"), [(1, 1), (2, 2), (2, 1)], ids=["one", "tp2", "dp2"])
+def test_agents_of_the_official_client_and_of_a_framework_train_exactly(taught, tmp_path, ranks, tp):
+    more = {"rollout__samples_per_prompt": 3, "parallel__tp": tp, "steps": 2, "optim__lr": 1e-3}
+    more["reward__fn"] = f"{tmp_path}/agents.py:by_place"
+    given = with_agent(taught, tmp_path, "any_kind", ["streamed", "rewriting", "framework"], **more)
+    batch, turns = on_ranks(ranks, train_recording, given)[0]
+    lines, samples = results(tmp_path)
+    assert all(line["mismatch/mult_prob_error"] < 1.001 and line["env/turns"] > 1.5 for line in lines)
+    assert lines[0]["grad_norm"] > 0
+    assert ranks > tp or batch.token_count == sum(map(len, turns))
+    for sample, sequence in zip(samples, batch.sequences, strict=False):
+        conversations = [x["conversation"] for x in sample["messages"] if x["sampled"]]
+        assert len(sequence.contexts) == max(conversations)
+        assert conversations == ([1, 1, 2, 3] if sample["row"] == 1 else [1] * sample["turns"])
+
+
+def test_an_agents_bad_requests_and_limits_get_their_answers_and_the_run_goes_on(taught, tmp_path):
+    kinds, more = ["refusals", "max_turns", "timeout", "died"], {"env__timeout": 6, "env__max_turns": 4, "steps": 2}
+    given = with_agent(taught, tmp_path, "unlucky", kinds, rollout__samples_per_prompt=1, **more)
+    on_ranks(1, runs.train, given, "ppo")
+    lines, samples = results(tmp_path)
+    found = {(kinds[x["row"]], x["finish_reason"], x["turns"], x["reward"]) for x in samples}
+    assert found == {
+        ("refusals", "stop", 2, 1),
+        ("max_turns", "max_turns", 4, None),
+        *((x, x, 1, None) for x in kinds[2:]),
+    }
+    assert [line["mismatch/mult_prob_error"] < 1.001 for line in lines] == [True] * 2
+
+
+def test_an_agent_that_raises_stops_an_evaluation_and_one_without_the_parameters_is_refused(taught, tmp_path):
+    with_agent(taught, tmp_path, "unlucky", ["raises"])
+    given = ["--model.name", taught, "--data.val", tmp_path / "rows.jsonl", "--output-dir", tmp_path / "run"]
+    with pytest.raises(RunError, match=r"(?s)unlucky failed on .*line 1.*ZeroDivisionError"):
+        on_ranks(1, runs.train, [*given, "--env.agent", f"{tmp_path}/agents.py:unlucky"], "eval")
+    with pytest.raises(UsageError, match=r"must take \(row, base_url, api_key\)"):
+        runs.train([*given, "--env.agent", f"{tmp_path}/mine.py:double", "--dry-run"], "eval")

@@ -33,7 +33,11 @@ function sampleLine(sample) {
   facts.append(` · ${sample.tokens ?? "?"} tokens, ${sample.finish_reason}`);
   facts.title = sample.details;
   const kind = sample.advantage > 0 ? "better" : sample.advantage < 0 ? "worse" : "";
-  return element("div", `sample ${kind}`, facts, element("pre", "completion", sample.completion));
+  const turns = sample.turns.map(([conversation, role, content, isSampled]) =>
+    element("pre", isSampled ? "turn" : "turn given", `${conversation} · ${role}: ${content}`),
+  );
+  const text = turns.length ? element("div", "", ...turns) : element("pre", "completion", sample.completion);
+  return element("div", `sample ${kind}`, facts, text);
 }
 
 function card(group) {

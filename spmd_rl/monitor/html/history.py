@@ -75,7 +75,7 @@ class History:
         estimates = {name: x for name, x in own.items() if re.fullmatch(r"accuracy|pass@(?!1$)\d+", name)}
         found = {name: "{value:.3f} ({low:.3f} to {high:.3f})".format(**x) for name, x in estimates.items()}
         metrics = sorted(own.get("metrics", {}).items())
-        numbers = {"rows": own.get("rows")} | {name: x for name, x in metrics if _COMPARED.fullmatch(name)}
+        numbers = {"rows": own.get("rows", "")} | {name: x for name, x in metrics if _COMPARED.fullmatch(name)}
         return found | {name: f"{x:.4g}" if x % 1 else f"{x:.0f}" for name, x in numbers.items() if _is_number(x)}
 
     def series(self, name: str) -> list[tuple[int, float]]:
@@ -122,7 +122,14 @@ def _shown(sample: dict[str, Any]) -> dict[str, Any]:
     parts = (sample.get(name) for name in ("rewards", "extra"))
     details = (f"{name} {value}" for part in parts if isinstance(part, dict) for name, value in part.items())
     values = {name: sample.get(name) for name in _NAMES} | {"details": ", ".join(details)}
-    return {name: printable(x) if isinstance(x, str) else x if _is_number(x) else None for name, x in values.items()}
+    turns = [x for x in sample.get("messages") or () if isinstance(x, dict)]
+    shown = [
+        [printable(str(x.get(key))) for key in ("conversation", "role", "content")] + [x.get("sampled") is True]
+        for x in turns
+    ]
+    return {"turns": shown} | {
+        name: printable(x) if isinstance(x, str) else x if _is_number(x) else None for name, x in values.items()
+    }
 
 
 def _is_number(value: Any) -> bool:
