@@ -4,6 +4,7 @@ Megatron and vLLM are imported late, so that a dry run and bad input do not wait
 """
 
 import contextlib
+import functools
 import itertools
 import os
 import sys
@@ -82,13 +83,13 @@ class Algorithm(ABC):
             raise UsageError(f"{cls.__name__} takes a {cls.Config.__name__}, and not a {type(config).__name__}")
         try:
             with handlers_restored():
-                cls._train(config)
+                cls._whole_run(config)
         finally:
             leave_the_device()
         return RunFolder(config.output_dir).path
 
     @classmethod
-    def _train(cls, config: RunConfig) -> None:
+    def _whole_run(cls, config: RunConfig) -> None:
         stop = Stop(checked(config).checkpoint.time_limit)
         if not config.dry_run:
             RunFolder(config.output_dir).check_usable()
@@ -141,7 +142,7 @@ class OnPolicy(Algorithm):
         judging = self.models.judging if config.reward.model else None
         self.rollouts = Rollouts(config, inputs, self.models.generating, run.mesh, run.clock, saved, judging)
 
-    @property
+    @functools.cached_property  # which a subclass may overwrite with its own
     def reference(self) -> "ScoringModel":
         """The starting model, with its `logprobs(batch)`."""
         if not self.config.has_reference:
