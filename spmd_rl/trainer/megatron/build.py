@@ -76,8 +76,7 @@ def _settings(model: Pretrained, config: TrainConfig, mesh: Mesh, trainable: boo
         "attention_dropout": 0.0,  # the generator has none
         "hidden_dropout": 0.0,
         "transformer_impl": "local",
-        "bias_activation_fusion": False,
-        "use_te_activation_func": mesh.device.type == "cuda" and model.activation == "swiglu",  # that is, the spec's
+        "bias_activation_fusion": mesh.device.type == "cuda" and model.activation == "swiglu",
         "gradient_accumulation_fusion": trainable,
     }
 
