@@ -182,7 +182,8 @@ def test_a_turn_that_a_stop_text_ends_is_closed_as_the_template_would_but_not_tr
     batch, _ = on_ranks(1, train_recording, given)[0]
     first_turn = f"{OPENING}1{CLOSING}<|im_end|>\n<|im_start|>user\n<tool_response>2"
     at = next(at for at, x in enumerate(results(tmp_path)[1]) if x["completion"].startswith(first_turn))
-    tokens, trained = (each[batch.sequences[at].trained.argmax() :] for each in vars(batch.sequences[at]).values())
+    sequence = batch.sequences[at]
+    tokens, trained = (each[sequence.trained.argmax() :] for each in (sequence.tokens, sequence.trained))
     assert tokens.tolist().index(4) == trained.argmin()
 
 
