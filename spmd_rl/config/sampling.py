@@ -115,6 +115,8 @@ class SamplerConfig:
     """Decode with CUDA graphs on a GPU. Without them a run starts sooner and generates more slowly."""
     stop: tuple[str, ...] = field(default=(), kw_only=True)
     """Texts that end a completion or a turn. It keeps the token that completes one."""
+    kv_dtype: Literal["auto", "fp8"] = field(default="auto", kw_only=True)
+    """The KV cache's type. auto is the model's. fp8 halves the cache and its reading, and raises the mismatch."""
 
 
 @dataclass(frozen=True)
@@ -171,7 +173,7 @@ class MismatchConfig:
     """Limits on mean exp|trainer logprob - generator logprob|, which is 1 when the two agree."""
 
     warn: float | None = bounded(None, ge=1)
-    """Warn above this. Unset: 1.05, or 1.15 where inputs are quantized, which magnifies every rounding error."""
+    """Warn above this. Unset: 1.05, or 1.15 where inputs or the KV cache are quantized."""
     stop: float | None = bounded(2.0, ge=1)
     """Stop the run above this. None: never."""
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from spmd_rl.compat.vllm import expert_products
-from spmd_rl.kernels import adapted_product
+from spmd_rl.kernels.plain import adapted_product
 from spmd_rl.model.adapter import Adapter, Factors, Place
 from spmd_rl.model.sites import Site
 

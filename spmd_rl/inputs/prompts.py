@@ -16,7 +16,7 @@ from spmd_rl.inputs.common import ROWS_SHOWN, Inputs, checked_model, checked_qua
 from spmd_rl.inputs.further import check_same_tokens, further_models
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.footprint import Further, Workload
-from spmd_rl.plan.hardware import rank_count
+from spmd_rl.plan.hardware import check_cache_type, rank_count
 from spmd_rl.plan.layout import EngineLayout, engine_layout
 from spmd_rl.rewards.functions import Call
 from spmd_rl.rewards.graders import gold_answer
@@ -71,6 +71,7 @@ def checked_prompts(config: OnPolicyConfig, only_val: bool = False) -> Iterator[
     for other in alike if not isinstance(config, PPOConfig) or config.critic.name else ():
         check_same_tokens(tokenizer, other)
     reader = next((RewardReader(each.model) for each in further if each.role == "reward"), None)
+    check_cache_type(config, model)
     layout = engine_layout(model, config.parallel, config.rollout, rank_count(config))
     with contextlib.ExitStack() as stack:
         scorer = stack.enter_context(Scorer(replace(config.reward, fn=config.reward_functions), layout.tp))

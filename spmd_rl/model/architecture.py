@@ -163,6 +163,12 @@ class Architecture:
         return self.config.layer_types[layer] if self.ropes and None not in self.ropes else None
 
     @property
+    def has_plain_heads(self) -> bool:
+        """With no gate, no offset in their norms, and no part that RoPE leaves alone."""
+        is_partial = any(rope.get("partial_rotary_factor", 1) != 1 for rope in self.ropes.values())
+        return not (self.has_attention_gate or self.norm_offset or is_partial)
+
+    @property
     def is_gated(self) -> bool:
         return self.activation != "relu2"
 

@@ -106,7 +106,7 @@ class Footprint:
             self.engine += _GROUP_BYTES * 2 * ((workload.engine.tp > 1) + (workload.engine.ep > workload.engine.tp))
         self.kv_per_token = self.kv_per_sequence = self.streamed = self.streaming = self.served_adapter = 0
         if (engine := workload.engine) is not None:
-            self.kv_per_token, self.kv_per_sequence = model.cache_bytes(engine.tp, item)
+            self.kv_per_token, self.kv_per_sequence = engine.cache_bytes(model)
             self.engine += workload.concurrent * model.padded_vocab_size * 12  # the sampler's fp32 copies of the logits
         if engine is not None and adapter is not None:
             self.served_adapter = _adapter(adapter, engine.tp, engine.ep, [True] * len(layers))[2] * item
@@ -116,8 +116,9 @@ class Footprint:
             self.streamed += whole.experts * item // max(engine.tp, engine.ep)
             self.streaming = 3 * max(embedding, layer_experts, 3 * hidden * model.mlp_width) * item
 
-        # One layer at a time repeats a shared prompt's keys and values, and their gradients, for each sample.
-        group = config.train.share_prompts * workload.samples // workload.prompts
+        # Without our own attention kernel, a shared prompt's keys and values are repeated for each sample.
+        is_repeated = config.train.share_prompts and (device, item) != ("cuda", 2)
+        group = is_repeated * workload.samples // workload.prompts
         repeats = group * (2 * shape.num_attention_heads + 4 * shape.num_key_value_heads) * model.head_dim // tp
         under_way = pp * (1 + 1 / parallel.vpp if parallel.vpp > 1 else 1)  # micro-batches in a pipeline
         kept, widest = max(x.activations for x in stages), max(x.activations for x in layers)

@@ -9,8 +9,9 @@ import psutil
 import pynvml
 import torch
 
-from spmd_rl.config import ModelConfig, RunConfig
+from spmd_rl.config import ModelConfig, OnPolicyConfig, RunConfig
 from spmd_rl.errors import UsageError
+from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.footprint import GIB
 from spmd_rl.system.distributed import Mesh
 
@@ -76,6 +77,20 @@ def memory_of_all(mesh: Mesh) -> Memory:
     free, total = torch.cuda.mem_get_info(mesh.device)
     frees, in_use, hosts = zip(*mesh.gather_objects((free // sharing, (total - free) // sharing, host)), strict=True)
     return Memory(min(frees), max(in_use), max(min(hosts), 0))
+
+
+def check_cache_type(config: OnPolicyConfig, model: Pretrained) -> None:
+    """An FP8 cache needs FlashAttention 3 or 4."""
+    if config.rollout.kv_dtype == "auto":
+        return
+    is_able = config.plan.is_set or (torch.cuda.is_available() and torch.cuda.get_device_capability()[0] in (9, 10))
+    needs = {
+        "a GPU such as the H100, H200 or B200": is_able,
+        "--model.dtype bf16": model.dtype == torch.bfloat16,
+        f"attention in every layer, which {model.options.name} lacks": model.count("attention") == len(model.layers),
+    }
+    if lacking := next((need for need, is_met in needs.items() if not is_met), None):
+        raise UsageError(f"--rollout.kv-dtype {config.rollout.kv_dtype} needs {lacking}")
 
 
 def check_driver() -> None:

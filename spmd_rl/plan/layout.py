@@ -19,10 +19,15 @@ class EngineLayout:
     tp: int = 1
     ep: int = 1  # neighbouring ranks that hold a layer's experts between them; their engines step together
     why_streamed: str | None = None  # None if the weights are shared
+    kv_dtype: str = "auto"
 
     @property
     def shared(self) -> bool:
         return self.why_streamed is None
+
+    def cache_bytes(self, model: Pretrained) -> tuple[int, int]:
+        """A rank's, for each token and for each sequence."""
+        return model.cache_bytes(self.tp, 1 if self.kv_dtype == "fp8" else model.dtype.itemsize)
 
     def describe(self) -> str:
         if self.shared:
@@ -85,13 +90,13 @@ def engine_layout(model: Pretrained, parallel: ParallelConfig, rollout: RolloutC
     }
     reason = next((reason for reason, applies in obstacles.items() if applies), None)
     if reason is None:
-        return EngineLayout(tp, ep)
+        return EngineLayout(tp, ep, None, rollout.kv_dtype)
     if rollout.weights == "shared":
         raise UsageError(f"--rollout.weights shared is impossible, because {reason}")
     ep = math.lcm(ep, tp) if ep > 1 and model.experts % math.lcm(ep, tp) == 0 else 1  # or TP splits every expert
     if problems := list(_tp_problems(model, "--rollout.tp", tp, tp if ep == 1 else 1)):
         raise UsageError("\n".join(problems))
-    return EngineLayout(tp, ep, reason)
+    return EngineLayout(tp, ep, reason, rollout.kv_dtype)
 
 
 def _problems(model: Pretrained, parallel: ParallelConfig, ranks: int) -> Iterator[str]:

@@ -198,7 +198,8 @@ class OnPolicy(Algorithm):
     def finish_step(self, metrics: Metrics) -> Metrics:
         """Collective. Check that the weights are still shared, and warn of what looks wrong."""
         quantization = self.inputs.quantization
-        limit = self.config.mismatch.warn or usual_mismatch(bool(quantization and quantization.scheme.sites("input")))
+        is_rounded = self.config.rollout.kv_dtype == "fp8" or bool(quantization and quantization.scheme.sites("input"))
+        limit = self.config.mismatch.warn or usual_mismatch(is_rounded)
         if not (error := metrics.get("mismatch/mult_prob_error", 1)) <= limit and metrics.get(FRESH, 1):
             say(f"warning: the trainer/generator mismatch is {error:.6g}, above --mismatch.warn {limit}")
         if count := metrics.get("reward/timeouts"):

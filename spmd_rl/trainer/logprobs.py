@@ -1,12 +1,12 @@
 """Logprobs and entropy straight from hidden states, a chunk of tokens at a time.
 
-The [tokens, vocabulary] logits never exist whole: the forward pass keeps a few numbers per token, and the
-backward pass projects each chunk again. A frozen head spares that: its forward pass keeps each logprob's gradient
-by the hidden state. Under tensor parallelism a rank holds a slice of the vocabulary, and the ranks exchange only
-per-token numbers.
+The forward pass keeps a few numbers per token, and the logits of the chunk that it ends with. The backward pass begins
+with those, and projects the other chunks again. A frozen head spares that: its forward pass keeps each logprob's
+gradient by the hidden state. Under tensor parallelism a rank holds a slice of the vocabulary, and the ranks exchange
+only per-token numbers.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from spmd_rl.batch import Sampling
-from spmd_rl.kernels import add_product, fused
+from spmd_rl.kernels.plain import add_product, fused
 
 _EXCLUDED = -1e30  # not -inf, which would make 0 * log(0) a NaN
 
@@ -34,12 +34,13 @@ class Head:
     def first_id(self) -> int:
         return 0 if self.group is None else self.group.rank() * len(self.weight)
 
-    def logits(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        for start in range(0, len(hidden), self.chunk_tokens):
-            chunk = slice(start, start + self.chunk_tokens)
-            logits = hidden[chunk] @ self.weight.T
-            logits[:, max(self.vocab_size - self.first_id, 0) :].fill_(_EXCLUDED)
-            yield chunk, logits
+    def chunks(self, hidden: Tensor) -> list[slice]:
+        return [slice(start, start + self.chunk_tokens) for start in range(0, len(hidden), self.chunk_tokens)]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = hidden @ self.weight.T
+        logits[:, max(self.vocab_size - self.first_id, 0) :].fill_(_EXCLUDED)
+        return logits
 
     def reduced(self, values: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
         if self.group is not None and self.group.size() > 1:
@@ -68,8 +69,8 @@ def likeliest_ids(hidden: Tensor, head: Head, count: int) -> Tensor:
     """The `count` ids with the highest logits for each token, [tokens, count]. Collective over the head's group."""
     own = min(count, len(head.weight))
     values, ids = hidden.new_empty(len(hidden), own), hidden.new_empty(len(hidden), own, dtype=torch.int64)
-    for chunk, logits in head.logits(hidden):
-        values[chunk], ids[chunk] = logits.topk(own)
+    for chunk in head.chunks(hidden):
+        values[chunk], ids[chunk] = head.logits(hidden[chunk]).topk(own)
     values, ids = head.gathered(values), head.gathered(ids + head.first_id)
     return ids.gather(1, values.sort(dim=1, descending=True, stable=True).indices[:, :count])
 
@@ -82,7 +83,9 @@ class _TokenLogprobs(torch.autograd.Function):
         picked, slopes = hidden.new_empty(ids.shape, dtype=torch.float32), None
         if ctx.needs_input_grad[0] and not head.weight.requires_grad and ids.shape[1] == 1:
             slopes = torch.empty_like(hidden)
-        for chunk, logits in head.logits(hidden):
+        logits = None
+        for chunk in reversed(head.chunks(hidden)):
+            logits = head.logits(hidden[chunk])
             floor[chunk] = cut = _lowest_kept(logits, head, sampling)
             sampled = _own(columns[chunk, 0])
             normalizer[chunk], entropy[chunk] = _over_ranks(head, *_statistics(logits, cut, sampled, scale))
@@ -92,7 +95,7 @@ class _TokenLogprobs(torch.autograd.Function):
                 one, zero = torch.ones_like(cut), torch.zeros_like(cut)
                 per_token = cut, sampled, normalizer[chunk], entropy[chunk], one, one, zero
                 torch.mm(_gradient(logits, scale, *map(_own, per_token)), head.weight, out=slopes[chunk])
-        ctx.head, ctx.scale = head, scale
+        ctx.head, ctx.scale, ctx.logits = head, scale, logits if slopes is None else None
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(hidden, columns, floor, normalizer, entropy, slopes)
         return head.reduced(picked) - normalizer[:, None], entropy
@@ -109,7 +112,8 @@ class _TokenLogprobs(torch.autograd.Function):
         if d_weight is None and head.weight.requires_grad:
             d_weight = torch.zeros_like(head.weight, dtype=torch.float32)
         per_token = floor, columns[:, 0], normalizer, entropy, d_logprobs[:, 0], d_logprobs.sum(1), d_entropy
-        for chunk, logits in head.logits(hidden):
+        for chunk in head.chunks(hidden):
+            logits, ctx.logits = head.logits(hidden[chunk]) if ctx.logits is None else ctx.logits, None
             d_logits = _gradient(logits, ctx.scale, *(_own(values[chunk]) for values in per_token))
             if columns.shape[1] > 1:
                 index, here = _within(columns[chunk, 1:], logits)

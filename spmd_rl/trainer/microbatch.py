@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -28,18 +27,6 @@ class MicroBatch:
     sequences: Ints  # [sequences] the batch's sequences that are here
     owner: Ints  # [trained] each trained token's index into `sequences`
     routes: NDArray[np.int16] | None = None  # [tokens, layers, chosen experts] the generator's, or -1 where unknown
-
-    @cached_property
-    def key_rows(self) -> Ints:
-        """[keys] for one segment after another, the tokens that it sees: its prefix, then itself."""
-        seen = (each for at, prefix in enumerate(self.prefixes) for each in (prefix, at) if each >= 0)
-        return joined(np.arange(*self.query_bounds[at : at + 2]) for at in seen)
-
-    @cached_property
-    def key_bounds(self) -> Ints:
-        """[segments + 1] where each segment's part of `key_rows` starts."""
-        lengths = np.diff(self.query_bounds)
-        return np.pad((lengths + lengths[self.prefixes] * (self.prefixes >= 0)).cumsum(), (1, 0))
 
     def padded(self, multiple: int) -> "MicroBatch":
         """For ranks that split the row evenly: with untrained segments that round up its length.

@@ -3,7 +3,6 @@
 import gc
 import importlib.util
 import inspect
-import itertools
 import os
 import subprocess
 import sys
@@ -14,8 +13,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from spmd_rl.batch import Sampling
 from spmd_rl.compat import versions
@@ -123,53 +120,6 @@ def test_paged_attention_equals_dense_attention():
     torch.testing.assert_close(output, torch.cat(wanted))
 
 
-@given(
-    st.lists(
-        st.tuples(st.lists(st.integers(0, 1), min_size=4, max_size=4), st.integers(0, 8)), min_size=2, max_size=12
-    ),
-    st.integers(1, 5),
-)
-def check_splits(sequences, longest_run):
-    from spmd_rl.generator.shared_prefix_decode import split_cache
-
-    table, lengths = (torch.tensor(column, dtype=torch.int32) for column in zip(*sequences, strict=True))
-    split = split_cache(table, lengths, 2, longest_run)
-
-    def slots(blocks, length):
-        return [(int(blocks[i // 2]), i % 2) for i in range(length)]
-
-    bounds = split.run_bounds.tolist()
-    assert (bounds[0], bounds[-1]) == (0, len(table))
-    for run, (start, end) in enumerate(itertools.pairwise(bounds)):
-        assert 0 <= end - start <= longest_run
-        for row in range(start, end):
-            prefix = slots(split.prefix_table[run], split.prefix_lengths[run])
-            assert prefix + slots(split.suffix_table[row], split.suffix_lengths[row]) == slots(table[row], lengths[row])
-            assert split.suffix_lengths[row] > 0 or lengths[row] == 0
-
-
-def check_all_splits():
-    settings(derandomize=True, deadline=None, database=None)(check_splits)()
-
-
-def test_shared_prefix_and_suffix_together_are_exactly_each_sequences_cache():
-    on_ranks(1, check_all_splits)
-
-
-def split_of(*args):
-    from spmd_rl.generator.shared_prefix_decode import split_cache
-
-    split = split_cache(*args)
-    return split.run_bounds.tolist(), split.prefix_lengths.tolist()
-
-
-def test_groups_behind_one_system_prompt_each_share_their_whole_prompt():
-    table = torch.tensor([[1, 2, 3, 10], [1, 2, 3, 11], [1, 2, 3, 12], [1, 4, 13, 0], [1, 4, 14, 0], [0, 0, 0, 0]])
-    ((run_bounds, prefix_lengths),) = on_ranks(1, split_of, table, torch.tensor([50, 60, 64, 40, 33, 0]), 16, 8)
-    assert run_bounds == [0, 3, 5, 6, 6, 6, 6]
-    assert prefix_lengths == [48, 32, 0, 0, 0, 0]
-
-
 def sample_with_scheduler(folder, stock, prefill_tokens):
     from spmd_rl.generator.lean_decode import LeanScheduler
     from spmd_rl.plan import memory
@@ -260,7 +210,7 @@ def test_importing_the_libraries_prints_no_traceback_and_starts_no_process(engin
 @pytest.mark.parametrize(("chosen", "rounds"), [({}, 1000), ({"OMP_WAIT_POLICY": "PASSIVE"}, 0)])
 def test_torchs_threads_soon_stop_spinning_unless_the_user_has_a_policy(chosen, rounds):
     others = {name: value for name, value in os.environ.items() if "OMP_" not in name}
-    command = [sys.executable, "-c", "import spmd_rl.kernels"]
+    command = [sys.executable, "-c", "import spmd_rl.kernels.plain"]
     result = subprocess.run(command, env=others | chosen | {"OMP_DISPLAY_ENV": "VERBOSE"}, capture_output=True)
     assert f"GOMP_SPINCOUNT = '{rounds}'".encode() in result.stderr
 

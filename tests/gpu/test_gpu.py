@@ -1,5 +1,6 @@
 """The GPU's own paths: fused kernels, flash attention, CUDA graphs, sleep, offloading, experts and checkpoints."""
 
+import functools
 import json
 import signal
 
@@ -78,7 +79,7 @@ def graphs_by_length(folder, lengths):
 def test_lengths_on_both_sides_of_the_compilers_thresholds_take_the_same_kernels(checkpoint):
     counts = on_gpu(graphs_by_length, checkpoint("qwen3-wide-heads"), [8000, 7000, 16000, 4000, 2000, 100])
     assert counts[0] > 0
-    assert counts[2:] == [0] * 4  # Megatron's own activation takes the second length to make its size symbolic
+    assert counts[1:] == [0] * 5
 
 
 def head_at_full_size(tokens, vocab_size, sampling):
@@ -141,28 +142,36 @@ def test_cuda_graphs_follow_the_weights_through_sleeps_and_updates(checkpoint):
     assert moved > 0.5
 
 
-def decode_groups(folder):
-    from spmd_rl.generator import shared_prefix_decode as decode
+def decode_groups(folder, kv_dtype):
+    from spmd_rl.generator import decode_attention, narrow_steps
 
-    decode.WORTHWHILE_TOKENS, split_cache, splits = 0, decode.split_cache, []
-    decode.split_cache = lambda *args: splits.append(1) or split_cache(*args)
-    rng = np.random.default_rng(0)
+    called, rng = set(), np.random.default_rng(0)
+    for module, name in ((decode_attention, "find_spans"), (narrow_steps, "added")):
+        setattr(module, name, functools.partial(noting, called, getattr(module, name)))
     sizes = {100: 40, 96: 8, 70: 1, 50: 8, 33: 3, 5: 4}  # prompt length: samples. All begin with the same block.
     prompts = [p for n, size in sizes.items() for p in [[*range(5, 21), *rng.integers(5, 61, 84)][:n]] * size]
     with join() as mesh:
-        generator = runs.new_generator(
-            folder, new_trainer(folder, mesh), mesh, [2, 9], kv_cache_bytes=2**27, samples=64
-        )
-        return *runs.sample(generator, prompts, Sampling(), 40)[:2], len(splits)
+        options = {"kv_cache_bytes": 2**27, "samples": 64, "kv_dtype": kv_dtype, "sleep": True}
+        generator = runs.new_generator(folder, new_trainer(folder, mesh), mesh, [2, 9], **options)
+        generator.sleep()
+        generator.wake()
+        return *runs.sample(generator, prompts, Sampling(), 40)[:2], called
 
 
-def test_decoding_with_shared_prefixes_matches_hugging_face_as_groups_thin_out(checkpoint):
-    batch, logprobs, splits = on_gpu(decode_groups, checkpoint("qwen3-wide-heads"))
+def noting(called, function, *args, **kwargs):
+    called.add(function.__name__)
+    return function(*args, **kwargs)
+
+
+# FP8 keeps 4 bits where bf16 keeps 8, but only of the keys and values.
+@pytest.mark.parametrize(("kv_dtype", "mean", "worst"), [("auto", 0.02, 0.15), ("fp8", 0.16, 1.2)])
+def test_decoding_with_shared_prefixes_matches_hugging_face_as_groups_thin_out(checkpoint, kv_dtype, mean, worst):
+    batch, logprobs, called = on_gpu(decode_groups, checkpoint("qwen3-wide-heads"), kv_dtype)
     gaps = np.abs(logprobs - oracle.scores(oracle.load(checkpoint("qwen3-wide-heads")), batch)[0].detach().numpy())
     print(gaps.mean(), gaps.max())
-    assert splits > 0
-    assert gaps.mean() < 0.02
-    assert gaps.max() < 0.15
+    assert called == {"find_spans", "added"}
+    assert gaps.mean() < mean
+    assert gaps.max() < worst
 
 
 def test_a_run_with_every_memory_measure_keeps_the_two_sides_together(checkpoint, tmp_path):

@@ -8,7 +8,7 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
-from spmd_rl.kernels import adapted_product
+from spmd_rl.kernels.plain import adapted_product
 
 from support import oracle
 

@@ -74,6 +74,15 @@ def test_a_frozen_head_takes_one_product_for_the_logits_and_one_for_their_gradie
     assert counter.get_total_flops() == 2 * (2 * 30 * 4 * 500)
 
 
+@pytest.mark.parametrize(("chunk_tokens", "again"), [(12, 18), (30, 0)])
+def test_a_head_that_trains_projects_all_but_one_chunk_again(chunk_tokens, again):
+    hidden, weight = torch.randn(30, 4, requires_grad=True), torch.randn(500, 4, requires_grad=True)
+    head = Head(weight, 500, chunk_tokens)
+    with FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: lambda *_, **__: 0}) as counter:
+        token_logprobs(hidden, head, torch.zeros(30, 1).long(), Sampling())[0].sum().backward()
+    assert counter.get_total_flops() == (2 * 30 + again) * (2 * 4 * 500)  # beside the weight's gradient
+
+
 def test_no_tensor_is_larger_than_one_chunk_of_logits():
     class Largest(TorchDispatchMode):
         size = 0

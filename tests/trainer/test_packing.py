@@ -64,8 +64,9 @@ def test_each_trained_token_is_predicted_once_from_exactly_its_own_history(batch
                 micro.predictors, micro.targets, micro.token_index, micro.owner, strict=True
             ):
                 segment = np.searchsorted(micro.query_bounds, row, "right") - 1
-                keys = micro.key_rows[micro.key_bounds[segment] : micro.key_bounds[segment + 1]]
-                seen = keys[: len(keys) - (micro.query_bounds[segment + 1] - 1 - row)]
+                bounds, prefix = micro.query_bounds, micro.prefixes[segment]
+                seen = [*(range(*bounds[prefix : prefix + 2]) if prefix >= 0 else ()), *range(bounds[segment], row + 1)]
+                assert prefix < 0 or set(micro.prefixes[prefix + 1 : segment + 1]) == {prefix}
                 assert micro.positions[seen].tolist() == list(range(len(seen)))
                 assert index not in found
                 found[index] = (micro.sequences[owner], [*micro.tokens[seen], target])

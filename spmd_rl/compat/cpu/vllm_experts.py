@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from spmd_rl.compat.vllm import expert_products
-from spmd_rl.kernels import clamped_swiglu
+from spmd_rl.kernels.plain import clamped_swiglu
 
 
 def apply_experts(

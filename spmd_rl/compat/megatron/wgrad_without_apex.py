@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 from torch import Tensor
 
-from spmd_rl.kernels import add_product
+from spmd_rl.kernels.plain import add_product
 
 
 def _accumulate(inputs: Tensor, d_outputs: Tensor, total: Tensor) -> None:

@@ -48,12 +48,13 @@ def learning_hints(run: History) -> Iterator[str]:
     if errors := run.values("mismatch/mult_prob_error"):
         third = max(len(errors) // 3, 1)
         first, last = fmean(errors[:third]), fmean(errors[-third:])
+        is_rounded = bool(run.options.get("--quant.format")) or run.options.get("--rollout.kv-dtype") == "fp8"
         if last > 1.01 and last - 1 > 2 * (first - 1):
             yield (
                 f"The mismatch between trainer and generator is rising, from {first:.4g} to {last:.4g}, where 1 is "
                 "agreement. That often comes before a collapse. Lower --optim.lr, or set --loss.importance-mode mask."
             )
-        elif last > (run.options.get("--mismatch.warn") or usual_mismatch(bool(run.options.get("--quant.format")))):
+        elif last > (run.options.get("--mismatch.warn") or usual_mismatch(is_rounded)):
             yield f"The mismatch between trainer and generator is high: {last:.4g}, where 1 is agreement."
     if (entropy := run.values("entropy")) and run.algorithm in ("grpo", "ppo") and recent("entropy") < entropy[0] / 10:
         yield (

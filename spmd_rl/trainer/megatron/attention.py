@@ -1,19 +1,19 @@
 """Causal attention over a packed micro-batch, with RoPE by each token's own position."""
 
-import functools
-import itertools
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
 from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
-from torch.nn.attention.varlen import AuxRequest, varlen_attn
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from spmd_rl.kernels import fused, masked_attention
+from spmd_rl.kernels.heads import trained_heads
+from spmd_rl.kernels.packed_attention import Reach, Segments, packed_attention
+from spmd_rl.kernels.plain import fused, masked_attention
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.trainer.megatron.context_parallel import to_all_heads, to_all_tokens
 from spmd_rl.trainer.microbatch import MicroBatch
@@ -24,17 +24,11 @@ class Layout(PackedSeqParams):
     """All that attention needs to know of a micro-batch, so that no layer has to ask the device for anything."""
 
     host: MicroBatch
-    key_rows: Tensor | None  # None if no prefix is shared, and so each segment sees just itself
     rotations: dict[str | None, Tensor]  # for each RoPE, [this rank's tokens, size] fp32: the cosines, then the sines
+    segments: Segments | None = None  # which the first layer that needs them works out
     recurrence: Any = None  # what the first mixer works out for all
     routes: Tensor | None = None  # [this rank's tokens, layers, chosen experts] the generator's, or -1
     differences: dict[int, Tensor] = field(default_factory=dict)  # by layer, how many of those differ, and of how many
-
-
-class _Reach(NamedTuple):
-    window: int | None
-    scale: float
-    sinks: Tensor | None  # [heads]
 
 
 class Rope:
@@ -67,20 +61,18 @@ class PackedSelfAttention(SelfAttention):
         number, self.sinks = self.layer_number - 1, None
         self._rope, self._window, self._scale = model.rope_of(number), model.window(number), model.attention_scale
         self._habits = model.has_attention_gate, model.norm_offset, model.norm_eps
+        self._is_plain = model.has_plain_heads
         if model.has_sinks:
             self.sinks = torch.nn.Parameter(torch.zeros(self.num_attention_heads_per_partition, dtype=model.dtype))
             set_tensor_model_parallel_attributes(self.sinks, True, 0, 1)
 
     def forward(self, hidden_states: Tensor, *_: Any, packed_seq_params: Layout, **__: Any) -> Any:
-        layout, config = packed_seq_params, self.config
-        mixed, _bias = self.linear_qkv(hidden_states)  # [tokens, 1, width]
-        grouped = mixed.view(len(mixed), self.num_query_groups_per_partition, -1, config.kv_channels)
-        norms = (self.q_layernorm.weight, self.k_layernorm.weight) if config.qk_layernorm else (None, None)
-        query, key, value, gate = _heads(grouped, layout.rotations[self._rope], norms[0], norms[1], *self._habits)
+        layout, mixed = packed_seq_params, self.linear_qkv(hidden_states)[0].flatten(1)
+        query, key, value, gate = self._heads(mixed, layout.rotations[self._rope])
         attend = _flash_attention if query.is_cuda and query.dtype == torch.bfloat16 else _attention_by_segment
         group = self.pg_collection.cp
         sinks = None if self.sinks is None else self.sinks.chunk(group.size())[group.rank()]
-        reach = _Reach(self._window, self._scale, sinks)
+        reach = Reach(self._window, self._scale, sinks)
         if group.size() == 1:
             attended = attend(query, key, value, layout, reach)
         else:
@@ -88,9 +80,18 @@ class PackedSelfAttention(SelfAttention):
             attended = to_all_heads(attend(query, key, value, layout, reach), group)
         return self.linear_proj((attended if gate is None else attended * gate).reshape(len(mixed), 1, -1))
 
+    def _heads(self, mixed: Tensor, rotations: Tensor) -> tuple[Any, ...]:
+        config, groups = self.config, self.num_query_groups_per_partition
+        norms: Any = (self.q_layernorm.weight, self.k_layernorm.weight) if config.qk_layernorm else None
+        if mixed.is_cuda and self._is_plain:
+            return *trained_heads(mixed, groups, rotations, norms and (*norms, config.layernorm_epsilon)), None
+        query_norm, key_norm = norms or (None, None)
+        grouped = mixed.view(len(mixed), groups, -1, config.kv_channels)
+        return _any_heads(grouped, rotations, query_norm, key_norm, *self._habits)
+
 
 @fused
-def _heads(
+def _any_heads(
     grouped: Tensor,
     rotations: Tensor,
     query_norm: Tensor | None,
@@ -114,74 +115,23 @@ def _heads(
     return rotated(query, query_norm), rotated(key, key_norm), value.squeeze(2).contiguous(), gate
 
 
-def _flash_attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout, reach: _Reach) -> Tensor:
-    """With more keys than queries, the kernel aligns its causal mask at the end: a tail sees all of its prefix."""
-    kernel = functools.partial(
-        varlen_attn,
-        cu_seq_q=layout.cu_seqlens_q,
-        cu_seq_k=layout.cu_seqlens_kv,
-        max_q=layout.max_seqlen_q,
-        max_k=layout.max_seqlen_kv,
-        window_size=(reach.window - 1 if reach.window else -1, 0),
-        scale=reach.scale,
-        enable_gqa=True,
-    )
-
-    def attend(*heads: Tensor) -> Any:
-        if reach.sinks is None:
-            return kernel(*heads)
-        output, normalizers = kernel(*heads, return_aux=AuxRequest(lse=True))
-        return _with_sinks(output, normalizers, reach.sinks)
-
-    if (rows := layout.key_rows) is None:
-        return attend(query, key, value)
-
-    # The repeated prefixes can be many times the micro-batch, so the backward pass repeats them anew.
-    keys, values = _repeated(key, value, rows)
-    originals = {keys.data_ptr(): key.detach(), values.data_ptr(): value.detach()}
-
-    def pack(saved: Tensor) -> Any:
-        original = originals.get(saved.data_ptr())
-        return (saved.detach(), False) if original is None else (original, True)
-
-    def unpack(packed: Any) -> Tensor:
-        tensor, is_original = packed
-        return tensor.index_select(0, rows) if is_original else tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-        return attend(query, keys, values)
+def _flash_attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout, reach: Reach) -> Tensor:
+    if layout.segments is None:
+        layout.segments = Segments(layout.host.query_bounds, layout.host.prefixes, *key.shape[1:], device=key.device)
+    return packed_attention(query, key, value, layout.segments, reach)
 
 
-def _with_sinks(output: Tensor, normalizers: Tensor, sinks: Tensor) -> Tensor:
-    """A sink rescales a head's output. `normalizers` [heads, tokens] are the logs of the sums.
+def _attention_by_segment(query: Tensor, key: Tensor, value: Tensor, layout: Layout, reach: Reach) -> Tensor:
+    def segments(tensor: Tensor) -> tuple[Tensor, ...]:  # each is [1, heads, length, dim]
+        return tensor.transpose(0, 1)[None].split(np.diff(layout.host.query_bounds).tolist(), 2)
 
-    The kernel's backward pass reads both results, and is right once they have been changed to count the sinks.
-    """
-    whole = torch.logaddexp(normalizers.detach().clone(), sinks.float()[:, None])
-    output.data.mul_((normalizers - whole).detach().exp().T[..., None])
-    normalizers.data.copy_(whole.detach())
-    return output + output.detach() * (whole.detach() - whole).T[..., None].to(output.dtype)  # for the sinks' gradient
-
-
-@fused
-def _repeated(key: Tensor, value: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     # By way of fp32, so that the gradients of a prefix's copies are summed in it.
-    return key.float()[rows].to(key.dtype), value.float()[rows].to(value.dtype)
-
-
-def _attention_by_segment(query: Tensor, key: Tensor, value: Tensor, layout: Layout, reach: _Reach) -> Tensor:
-    if layout.key_rows is not None:
-        key, value = _repeated(key, value, layout.key_rows)
-
-    def segments(tensor: Tensor, bounds: Any) -> tuple[Tensor, ...]:  # each is [1, heads, length, dim]
-        return tensor.transpose(0, 1)[None].split([int(end - start) for start, end in itertools.pairwise(bounds)], 2)
-
-    outputs = []
-    keys, values = segments(key, layout.host.key_bounds), segments(value, layout.host.key_bounds)
-    for q, k, v in zip(segments(query, layout.host.query_bounds), keys, values, strict=True):
-        prefix, visible = k.shape[2] - q.shape[2], None
-        if prefix or reach.window or reach.sinks is not None:
-            visible = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(prefix)
-            visible = visible.triu(prefix - reach.window + 1) if reach.window else visible
+    outputs, keys, values = [], segments(key.float()), segments(value.float())
+    for at, (q, prefix) in enumerate(zip(segments(query), layout.host.prefixes, strict=True)):
+        k, v = ((x[at] if prefix < 0 else torch.cat([x[prefix], x[at]], 2)).to(q.dtype) for x in (keys, values))
+        shared, visible = k.shape[2] - q.shape[2], None
+        if shared or reach.window or reach.sinks is not None:
+            visible = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(shared)
+            visible = visible.triu(shared - reach.window + 1) if reach.window else visible
         outputs.append(masked_attention(q, k, v, visible, reach.scale, reach.sinks))
     return torch.cat(outputs, 2)[0].transpose(0, 1)

@@ -76,7 +76,8 @@ def _settings(model: Pretrained, config: TrainConfig, mesh: Mesh, trainable: boo
         "attention_dropout": 0.0,  # the generator has none
         "hidden_dropout": 0.0,
         "transformer_impl": "local",
-        "bias_activation_fusion": mesh.device.type == "cuda" and model.activation == "swiglu",
+        "bias_activation_fusion": False,
+        "use_te_activation_func": mesh.device.type == "cuda" and model.activation == "swiglu",  # that is, the spec's
         "gradient_accumulation_fusion": trainable,
     }
 

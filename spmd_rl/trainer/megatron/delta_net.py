@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from spmd_rl.batch import Ints
-from spmd_rl.kernels import fused
+from spmd_rl.kernels.plain import fused
 from spmd_rl.model.delta_net import DeltaNet, delta_rule, rates
 from spmd_rl.trainer.megatron.mixer import Mixer, Recurrence, convolved
 

@@ -7,7 +7,7 @@ from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
 from torch import Tensor
 from torch.nn import functional
 
-from spmd_rl.kernels import clamped_swiglu, fused
+from spmd_rl.kernels.plain import clamped_swiglu, fused
 from spmd_rl.model.architecture import Architecture
 
 

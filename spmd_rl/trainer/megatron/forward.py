@@ -122,12 +122,7 @@ class Forward:
     def _layout(self, micro: MicroBatch, own: slice) -> Layout:
         return Layout(
             qkv_format="thd",
-            cu_seqlens_q=self._send(micro.query_bounds).int(),
-            cu_seqlens_kv=self._send(micro.key_bounds).int(),
-            max_seqlen_q=int(np.diff(micro.query_bounds).max()),
-            max_seqlen_kv=int(np.diff(micro.key_bounds).max()),
             host=micro,
-            key_rows=self._send(micro.key_rows) if len(micro.key_rows) > len(micro.tokens) else None,
             rotations=self._rope(self._send(micro.positions[own])),
             routes=None if micro.routes is None else sent(torch.from_numpy(micro.routes[own]), self._device),
         )

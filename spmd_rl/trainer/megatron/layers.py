@@ -19,7 +19,9 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, get_tr
 from torch import Tensor
 from torch.nn import functional
 
-from spmd_rl.kernels import fused
+from spmd_rl.kernels.norm import forked_norm
+from spmd_rl.kernels.plain import fused
+from spmd_rl.kernels.swiglu import swiglu
 from spmd_rl.model.delta_net import DeltaNet
 from spmd_rl.model.mamba import Mamba
 from spmd_rl.model.pretrained import Pretrained
@@ -50,6 +52,25 @@ def _offset_norm(values: Tensor, weight: Tensor, offset: int, eps: float | None)
     return functional.rms_norm(values.float(), weight.shape, weight.float() + offset, eps).to(values.dtype)
 
 
+class ForkedNorm(RMSNorm):
+    """The one in front of a block. It also hands on the residual stream, whose gradient its backward pass adds."""
+
+    returns_residual = True
+
+    def forward(self, stream: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        if stream.is_cuda and not self._offset:
+            return forked_norm(stream, self.weight, self.eps or 0)
+        return super().forward(stream), stream
+
+
+class SwiGLU(torch.nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+
+    def forward(self, mixed: Tensor) -> Tensor:
+        return swiglu(mixed)
+
+
 class NormedLayer(TransformerLayer):
     """With a norm after each block, too."""
 
@@ -78,7 +99,8 @@ def _layer_spec(model: Pretrained, config: Any, number: int) -> ModuleSpec:
     parts, attention = layer.submodules, layer.submodules.self_attention
     blocks, layer.module = model.layers[number], NormedLayer if model.has_output_norms else layer.module
     attention.params["model"] = model
-    parts.input_layernorm = parts.pre_mlp_layernorm = RMSNorm
+    parts.input_layernorm = parts.pre_mlp_layernorm = ForkedNorm
+    parts.mlp.keywords["submodules"].activation_func = SwiGLU
     attention.module, attention.submodules.core_attention = PackedSelfAttention, IdentityOp
     if model.has_further_biases:
         attention.submodules.linear_proj = _with_bias

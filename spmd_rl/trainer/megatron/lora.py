@@ -15,7 +15,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
 from torch import Tensor
 
-from spmd_rl.kernels import adapted_product
+from spmd_rl.kernels.plain import adapted_product
 from spmd_rl.model.adapter import Adapter, Factor, Factors, Place
 from spmd_rl.model.names import Names, Split
 from spmd_rl.model.pretrained import Pretrained

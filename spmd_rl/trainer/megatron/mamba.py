@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from spmd_rl.compat.mamba_scan_alone import triton_scan
-from spmd_rl.kernels import fused
+from spmd_rl.kernels.plain import fused
 from spmd_rl.model.mamba import Mamba, scan
 from spmd_rl.trainer.megatron.mixer import Mixer, Recurrence, convolved
 

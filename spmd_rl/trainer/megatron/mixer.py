@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from spmd_rl.batch import Ints
-from spmd_rl.kernels import fused
+from spmd_rl.kernels.plain import fused
 from spmd_rl.losses.base import sent
 from spmd_rl.trainer.megatron.attention import Layout
 from spmd_rl.trainer.microbatch import MicroBatch

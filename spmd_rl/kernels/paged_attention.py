@@ -1,0 +1,278 @@
+"""A decode step's attention over a paged cache, at the same rate for many short sequences as for a few long ones.
+
+A run of neighbouring sequences reads the blocks that it shares once, as one span of keys, and each sequence has a span
+for the rest. All spans are cut into tiles, and every block of threads takes equally many of those. A last kernel merges
+each sequence's parts. The spans are found on the device, so a captured graph follows as sequences come and go.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from spmd_rl.kernels.chaining import chained, take_over
+
+_LOG2_E = math.log2(math.e)
+_REGISTERS = 2**16  # of a processor
+_COMPARED = 256  # blocks, at one time
+
+
+@dataclass(frozen=True)
+class Tiling:
+    tokens: int = 64
+    rows: int = 16  # the fewest query heads that read a span together
+    per_processor: int = 2  # blocks of threads
+    warps: int = 4
+    stages: int = 3
+    merged: int = 16  # parts, at one time
+    merge_warps: int = 2
+
+
+@functools.cache
+def tiling_for(device: torch.device, token_bytes: int) -> Tiling:
+    return Tiling()
+
+
+@dataclass(frozen=True)
+class Spans:
+    """Span 2i is the prefix of the run that sequence i leads, if it leads one. Span 2i + 1 is its own rest."""
+
+    lengths: Tensor  # [sequences]
+    leaders: Tensor  # [sequences]
+    prefixes: Tensor  # [sequences] in tokens
+    bounds: Tensor  # [2 x the most sequences + 1] in tiles
+    rows: int
+    tiling: Tiling
+
+
+def find_spans(table: Tensor, lengths: Tensor, cache: Tensor, queries: int, most: int) -> Spans:
+    """For all layers of a step. A key/value head has `queries` heads, and no step has more than `most` sequences."""
+    count, most = len(lengths), triton.next_power_of_2(most)
+    tiling = tiling_for(cache.device, cache.shape[3] * cache.itemsize)
+    shared, leaders, prefixes, bounds = (lengths.new_empty(size) for size in (count, count, count, 2 * most + 1))
+    rows = max(tiling.rows, triton.next_power_of_2(queries))
+    _compare[(count,)](shared, table, lengths, table.stride(0), cache.shape[2], _COMPARED)
+    _lay_out[(1,)](
+        leaders, prefixes, bounds, shared, lengths, count, rows // queries, cache.shape[2], tiling.tokens, most
+    )
+    return Spans(lengths, leaders, prefixes, bounds, rows, tiling)
+
+
+def paged_attention(query: Tensor, cache: Tensor, table: Tensor, spans: Spans, scale: float, output: Tensor) -> None:
+    """`query` and `output` are [sequences, heads, size], and `cache` [blocks, groups, tokens, key and value]."""
+    count, (_, heads, size), groups, tiling = len(spans.lengths), query.shape, cache.shape[1], spans.tiling
+    workers = max(_processors(query.device) * tiling.per_processor // groups, 1)  # for each group
+    # A worker's part of a span has the sum of their numbers, which no other part has.
+    parts = query.new_empty(2 * count + workers, groups, spans.rows, size, dtype=torch.float32)
+    normalizers = parts.new_empty(parts.shape[:3])
+    common = parts, normalizers, spans.bounds, spans.leaders, count
+    sizes = workers, groups, heads // groups, spans.rows, size, max(triton.next_power_of_2(size), 16)
+    _attend[groups, workers](
+        *common,
+        query,
+        cache,
+        table,
+        spans.lengths,
+        spans.prefixes,
+        scale * _LOG2_E,
+        query.stride(0),
+        table.stride(0),
+        *cache.stride()[:3],
+        cache.shape[2],
+        len(spans.bounds) - 1,
+        tiling.tokens,
+        *sizes,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        maxnreg=min(_REGISTERS // (32 * tiling.warps * tiling.per_processor) // 8 * 8, 255),  # so that all run at once
+        **chained(query.device),
+    )
+    _merge[count, heads](*common, output, tiling.merged, *sizes, num_warps=tiling.merge_warps, **chained(query.device))
+
+
+@functools.cache
+def _processors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 3
+
+
+@triton.jit
+def _compare(
+    shared: tl.tensor,
+    table: tl.tensor,
+    lengths: tl.tensor,
+    STRIDE: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    COMPARED: tl.constexpr,
+) -> None:
+    """How many leading blocks each sequence shares with the one before it. Its newest token is never in one."""
+    sequence = tl.program_id(0)
+    shorter = tl.minimum(tl.load(lengths + sequence), tl.load(lengths + sequence - 1, sequence > 0, 0))
+    same, at = tl.maximum(shorter - 1, 0) // BLOCK_TOKENS, 0
+    while at < same:
+        column = at + tl.arange(0, COMPARED)
+        own, is_old = table + sequence * STRIDE + column, column < same
+        same = tl.min(tl.where(tl.load(own, is_old, 0) != tl.load(own - STRIDE, is_old, 0), column, same))
+        at += COMPARED
+    tl.store(shared + sequence, same)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _lay_out(
+    leaders: tl.tensor,
+    prefixes: tl.tensor,
+    bounds: tl.tensor,
+    shared: tl.tensor,
+    lengths: tl.tensor,
+    count: tl.int32,
+    LONGEST_RUN: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    TILE: tl.constexpr,
+    MOST: tl.constexpr,
+) -> None:
+    sequence = tl.arange(0, MOST)
+    is_held, joint = sequence < count, _joint(shared, sequence, count)
+    prefix = tl.maximum(joint, _joint(shared, sequence + 1, count)) * BLOCK_TOKENS
+    first = tl.associative_scan(tl.where(joint == 0, sequence, 0), 0, _larger)
+    leader = sequence - (sequence - first) % LONGEST_RUN
+    own = tl.cdiv(tl.load(lengths + sequence, is_held, 0) - prefix, TILE)
+    ends = tl.cumsum(tl.where(leader == sequence, tl.cdiv(prefix, TILE), 0) + own, 0)
+    tl.store(leaders + sequence, leader, is_held)
+    tl.store(prefixes + sequence, prefix, is_held)
+    tl.store(bounds, 0)
+    tl.store(bounds + 2 * sequence + 1, ends - own)
+    tl.store(bounds + 2 * sequence + 2, ends)
+
+
+@triton.jit
+def _joint(shared: tl.tensor, sequence: tl.tensor, count: tl.int32) -> tl.tensor:
+    """Two groups may share a little too, such as a system prompt. Only a local maximum joins two sequences."""
+    own, after = (
+        tl.load(shared + sequence, sequence < count, 0),
+        tl.load(shared + sequence + 1, sequence + 1 < count, 0),
+    )
+    before = tl.load(shared + sequence - 1, (sequence > 0) & (sequence < count), 0)
+    return tl.where((own >= before) & (own >= after), own, 0)
+
+
+@triton.jit
+def _larger(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return tl.maximum(left, right)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _attend(
+    parts: tl.tensor,
+    normalizers: tl.tensor,
+    bounds: tl.tensor,
+    leaders: tl.tensor,
+    count: tl.int32,
+    query: tl.tensor,
+    cache: tl.tensor,
+    table: tl.tensor,
+    lengths: tl.tensor,
+    prefixes: tl.tensor,
+    SCALE: tl.constexpr,
+    QUERY_STRIDE: tl.constexpr,
+    TABLE_STRIDE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    GROUP_STRIDE: tl.constexpr,
+    TOKEN_STRIDE: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    SPANS: tl.constexpr,
+    TILE: tl.constexpr,
+    WORKERS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    ROWS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    IS_CHAINED: tl.constexpr,
+) -> None:
+    """A normalizer is the log2 of a part's sum."""
+    group, worker = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    row, column = tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :]
+    take_over(IS_CHAINED)
+    starts, tiles = tl.load(bounds + tl.arange(0, SPANS)), tl.load(bounds + 2 * count)
+    tile = worker * tl.cdiv(tiles, WORKERS)
+    last = tl.minimum(tile + tl.cdiv(tiles, WORKERS), tiles)
+    while tile < last:
+        span = tl.sum((starts <= tile).to(tl.int32)) - 1
+        sequence, is_own, next_tile = span // 2, span % 2 == 1, tl.minimum(tl.load(bounds + span + 1), last)
+        prefix, length = tl.load(prefixes + sequence), tl.load(lengths + sequence)
+        start = tl.where(is_own, prefix, 0) + (tile - tl.load(bounds + span)) * TILE
+        end = tl.minimum(start + (next_tile - tile) * TILE, tl.where(is_own, length, prefix))
+        member = sequence + row // QUERIES
+        is_asking = tl.where(is_own, row < QUERIES, tl.load(leaders + member, member < count, -1) == sequence)
+        is_held = is_asking[:, None] & (column < SIZE)
+        heads = member * QUERY_STRIDE + (group * QUERIES + row % QUERIES) * SIZE
+        queries = tl.load(query + heads[:, None] + column, (member < count)[:, None] & (column < SIZE), 0)
+        if cache.dtype.element_ty.is_fp8():  # which widens to fp16 in one instruction
+            queries = queries.to(tl.float16)
+
+        peak, mass = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
+        total = tl.zeros([ROWS, PADDED], tl.float32)
+        for at in range(start, end, TILE):
+            token = at + tl.arange(0, TILE)
+            block = tl.load(table + sequence * TABLE_STRIDE + token // BLOCK_TOKENS, token < end, 0).to(tl.int64)
+            entry = block * BLOCK_STRIDE + group * GROUP_STRIDE + token % BLOCK_TOKENS * TOKEN_STRIDE
+            source, is_written = cache + entry[:, None] + column, (token < end)[:, None] & (column < SIZE)
+            keys, values = tl.load(source, is_written, 0.0), tl.load(source + SIZE, is_written, 0.0)
+            scores = tl.where((token < end)[None, :], tl.dot(queries, keys.to(queries.dtype).T) * SCALE, float("-inf"))
+            higher = tl.maximum(peak, tl.max(scores, 1))
+            weights, fading = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+            total = tl.dot(weights.to(queries.dtype), values.to(queries.dtype), total * fading[:, None])
+            peak, mass = higher, mass * fading + tl.sum(weights, 1)
+        part = ((span + worker) * GROUPS + group) * ROWS + row
+        tl.store(parts + part[:, None] * SIZE + column, total / mass[:, None], is_held)
+        tl.store(normalizers + part, peak + tl.log2(mass), is_asking)
+        tile = next_tile
+
+
+@triton.jit(do_not_specialize=["count"])
+def _merge(
+    parts: tl.tensor,
+    normalizers: tl.tensor,
+    bounds: tl.tensor,
+    leaders: tl.tensor,
+    count: tl.int32,
+    output: tl.tensor,
+    MERGED: tl.constexpr,
+    WORKERS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    ROWS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    IS_CHAINED: tl.constexpr,
+) -> None:
+    """A sequence of no length, which pads a graph's batch, gets zeros."""
+    sequence, head, column = tl.program_id(0), tl.program_id(1), tl.arange(0, PADDED)
+    # These were written before `_attend` took over.
+    leader, share = tl.load(leaders + sequence), tl.maximum(tl.cdiv(tl.load(bounds + 2 * count), WORKERS), 1)
+    first_shared, shared = _parts(bounds, 2 * leader, share)
+    first_own, own = _parts(bounds, 2 * sequence + 1, share)
+    take_over(IS_CHAINED)
+    peak, mass, total = float("-inf"), 0.0, tl.zeros([PADDED], tl.float32)
+    for at in range(0, shared + own, MERGED):
+        index = at + tl.arange(0, MERGED)
+        is_held, row = index < shared + own, tl.where(index < shared, sequence - leader, 0) * QUERIES + head % QUERIES
+        part = ((index + tl.where(index < shared, first_shared, first_own - shared)) * GROUPS + head // QUERIES) * ROWS
+        normalizer = tl.load(normalizers + part + row, is_held, float("-inf"))
+        values = tl.load(parts + (part + row)[:, None] * SIZE + column, is_held[:, None] & (column < SIZE), 0)
+        higher = tl.maximum(peak, tl.max(normalizer))
+        weights, fading = tl.exp2(normalizer - higher), tl.exp2(peak - higher)
+        total = total * fading + tl.sum(values * weights[:, None], 0)
+        peak, mass = higher, mass * fading + tl.sum(weights)
+    target = output + (sequence * GROUPS * QUERIES + head) * SIZE + column
+    tl.store(target, total / tl.where(mass == 0, 1.0, mass), column < SIZE)
+
+
+@triton.jit
+def _parts(bounds: tl.tensor, span: tl.tensor, share: tl.tensor) -> tl.tuple:
+    """A span's first, and how many it has."""
+    start, end = tl.load(bounds + span), tl.load(bounds + span + 1)
+    return span + start // share, tl.where(end > start, (end - 1) // share - start // share + 1, 0)

@@ -1,0 +1,138 @@
+"""The kernels between a layer's products, against Hugging Face's RoPE and torch in fp64."""
+
+import itertools
+
+import torch
+from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
+
+from support.kernels import ANYWHERE, NARROW, assert_within_roundings, run_on
+
+HEADS = list(itertools.product([(2, 2, 128), (5, 7, 80), (1, 1, 16)], [True, False]))
+
+
+def plain_heads(mixed, weights, table):
+    query, key, value = (part.flatten(1, 2) for part in mixed.split([mixed.shape[2] - 2, 1, 1], 2))
+    if weights is not None:
+        query, key = (torch.rms_norm(x, w.shape, w, 0.1) for x, w in zip((query, key), weights, strict=True))
+    return *apply_rotary_pos_emb(query, key, *(half.repeat(1, 2) for half in table.chunk(2, 1))), value
+
+
+def random_table(count, size):
+    angles = torch.randn(count, size // 2)
+    return torch.cat([angles.cos(), angles.sin()], 1)
+
+
+def cached_heads(device):
+    from spmd_rl.kernels.heads import heads
+
+    torch.manual_seed(0)
+    dtype, slots = NARROW[device], torch.tensor([17, -1, 0, 47])
+    for (groups, queries, size), has_norms in HEADS:
+        mixed, weights = torch.randn(5, groups, queries + 2, size).to(dtype), torch.randn(2, size).to(dtype)
+        positions, table = torch.tensor([3, 0, 8, 8, 1]), random_table(9, size).to(dtype)
+        wanted = plain_heads(mixed.float(), weights.float() if has_norms else None, table[positions].float())
+        written = torch.zeros(48, groups, 2 * size)
+        written[[17, 0, 47]] = torch.cat(wanted[1:], 2)[[0, 2, 3]]
+
+        cache = torch.zeros(3, 16, groups, 2 * size, dtype=dtype, device=device)
+        norms = (*weights.to(device), 0.1) if has_norms else None
+        into = cache.transpose(1, 2), slots.to(device)
+        got = heads(mixed.flatten(1).to(device), groups, table.to(device), norms, positions.to(device), into)
+        for ours, theirs in zip((*got, cache), (*wanted, written), strict=True):
+            torch.testing.assert_close(ours.cpu().view(theirs.shape), theirs.to(dtype))
+
+
+@ANYWHERE
+def test_heads_are_normalized_rotated_and_cached_where_they_have_a_slot(device):
+    run_on(device, cached_heads)
+
+
+def compare_with_gradients(device, ours, plain, *inputs):
+    dtype, results = NARROW[device], []
+    for function, wide, place in ((ours, dtype, device), (plain, torch.float64, "cpu")):
+        given = [each.to(dtype).to(place, wide).requires_grad_() for each in inputs]
+        outputs, noise = function(*given), torch.Generator().manual_seed(1)
+        slopes = [torch.randn(each.shape, generator=noise).to(dtype).to(each) for each in outputs]
+        results.append([*outputs, *torch.autograd.grad(outputs, given, slopes)])
+    assert_within_roundings(*results, dtype)
+
+
+def trained(device):
+    from spmd_rl.kernels.heads import trained_heads
+
+    torch.manual_seed(0)
+    for (groups, queries, size), has_norms in HEADS:
+        table = random_table(19, size)
+
+        def ours(mixed, *weights, groups=groups, table=table):
+            return trained_heads(mixed.flatten(1), groups, table.to(device), (*weights, 0.1) if weights else None)
+
+        def plain(mixed, *weights, table=table):
+            return plain_heads(mixed, weights or None, table.double())
+
+        weights = torch.randn(2 * has_norms, size)
+        compare_with_gradients(device, ours, plain, torch.randn(19, groups, queries + 2, size), *weights)
+
+
+@ANYWHERE
+def test_trained_heads_have_the_gradients_of_plain_ones(device):
+    run_on(device, trained)
+
+
+def forked(device):
+    from spmd_rl.kernels.norm import forked_norm
+
+    def plain(stream, weight):
+        return torch.rms_norm(stream, weight.shape, weight, 0.1), stream
+
+    torch.manual_seed(0)
+    for count, size in ((1, 64), (35, 576), (16, 5120)):
+        inputs = torch.randn(count, 1, size), torch.randn(size)
+        compare_with_gradients(device, lambda stream, weight: forked_norm(stream, weight, 0.1), plain, *inputs)
+
+
+@ANYWHERE
+def test_a_forked_norm_adds_the_streams_own_gradient(device):
+    run_on(device, forked)
+
+
+def gated(device):
+    from spmd_rl.kernels.swiglu import swiglu
+
+    def plain(mixed):
+        gate, up = mixed.chunk(2, -1)
+        return [torch.nn.functional.silu(gate) * up]
+
+    torch.manual_seed(0)
+    for count, width in ((1, 40), (5, 2080)):
+        compare_with_gradients(device, lambda mixed: [swiglu(mixed)], plain, 3 * torch.randn(count, 1, 2 * width))
+
+
+@ANYWHERE
+def test_swiglu_has_the_gradients_of_a_plain_one(device):
+    run_on(device, gated)
+
+
+def narrow_layer(device):
+    from spmd_rl.kernels.narrow_products import MOST_TOKENS, added, projected
+
+    torch.manual_seed(0)
+    for count, hidden, width in ((1, 64, 40), (16, 584, 96), (MOST_TOKENS - 1, 96, 1064)):
+        shapes = (count, width), (hidden, width), (count, hidden), (hidden,), (2 * width, hidden), (2 * width,)
+        given = [torch.randn(shape).to(NARROW[device]) for shape in shapes]
+        given[1], given[4] = given[1] / 16, given[4] / 16
+        inputs, down, stream, norm, up, bias = (each.double() for each in given)
+        stream = stream + inputs @ down.T
+        normalized = torch.rms_norm(stream, norm.shape, norm, 0.1)
+        gate, other = (normalized @ up.T).chunk(2, 1)
+        wanted = stream, normalized @ up.T + bias, torch.nn.functional.silu(gate) * other
+
+        inputs, down, stream, norm, up, bias = (each.to(device) for each in given)
+        weighted = added(inputs, down, stream, norm)
+        found = stream, projected(weighted, 0.1, up, bias), projected(weighted, 0.1, up, is_gated=True)
+        assert_within_roundings(found, wanted, NARROW[device], 2)
+
+
+@ANYWHERE
+def test_narrow_products_add_normalize_and_gate(device):
+    run_on(device, narrow_layer)
