@@ -127,6 +127,7 @@ def measure(workload: Workload, given: list[str], folder: Path) -> dict[str, str
     return {
         **{f"{phase}, s": f"{statistics.median(x[f'time/{phase}'] for x in warm):.2f}" for phase in PHASES},
         "each step, s": ",".join(f"{x['time/step']:.1f}" for x in lines),
+        "generated tokens/s": f"{samples * lengths / sum(x['time/generate'] for x in warm):.0f}",
         "trained tokens/s": f"{speed:.0f}",
         "tokens/s of all steps": f"{samples * lengths / seconds:.0f}",
         "mean length": f"{statistics.fmean(x['completion/length'] for x in lines):.0f}",

@@ -128,7 +128,9 @@ class TrainConfig:
     recompute: bool | None = None
     """Recompute each layer's activations in the backward pass. Unset: planned from free memory."""
     logprob_chunk_tokens: int = bounded(2048, ge=1)
-    """Tokens whose logits exist at one time."""
+    """Tokens whose logits are computed at one time."""
+    keep_logits: bool | None = None
+    """Keep all logits for the backward pass, which otherwise computes them again. Unset: planned from free memory."""
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ def apply(model: torch.nn.Module, most_sequences: int) -> None:
         if layer is layers[0]:
             queries = layer.num_heads // layer.num_kv_heads
             found[:] = [find_spans(table, step.seq_lens[: len(table)], cache, queries, most_sequences)]
-        paged_attention(query, cache, table, found[0], layer.impl.scale, output)
+        paged_attention(query, cache, table, found[0], layer.impl.scale, output, are_new=layer is layers[0])
         return output
 
     for layer in layers:

@@ -1,7 +1,7 @@
-"""Draws each token and finds its logprob in one pass over the logits, with vLLM's own noise and so its samples.
+"""Draws each token and finds its logprob in one pass over the logits, where vLLM has four or more.
 
-vLLM reads them four times, and more with a temperature. Three of its passes give a whole row to one block of threads,
-which leaves most of a GPU idle when few sequences are left.
+That pass only weighs the parts of the vocabulary. One part is then drawn, and a token within it, so that few tokens
+need any noise. As in vLLM, the noise follows from the request's seed and the token's position.
 """
 
 from typing import Any
@@ -47,55 +47,72 @@ def draw(
     """The ids and their logprobs. `rows` indexes the `temperatures`, of which 0 is greedy, and the `seeds`."""
     count, size = logits.shape
     parts = triton.cdiv(size, _PART)
-    found = logits.new_empty(count, 5, parts, dtype=torch.float32)
+    found = logits.new_empty(count, 2, parts, dtype=torch.float32)
     ids, logprobs = logits.new_empty(count, dtype=torch.int64), logits.new_empty(count, dtype=torch.float32)
-    _search[count, parts](
-        found, logits, rows, temperatures, seeds, positions, is_divided, logits.stride(0), size, _PART
-    )
-    _merge[(count,)](found, ids, logprobs, size, parts, triton.next_power_of_2(parts))
+    common = found, logits, rows, temperatures, is_divided, logits.stride(0), size, _PART
+    _weigh[count, parts](*common, num_warps=2)
+    _choose[(count,)](*common, seeds, positions, ids, logprobs, parts, triton.next_power_of_2(parts), num_warps=8)
     return ids, logprobs
 
 
 @triton.jit
-def _search(
+def _weigh(
     found: tl.tensor,
     logits: tl.tensor,
     rows: tl.tensor,
     temperatures: tl.tensor,
-    seeds: tl.tensor,
-    positions: tl.tensor,
     IS_DIVIDED: tl.constexpr,
     STRIDE: tl.constexpr,
     SIZE: tl.constexpr,
     PART: tl.constexpr,
 ) -> None:
-    """Finds a part's best score with noise, that token's id and logit, the highest logit, and the mass below it."""
+    """Finds a part's highest logit, and the mass below it."""
     token, part, parts = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
-    row, ids = tl.load(rows + token), part * PART + tl.arange(0, PART)
-    temperature, seed, position = tl.load(temperatures + row), tl.load(seeds + row), tl.load(positions + token)
-    values = tl.load(logits + token * STRIDE + ids, ids < SIZE, float("-inf")).to(tl.float32)
-    if not IS_DIVIDED:
-        values /= tl.where(temperature == 0, 1.0, temperature)
-    score, at = gumbel_noised_argmax(values, ids, ids < SIZE, seed, position, temperature, False, False, False)
+    ids, temperature = part * PART + tl.arange(0, PART), tl.load(temperatures + tl.load(rows + token))
+    values = _divided(logits + token * STRIDE, ids, temperature, IS_DIVIDED, SIZE)
     peak = tl.maximum(tl.max(values), -1e30)  # a cut may leave nothing of a part
-    own = found + token * 5 * parts + part
-    tl.store(own, score)
-    tl.store(own + parts, part * PART + at)  # exact in fp32 below 2**24
-    tl.store(own + 2 * parts, tl.sum(tl.where(tl.arange(0, PART) == at, values, 0.0)))
-    tl.store(own + 3 * parts, peak)
-    tl.store(own + 4 * parts, tl.sum(tl.exp(values - peak)))
+    tl.store(found + token * 2 * parts + part, peak)
+    tl.store(found + (token * 2 + 1) * parts + part, tl.sum(tl.exp(values - peak)))
 
 
 @triton.jit
-def _merge(
-    found: tl.tensor, ids: tl.tensor, logprobs: tl.tensor, SIZE: tl.constexpr, PARTS: tl.constexpr, PADDED: tl.constexpr
+def _choose(
+    found: tl.tensor,
+    logits: tl.tensor,
+    rows: tl.tensor,
+    temperatures: tl.tensor,
+    IS_DIVIDED: tl.constexpr,
+    STRIDE: tl.constexpr,
+    SIZE: tl.constexpr,
+    PART: tl.constexpr,
+    seeds: tl.tensor,
+    positions: tl.tensor,
+    chosen: tl.tensor,
+    logprobs: tl.tensor,
+    PARTS: tl.constexpr,
+    PADDED: tl.constexpr,
 ) -> None:
     """Logits that are not numbers give such a logprob, and some id within the vocabulary."""
     token, part = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
-    own = found + token * 5 * PARTS
-    best = tl.minimum(tl.argmax(tl.load(own + part, part < PARTS, float("-inf")), 0), PARTS - 1)
-    peaks = tl.load(own + 3 * PARTS + part, part < PARTS, float("-inf"))
-    peak = tl.max(peaks)
-    mass = tl.sum(tl.load(own + 4 * PARTS + part, part < PARTS, 0) * tl.exp(peaks - peak))
-    tl.store(ids + token, tl.minimum(tl.load(own + PARTS + best).to(tl.int64), SIZE - 1))
-    tl.store(logprobs + token, tl.load(own + 2 * PARTS + best) - peak - tl.log(mass))
+    row, position = tl.load(rows + token), tl.load(positions + token)
+    temperature, seed = tl.load(temperatures + row), tl.load(seeds + row)
+    peaks = tl.load(found + token * 2 * PARTS + part, part < PARTS, float("-inf"))
+    masses, peak = tl.load(found + (token * 2 + 1) * PARTS + part, part < PARTS, 0), tl.max(peaks)
+    weights = peaks - peak + tl.where(temperature == 0, 0.0, tl.log(masses))
+    keys = PARTS * PART + part  # for noise that no token has
+    _, best = gumbel_noised_argmax(weights, keys, part < PARTS, seed, position, temperature, False, False, False)
+    first = tl.minimum(best, PARTS - 1) * PART
+    ids = first + tl.arange(0, PART)
+    values = _divided(logits + token * STRIDE, ids, temperature, IS_DIVIDED, SIZE) - peak
+    _, at = gumbel_noised_argmax(values, ids, ids < SIZE, seed, position, temperature, False, False, False)
+    tl.store(chosen + token, tl.minimum(first + at, SIZE - 1))
+    value = tl.sum(tl.where(ids == first + at, values, 0.0))
+    tl.store(logprobs + token, value - tl.log(tl.sum(masses * tl.exp(peaks - peak))))
+
+
+@triton.jit
+def _divided(
+    logits: tl.tensor, ids: tl.tensor, temperature: tl.tensor, IS_DIVIDED: tl.constexpr, SIZE: tl.constexpr
+) -> tl.tensor:
+    values = tl.load(logits + ids, ids < SIZE, float("-inf")).to(tl.float32)
+    return values if IS_DIVIDED else values * (1 / tl.where(temperature == 0, 1.0, temperature))

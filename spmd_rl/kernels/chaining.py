@@ -9,15 +9,28 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @functools.cache
-def chained(device: torch.device) -> dict[str, bool]:
+def chained(device: torch.device, is_wanted: bool = True) -> dict[str, bool]:
     """Keywords for the launch of a kernel that calls `take_over`."""
-    is_able = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
+    is_able = is_wanted and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
     return {"IS_CHAINED": is_able, "launch_pdl": is_able}
 
 
+@functools.cache
+def is_hopper(device: torch.device) -> bool:
+    """Where the kernels' tilings were tuned. Other cards get ones that fit into any shared memory."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
 @triton.jit
-def take_over(IS_CHAINED: tl.constexpr) -> None:
-    """Before a kernel writes, or reads what any other has written."""
+def take_over(IS_CHAINED: tl.constexpr, ANNOUNCES: tl.constexpr = True) -> None:
+    """Before a kernel writes, or reads what the one before it has written. All earlier ones have ended by its start."""
     if IS_CHAINED:
         gdc_wait()
+    announce(IS_CHAINED and ANNOUNCES)
+
+
+@triton.jit
+def announce(IS_CHAINED: tl.constexpr) -> None:
+    """Lets the next kernel start. Only after `take_over`."""
+    if IS_CHAINED:
         gdc_launch_dependents()

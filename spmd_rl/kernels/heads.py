@@ -45,7 +45,7 @@ def heads(
         0 if slots is None else len(slots),
         *((0, 0, 0, 0) if cache is None else (*cache.stride()[:3], cache.shape[2])),
         **sizes,
-        **chained(mixed.device),
+        **chained(mixed.device, positions is not None),  # a table by token may have only just been written
     )
     return ordered.view(len(mixed), -1, table.shape[1]).split([groups * sizes["QUERIES"], groups, groups], 1)
 
@@ -113,19 +113,22 @@ def _forward(
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     group, kind, column = head // (QUERIES + 2), head % (QUERIES + 2) - QUERIES, tl.arange(0, COLUMNS)[None, :]
     is_held, start = (group < GROUPS) & (column < HALF), token * GROUPS * (QUERIES + 2)
+    cos, sin = _angles(table, token if positions is None else tl.load(positions + token), column, kind, HALF)
+    if query_norm is not None:
+        first_weights = _weights(query_norm, key_norm, column, kind, column < HALF)
+        second_weights = _weights(query_norm, key_norm, column + HALF, kind, column < HALF)
+    if cache is not None:
+        slot = tl.load(slots + token, token < slot_count, -1)
     take_over(IS_CHAINED)
     first, second = _halves(mixed + (start + head) * 2 * HALF + column, is_held, HALF)
     if query_norm is not None:
         scale = _scale(first, second, kind, EPS, HALF)
-        first *= scale * _weights(query_norm, key_norm, column, kind, column < HALF)
-        second *= scale * _weights(query_norm, key_norm, column + HALF, kind, column < HALF)
-    cos, sin = _angles(table, token if positions is None else tl.load(positions + token), column, kind, HALF)
+        first, second = first * scale * first_weights, second * scale * second_weights
     first, second = first * cos - second * sin, second * cos + first * sin
 
     place = tl.where(kind < 0, (group + 1) * QUERIES + kind, (QUERIES + kind) * GROUPS + group)
     _store(ordered + (start + place) * 2 * HALF + column, first, second, is_held, HALF)
     if cache is not None:
-        slot = tl.load(slots + token, token < slot_count, -1)
         entry = cache + slot // BLOCK_TOKENS * BLOCK_STRIDE + slot % BLOCK_TOKENS * TOKEN_STRIDE
         is_cached = is_held & (kind >= 0) & (slot >= 0)
         _store(entry + group * GROUP_STRIDE + kind * 2 * HALF + column, first, second, is_cached, HALF)

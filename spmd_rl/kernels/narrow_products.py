@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from spmd_rl.kernels.chaining import chained, take_over
+from spmd_rl.kernels.chaining import announce, chained, is_hopper, take_over
 
 MOST_TOKENS = 32
 
@@ -32,7 +32,12 @@ class Tiling:
     stages: int
 
 
-_TILING = Tiling(16, 256, 4, 4)
+_USUAL = Tiling(16, 256, 4, 4)
+_ON_HOPPER = {  # for up to 16 tokens, and for more
+    "plain": (Tiling(32, 128, 4, 6),) * 2,
+    "gated": (Tiling(16, 128, 2, 4), Tiling(16, 128, 4, 3)),
+    "added": (Tiling(16, 512, 2, 4), _USUAL),
+}
 
 
 def projected(
@@ -40,31 +45,38 @@ def projected(
 ) -> Tensor:
     """The product of the normalized stream. If `is_gated`, the SiLU of its first half times its second."""
     output = weight.new_empty(len(inputs.values), len(weight) // (1 + is_gated))
-    _launch(output, inputs.values, weight, is_gated, eps, inputs.squares, bias, None, None)
+    _launch("gated" if is_gated else "plain", output, inputs.values, weight, eps, inputs.squares, bias, None, None)
     return output
 
 
 def added(inputs: Tensor, weight: Tensor, stream: Tensor, norm: Tensor) -> Weighted:
     """Adds the product to `stream`, in place."""
-    squares = stream.new_empty(len(stream), triton.cdiv(len(weight), _TILING.columns), dtype=torch.float32)
-    _launch(output := torch.empty_like(stream), inputs, weight, False, 0.0, squares, None, stream, norm)
+    squares = stream.new_empty(
+        len(stream), triton.cdiv(len(weight), _tiling(stream, "added").columns), dtype=torch.float32
+    )
+    _launch("added", output := torch.empty_like(stream), inputs, weight, 0.0, squares, None, stream, norm)
     return Weighted(output, squares)
 
 
+def _tiling(output: Tensor, kind: str) -> Tiling:
+    return _ON_HOPPER[kind][len(output) > 16] if is_hopper(output.device) else _USUAL
+
+
 def _launch(
+    kind: str,
     output: Tensor,
     inputs: Tensor,
     weight: Tensor,
-    is_gated: bool,
     eps: float,
     squares: Tensor | None,
     *more: Tensor | None,
 ) -> None:
     (count, columns), parts = output.shape, 1 if squares is None else squares.shape[1]
-    sizes = parts, triton.next_power_of_2(parts), columns, weight.shape[1], is_gated
-    tile = max(triton.next_power_of_2(count), 16), _TILING.columns, _TILING.step
-    options = {"num_warps": _TILING.warps, "num_stages": _TILING.stages, **chained(output.device)}
-    blocks = triton.cdiv(columns, _TILING.columns)
+    sizes = parts, triton.next_power_of_2(parts), columns, weight.shape[1], kind == "gated"
+    tiling = _tiling(output, kind)
+    tile = max(triton.next_power_of_2(count), 16), tiling.columns, tiling.step
+    options = {"num_warps": tiling.warps, "num_stages": tiling.stages, **chained(output.device)}
+    blocks = triton.cdiv(columns, tiling.columns)
     _product[(blocks,)](output, inputs, weight, squares, *more, count, eps, *sizes, *tile, **options)
 
 
@@ -98,7 +110,7 @@ def _product(
         source = tl.minimum(source, WIDTH - 1) + both % 2 * WIDTH
     else:
         source = tl.minimum(column, WIDTH - 1)
-    take_over(IS_CHAINED)
+    take_over(IS_CHAINED, ANNOUNCES=False)
     if stream is not None:
         before, weights = tl.load(stream + place, is_held, 0), tl.load(norm + column, column < WIDTH, 0)
     elif squares is not None:
@@ -111,6 +123,7 @@ def _product(
         left = tl.load(inputs + row * DEPTH + inner[None, :], (row < count) & (inner[None, :] < DEPTH), 0)
         right = tl.load(weight + source * DEPTH + inner[:, None], inner[:, None] < DEPTH, 0)
         total = tl.dot(left, right, total)
+    announce(IS_CHAINED)  # any sooner, and the next kernel's waiting threads would be in the way
 
     if stream is not None:
         after = (total + before).to(before.dtype)

@@ -16,6 +16,8 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
+from spmd_rl.kernels.chaining import is_hopper
+
 type Ints = NDArray[np.int64]
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -41,9 +43,9 @@ class Tiling:
 @functools.cache
 def tilings(device: torch.device, size: int) -> tuple[Tiling, Tiling, Tiling]:
     """For the output, the queries' gradients, and those of the keys and values."""
-    if size <= 128 and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9:
-        return Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3)
-    return (Tiling(64, 32, 4, 2) if size <= 128 else Tiling(32, 32, 4, 1),) * 3  # within any card's shared memory
+    if size <= 128 and is_hopper(device):
+        return Tiling(64, 64, 4, 3), Tiling(128, 64, 8, 3), Tiling(64, 32, 4, 3)
+    return (Tiling(64, 32, 4, 2) if size <= 128 else Tiling(32, 32, 4, 1),) * 3
 
 
 class Segments:

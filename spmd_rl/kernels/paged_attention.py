@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from spmd_rl.kernels.chaining import chained, take_over
+from spmd_rl.kernels.chaining import chained, is_hopper, take_over
 
 _LOG2_E = math.log2(math.e)
 _REGISTERS = 2**16  # of a processor
@@ -32,9 +32,16 @@ class Tiling:
     merge_warps: int = 2
 
 
-@functools.cache
-def tiling_for(device: torch.device, token_bytes: int) -> Tiling:
-    return Tiling()
+def _tiling(cache: Tensor, count: int) -> Tiling:
+    """Tuned for heads of 128."""
+    is_fp8 = cache.itemsize == 1
+    if not is_hopper(cache.device) or cache.shape[3] > 2 * 128:
+        return Tiling()
+    if count > 32:
+        return Tiling(per_processor=4, warps=2, stages=5 if is_fp8 else 3, merged=8, merge_warps=1)
+    if count > 2 or is_fp8:
+        return Tiling(tokens=128, stages=5 if is_fp8 else 2, merged=32)
+    return Tiling(tokens=128, per_processor=1, stages=5)
 
 
 @dataclass(frozen=True)
@@ -52,7 +59,7 @@ class Spans:
 def find_spans(table: Tensor, lengths: Tensor, cache: Tensor, queries: int, most: int) -> Spans:
     """For all layers of a step. A key/value head has `queries` heads, and no step has more than `most` sequences."""
     count, most = len(lengths), triton.next_power_of_2(most)
-    tiling = tiling_for(cache.device, cache.shape[3] * cache.itemsize)
+    tiling = _tiling(cache, count)
     shared, leaders, prefixes, bounds = (lengths.new_empty(size) for size in (count, count, count, 2 * most + 1))
     rows = max(tiling.rows, triton.next_power_of_2(queries))
     _compare[(count,)](shared, table, lengths, table.stride(0), cache.shape[2], _COMPARED)
@@ -62,8 +69,13 @@ def find_spans(table: Tensor, lengths: Tensor, cache: Tensor, queries: int, most
     return Spans(lengths, leaders, prefixes, bounds, rows, tiling)
 
 
-def paged_attention(query: Tensor, cache: Tensor, table: Tensor, spans: Spans, scale: float, output: Tensor) -> None:
-    """`query` and `output` are [sequences, heads, size], and `cache` [blocks, groups, tokens, key and value]."""
+def paged_attention(
+    query: Tensor, cache: Tensor, table: Tensor, spans: Spans, scale: float, output: Tensor, are_new: bool = True
+) -> None:
+    """`query` and `output` are [sequences, heads, size], and `cache` [blocks, groups, tokens, key and value].
+
+    Unless the spans `are_new`, they are read while the kernel before this one ends.
+    """
     count, (_, heads, size), groups, tiling = len(spans.lengths), query.shape, cache.shape[1], spans.tiling
     workers = max(_processors(query.device) * tiling.per_processor // groups, 1)  # for each group
     # A worker's part of a span has the sum of their numbers, which no other part has.
@@ -89,7 +101,7 @@ def paged_attention(query: Tensor, cache: Tensor, table: Tensor, spans: Spans, s
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         maxnreg=min(_REGISTERS // (32 * tiling.warps * tiling.per_processor) // 8 * 8, 255),  # so that all run at once
-        **chained(query.device),
+        **chained(query.device, not are_new),
     )
     _merge[count, heads](*common, output, tiling.merged, *sizes, num_warps=tiling.merge_warps, **chained(query.device))
 
@@ -195,7 +207,6 @@ def _attend(
     """A normalizer is the log2 of a part's sum."""
     group, worker = tl.program_id(0).to(tl.int64), tl.program_id(1)
     row, column = tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :]
-    take_over(IS_CHAINED)
     starts, tiles = tl.load(bounds + tl.arange(0, SPANS)), tl.load(bounds + 2 * count)
     tile = worker * tl.cdiv(tiles, WORKERS)
     last = tl.minimum(tile + tl.cdiv(tiles, WORKERS), tiles)
@@ -209,6 +220,7 @@ def _attend(
         is_asking = tl.where(is_own, row < QUERIES, tl.load(leaders + member, member < count, -1) == sequence)
         is_held = is_asking[:, None] & (column < SIZE)
         heads = member * QUERY_STRIDE + (group * QUERIES + row % QUERIES) * SIZE
+        take_over(IS_CHAINED)
         queries = tl.load(query + heads[:, None] + column, (member < count)[:, None] & (column < SIZE), 0)
         if cache.dtype.element_ty.is_fp8():  # which widens to fp16 in one instruction
             queries = queries.to(tl.float16)
@@ -230,6 +242,7 @@ def _attend(
         tl.store(parts + part[:, None] * SIZE + column, total / mass[:, None], is_held)
         tl.store(normalizers + part, peak + tl.log2(mass), is_asking)
         tile = next_tile
+    take_over(IS_CHAINED)  # in case it had no tile
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -251,7 +264,6 @@ def _merge(
 ) -> None:
     """A sequence of no length, which pads a graph's batch, gets zeros."""
     sequence, head, column = tl.program_id(0), tl.program_id(1), tl.arange(0, PADDED)
-    # These were written before `_attend` took over.
     leader, share = tl.load(leaders + sequence), tl.maximum(tl.cdiv(tl.load(bounds + 2 * count), WORKERS), 1)
     first_shared, shared = _parts(bounds, 2 * leader, share)
     first_own, own = _parts(bounds, 2 * sequence + 1, share)

@@ -130,6 +130,12 @@ class Footprint:
         logits *= 2 * item if device == "cuda" else 32
         dense = 0 if adapter else max(3 * embedding // tp, 2 * layer_experts // expert_ranks) * item
         self._head = max(logits, dense) + under_way * joined * item
+        # What keeping them adds for a token. A frozen head has no use for that.
+        self.logits = 0 if adapter or model.has_score else model.padded_vocab_size // tp * item / parallel.cp
+
+    def keep_logits(self) -> None:
+        """Count them from now on."""
+        self._per_token = {recompute: size + self.logits for recompute, size in self._per_token.items()}
 
     def training(self, tokens: int, recompute: bool) -> float:
         """What a micro-batch needs while it runs."""

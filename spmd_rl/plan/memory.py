@@ -38,6 +38,7 @@ class MemoryPlan:
     measures: frozenset[str] = frozenset()
     peak_bytes: int = 0  # estimated, in the fullest phase
     host_bytes: int = 0
+    keeps_logits: bool = False
 
     @property
     def smaller_cache(self) -> str:
@@ -100,12 +101,22 @@ class _Planner:
         staying = 0 if SLEEP in taken else kv_cache
         if (recompute := train.recompute) is None:
             recompute = self._room("train") - staying < size.training(self._fewest, False)
+        if (keeps_logits := train.keep_logits) is None:
+            keeps_logits = not recompute and self._has_room_for_logits(staying)
+        if keeps_logits:
+            size.keep_logits()
         fitting = (own.tokens_within(self._room(x) - staying, recompute or x == "score") for x, own in self._passes)
         most = min(*fitting, _most_tokens(workload, self._config, self._ranks, self._device))
         tokens = train.micro_batch_tokens or max(workload.largest_sample, most // 256 * 256)
 
         measures, on_host = taken | {RECOMPUTE} if recompute else taken, sum(hosted(self._models, taken).values())
-        return MemoryPlan(kv_cache, tokens, frozenset(measures), self._peak(kv_cache, tokens, recompute), on_host)
+        peak = self._peak(kv_cache, tokens, recompute)
+        return MemoryPlan(kv_cache, tokens, frozenset(measures), peak, on_host, keeps_logits)
+
+    def _has_room_for_logits(self, kv_cache: int) -> bool:
+        is_useful = self._device == "cuda" and self._config.parallel.pp == 1 and self._size.logits > 0
+        needed = self._comfortable * self._size.logits * FRAGMENTATION
+        return is_useful and self._spare(self._comfortable, False) - kv_cache >= needed
 
     def _peak(self, kv_cache: int, tokens: int, recompute: bool) -> int:
         """What is likely to be used, without the margins that the plan leaves."""

@@ -20,4 +20,6 @@ def next_measure(now: TrainConfig, given: TrainConfig, longest: int, trains: boo
 
     can_recompute = trains and given.recompute is None and not now.recompute
     recomputed = (replace(now, recompute=True), RECOMPUTE) if can_recompute else None
+    if trains and given.keep_logits is None and now.keep_logits:
+        return replace(now, keep_logits=False), "no logits kept"
     return smaller(FEWEST_TOKENS) or recomputed or smaller(_SMALLEST_TOKENS)

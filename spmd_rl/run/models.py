@@ -30,7 +30,8 @@ class Models:
         self.plan = plan = plan_memory(model, workload, run.config, mesh.size, mesh.device.type, free, host)
         say(f"memory    {free / GIB:.1f} GiB free: {plan.describe(run.memory.in_use)}")
         # All models deal a batch to the ranks alike, so that a teacher's scores lie where the student needs them.
-        self._train = replace(given, micro_batch_tokens=plan.micro_batch_tokens, recompute=RECOMPUTE in plan.measures)
+        tokens, recompute = plan.micro_batch_tokens, RECOMPUTE in plan.measures
+        self._train = replace(given, micro_batch_tokens=tokens, recompute=recompute, keep_logits=plan.keeps_logits)
         frozen = (each for each in workload.further if not each.trains)
         self.frozen: dict[str, ScoringModel] = {each.role: self.load_frozen(each) for each in frozen}
         self.trained: dict[str, Trainer] = {}

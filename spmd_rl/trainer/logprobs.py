@@ -1,9 +1,9 @@
 """Logprobs and entropy straight from hidden states, a chunk of tokens at a time.
 
-The forward pass keeps a few numbers per token, and the logits of the chunk that it ends with. The backward pass begins
-with those, and projects the other chunks again. A frozen head spares that: its forward pass keeps each logprob's
-gradient by the hidden state. Under tensor parallelism a rank holds a slice of the vocabulary, and the ranks exchange
-only per-token numbers.
+The forward pass keeps a few numbers per token. Unless there is room for all logits, it keeps only those of the chunk
+that it ends with, and the backward pass projects the others again. A frozen head spares that: its forward pass keeps
+each logprob's gradient by the hidden state. Under tensor parallelism a rank holds a slice of the vocabulary, and the
+ranks exchange only per-token numbers.
 """
 
 from collections.abc import Callable
@@ -15,9 +15,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from spmd_rl.batch import Sampling
+from spmd_rl.kernels import softmax
 from spmd_rl.kernels.plain import add_product, fused
-
-_EXCLUDED = -1e30  # not -inf, which would make 0 * log(0) a NaN
+from spmd_rl.kernels.softmax import EXCLUDED
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Head:
     chunk_tokens: int
     group: dist.ProcessGroup | None = None  # the ranks that hold the other rows
     grad_buffer: Tensor | None = None  # fp32; if given, the weight's gradient is added here and not returned
+    keeps_logits: bool = False  # of all chunks, for the backward pass
 
     @property
     def first_id(self) -> int:
@@ -39,7 +40,7 @@ class Head:
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = hidden @ self.weight.T
-        logits[:, max(self.vocab_size - self.first_id, 0) :].fill_(_EXCLUDED)
+        logits[:, max(self.vocab_size - self.first_id, 0) :].fill_(EXCLUDED)
         return logits
 
     def reduced(self, values: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
@@ -83,9 +84,11 @@ class _TokenLogprobs(torch.autograd.Function):
         picked, slopes = hidden.new_empty(ids.shape, dtype=torch.float32), None
         if ctx.needs_input_grad[0] and not head.weight.requires_grad and ids.shape[1] == 1:
             slopes = torch.empty_like(hidden)
-        logits = None
+        ctx.kept = []
         for chunk in reversed(head.chunks(hidden)):
             logits = head.logits(hidden[chunk])
+            if ctx.needs_input_grad[0] and slopes is None and (head.keeps_logits or not chunk.start):
+                ctx.kept.append(logits)
             floor[chunk] = cut = _lowest_kept(logits, head, sampling)
             sampled = _own(columns[chunk, 0])
             normalizer[chunk], entropy[chunk] = _over_ranks(head, *_statistics(logits, cut, sampled, scale))
@@ -95,7 +98,7 @@ class _TokenLogprobs(torch.autograd.Function):
                 one, zero = torch.ones_like(cut), torch.zeros_like(cut)
                 per_token = cut, sampled, normalizer[chunk], entropy[chunk], one, one, zero
                 torch.mm(_gradient(logits, scale, *map(_own, per_token)), head.weight, out=slopes[chunk])
-        ctx.head, ctx.scale, ctx.logits = head, scale, logits if slopes is None else None
+        ctx.head, ctx.scale = head, scale
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(hidden, columns, floor, normalizer, entropy, slopes)
         return head.reduced(picked) - normalizer[:, None], entropy
@@ -113,7 +116,7 @@ class _TokenLogprobs(torch.autograd.Function):
             d_weight = torch.zeros_like(head.weight, dtype=torch.float32)
         per_token = floor, columns[:, 0], normalizer, entropy, d_logprobs[:, 0], d_logprobs.sum(1), d_entropy
         for chunk in head.chunks(hidden):
-            logits, ctx.logits = head.logits(hidden[chunk]) if ctx.logits is None else ctx.logits, None
+            logits = ctx.kept.pop() if ctx.kept else head.logits(hidden[chunk])
             d_logits = _gradient(logits, ctx.scale, *(_own(values[chunk]) for values in per_token))
             if columns.shape[1] > 1:
                 index, here = _within(columns[chunk, 1:], logits)
@@ -128,8 +131,8 @@ class _TokenLogprobs(torch.autograd.Function):
 
 
 def _own(values: Tensor) -> Tensor:
-    """A copy, because the compiler guards on a view's offset and on its base."""
-    return values.detach().clone()
+    """For a kernel, which takes no strides and is compiled anew for an address that is not aligned."""
+    return values.clone(memory_format=torch.contiguous_format)
 
 
 def _over_ranks(head: Head, peak: Tensor, mass: Tensor, moment: Tensor) -> tuple[Tensor, Tensor]:
@@ -149,11 +152,12 @@ def _within(columns: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
 def _scaled(logits: Tensor, floor: Tensor, sampled: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     is_sampled = torch.arange(logits.shape[1], device=logits.device) == sampled[:, None]
     logits = logits.float()
-    return torch.where((logits < floor[:, None]) & ~is_sampled, _EXCLUDED, logits * scale), is_sampled
+    return torch.where((logits < floor[:, None]) & ~is_sampled, EXCLUDED, logits * scale), is_sampled
 
 
-@fused
-def _statistics(logits: Tensor, floor: Tensor, sampled: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+def _statistics(logits: Tensor, floor: Tensor, sampled: Tensor, scale: float) -> tuple[Tensor, ...]:
+    if logits.is_cuda:
+        return softmax.statistics(logits, floor, sampled, scale)
     scaled, _ = _scaled(logits, floor, sampled, scale)
     peak = scaled.amax(1)
     shifted = scaled - peak[:, None]
@@ -161,18 +165,11 @@ def _statistics(logits: Tensor, floor: Tensor, sampled: Tensor, scale: float) ->
     return peak, weights.sum(1), (weights * shifted).sum(1)
 
 
-@fused
-def _gradient(
-    logits: Tensor,
-    scale: float,
-    floor: Tensor,
-    sampled: Tensor,
-    normalizer: Tensor,
-    entropy: Tensor,
-    d_sampled: Tensor,
-    d_all: Tensor,
-    d_entropy: Tensor,
-) -> Tensor:
+def _gradient(logits: Tensor, scale: float, *per_token: Tensor) -> Tensor:
+    """It may take the logits' place."""
+    if logits.is_cuda:
+        return softmax.gradient(logits, scale, *per_token)
+    floor, sampled, normalizer, entropy, d_sampled, d_all, d_entropy = per_token
     scaled, is_sampled = _scaled(logits, floor, sampled, scale)
     logprobs = scaled - normalizer[:, None]
     pull = d_all[:, None] + d_entropy[:, None] * (logprobs + entropy[:, None])
@@ -181,7 +178,7 @@ def _gradient(
 
 def _lowest_kept(logits: Tensor, head: Head, sampling: Sampling) -> Tensor:
     """For each token, the smallest logit that top-k and then top-p keep."""
-    floor = torch.full((len(logits),), _EXCLUDED / 2, device=logits.device)
+    floor = torch.full((len(logits),), EXCLUDED / 2, device=logits.device)
     if 0 < sampling.top_k < head.vocab_size:
         floor = _highest_cut(lambda cut: head.reduced(_count_from(logits, cut)) >= sampling.top_k, logits)
     if sampling.top_p < 1:

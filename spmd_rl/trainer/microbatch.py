@@ -69,6 +69,7 @@ def micro_batches(
     """
     bundles = _bundles(batch, sequences, config.share_prompts, budget, ranks * multiple)
     bins = pack_for_ranks([bundle.size for bundle in bundles], budget, ranks, multiple)[rank]
+    bins.sort(key=lambda contents: -sum(bundles[i].size for i in contents))  # so that later ones fit in freed blocks
     return [_laid_out(batch, [bundles[i] for i in contents]) if contents else filler() for contents in bins]
 
 

@@ -17,7 +17,7 @@ import torch
 from spmd_rl.batch import Sampling
 from spmd_rl.compat import versions
 from spmd_rl.compat.cpu import vllm_platform, vllm_runner
-from spmd_rl.compat.vllm import expert_products, sleep_beside_others
+from spmd_rl.compat.vllm import expert_products, narrow_routers, sleep_beside_others
 from spmd_rl.compat.vllm.engine_groups import rank_within_group
 from spmd_rl.errors import UsageError
 from spmd_rl.system.distributed import join
@@ -249,6 +249,19 @@ def test_a_sleep_survives_another_process_taking_the_gpus_memory():
     with pytest.raises(AssertionError, match="Memory usage increased"):
         on_ranks(1, sleep_while_another_process_allocates, False)
     assert on_ranks(1, sleep_while_another_process_allocates, True) == [1]
+
+
+def routers_in_bf16(folder):
+    import spmd_rl.generator  # noqa: F401
+
+    with join() as mesh:
+        narrow_routers.apply()
+        return new_generator(folder, new_trainer(folder, mesh, dtype="bf16"), mesh, dtype="bf16").shared_fraction()
+
+
+@pytest.mark.parametrize("name", ["glm", "hybrid"])
+def test_routers_that_vllm_would_widen_are_shared(checkpoint, name):
+    assert on_ranks(1, routers_in_bf16, checkpoint(name)) == [1]
 
 
 def reach_the_triton_experts():

@@ -14,7 +14,8 @@ from support.training import actual, expected, mixed_batch, new_trainer
 
 pytestmark = pytest.mark.gpu
 WITH_FLA = pytest.mark.skipif(importlib.util.find_spec("fla") is None, reason="needs fla-core")
-NAMES = ["gemma3", "glm", "gpt-oss", pytest.param("qwen3.5", marks=WITH_FLA)]
+NAMES = ["gemma3", "glm", "gpt-oss", pytest.param("qwen3.5-wide-heads", marks=WITH_FLA)]
+WITH_EXPERTS = "glm", "gpt-oss"
 
 
 @WITH_FLA
@@ -22,26 +23,39 @@ def test_the_triton_delta_rule_is_the_recurrence():
     assert max(on_gpu(rule_errors, "cuda", "rule_on_gpu")) < 5e-3  # its products are TF32
 
 
-def train(folder, batch):
+def train(folder, batch, replays):
     with join() as mesh:
-        return actual(new_trainer(folder, mesh, dtype="bf16", micro_batch_tokens=2000), batch, mesh.device)[2]
+        trainer = new_trainer(folder, mesh, dtype="bf16", replays=replays, micro_batch_tokens=2000)
+        return actual(trainer, batch, mesh.device)[2]
+
+
+def median_error(folder, replays):
+    """Against fp32 on the same bf16 weights. With the same experts too, as a rounding error may choose others."""
+    model, batch = oracle.load(folder), mixed_batch(stretch=9)
+    for weight in model.parameters():
+        weight.data = weight.data.bfloat16().float()
+    wanted, layers = expected(model, batch)[2], model.config.num_hidden_layers
+    if replays:
+        routes = (oracle.choices(model, each.tokens[:-1]) for each in batch.sequences)
+        padded = (np.pad(each, ((0, 0), (layers - each.shape[1], 0), (0, 0))) for each in routes)  # for dense layers
+        batch = batch.with_per_sequence(routes=np.fromiter(padded, object))
+    errors = list(oracle.relative_errors(on_gpu(train, folder, batch, replays), wanted).values())
+    print(f"{folder.name}: median {np.median(errors):.4f}, worst {max(errors):.4f}")
+    assert max(errors) < 0.1
+    return np.median(errors)
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_gradients_are_about_as_near_to_hugging_faces_as_qwen3s(checkpoint, name):
-    """By the median tensor, since a rounding error may send a token to another expert."""
-    batch, folders = mixed_batch(stretch=9), map(checkpoint, (name, "qwen3"))
-    found, usual = (oracle.relative_errors(on_gpu(train, x, batch), expected(x, batch)[2]) for x in folders)
-    print(found, usual)
-    assert np.median(list(found.values())) < 3 * np.median(list(usual.values()))
+    assert median_error(checkpoint(name), name in WITH_EXPERTS) < 1.5 * median_error(checkpoint("qwen3"), False)
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_grpo_keeps_the_two_sides_together_within_graphs(checkpoint, tmp_path, name):
     more = "--optim.lr", 1e-3, "--rollout.prompts-per-step", 16, "--rollout.max-new-tokens", 40, "--memory.sleep", True
-    replay = ["--model.router-replay"] * (name in ("glm", "gpt-oss"))
+    replay = ["--model.router-replay"] * (name in WITH_EXPERTS)
     on_gpu(runs.train, runs.flags(checkpoint(name), tmp_path, *more, *replay))
     lines = tiny.read_lines(tmp_path / "run" / "metrics.jsonl")
     assert max(line["mismatch/mult_prob_error"] for line in lines) < 1.05
     assert max(line.get("mismatch/routing", 0) for line in lines) < 0.05
-    assert min(line["weights/shared_fraction"] for line in lines) > 0.98
+    assert min(line["weights/shared_fraction"] for line in lines) == 1

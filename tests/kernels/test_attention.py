@@ -87,8 +87,9 @@ def paged(device, table, lengths, groups, queries, size, block, dtype=None):
 
     cache, table = cache.to(device).unflatten(0, (-1, block)).transpose(1, 2), table.to(device)
     query, spans = mixed.to(device)[:, : groups * queries], find_spans(table, lengths.to(device), cache, queries, 60)
-    paged_attention(query, cache, table, spans, 0.2, output := query.new_empty(query.shape))
-    assert_within_roundings(output, [each[0] for each in wanted], NARROW[device], 2)
+    for are_new in (True, False)[: 1 + (device == "cuda")]:
+        paged_attention(query, cache, table, spans, 0.2, output := query.new_empty(query.shape), are_new)
+        assert_within_roundings(output, [each[0] for each in wanted], NARROW[device], 2)
     return spans.leaders.tolist(), spans.prefixes.tolist()
 
 

@@ -136,3 +136,28 @@ def narrow_layer(device):
 @ANYWHERE
 def test_narrow_products_add_normalize_and_gate(device):
     run_on(device, narrow_layer)
+
+
+def head_passes(device):
+    from spmd_rl.kernels import softmax
+
+    torch.manual_seed(0)
+    logits, sampled = (3 * torch.randn(4, 9000)).to(NARROW[device]), torch.tensor([0, 8999, -5, 4100])
+    floor, slopes = torch.tensor([-1e29, 2, 1, 0]), torch.randn(3, 4)
+    logits[1, :4096], logits[1, 8999] = -7, 1.5  # nothing is kept of a whole part, and one logit below the floor
+    exact, is_sampled = logits.double().requires_grad_(), torch.arange(9000) == sampled[:, None]
+    scaled = (1.25 * exact).where((exact >= floor[:, None]) | is_sampled, -1e9)
+    normalizer, entropy = scaled.logsumexp(1), torch.distributions.Categorical(logits=scaled).entropy()
+    (slopes * torch.stack([(scaled * is_sampled).sum(1), -normalizer, entropy])).sum().backward()
+
+    logits, floor, sampled = (each.to(device) for each in (logits, floor, sampled))
+    peak, mass, moment = softmax.statistics(logits, floor, sampled, 1.25)
+    found = peak + mass.log(), mass.log() - moment / mass
+    assert_within_roundings(found, (normalizer, entropy), torch.float32, 32)
+    d_logits = softmax.gradient(logits, 1.25, floor, sampled, *found, *slopes.to(device))
+    assert_within_roundings(d_logits, exact.grad, NARROW[device], 2)
+
+
+@ANYWHERE
+def test_the_heads_passes_give_the_normalizer_the_entropy_and_their_gradient(device):
+    run_on(device, head_passes)

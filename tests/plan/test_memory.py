@@ -52,6 +52,18 @@ def test_nothing_moves_when_everything_fits(qwen3):
     assert roomy.micro_batch_tokens >= 8192
 
 
+def test_logits_are_kept_only_in_spare_room_and_are_the_first_to_go(qwen3):
+    model = qwen3("1.7b")
+    assert plan(model).keeps_logits
+    assert not any(each.keeps_logits for each in (plan(model, gib=45), plan(model, train=TrainConfig(recompute=True))))
+    assert not plan(qwen3("1.7b", rank=8)).keeps_logits
+    peaks = [plan(qwen3("1.7b"), train=TrainConfig(4352, keep_logits=keeps)).peak_bytes for keeps in (False, True)]
+    assert peaks[1] - peaks[0] == pytest.approx(4352 * 151936 * 2)
+    now = TrainConfig(6000, keep_logits=True)
+    assert next_measure(now, TrainConfig(), 100, True)[0] == TrainConfig(6000, keep_logits=False)
+    assert next_measure(now, TrainConfig(keep_logits=True), 100, True)[0] == TrainConfig(3000, keep_logits=True)
+
+
 def test_measures_are_taken_cheapest_first(qwen3):
     assert plan(qwen3("1.7b"), gib=55).measures == {SLEEP}
     assert plan(qwen3("4b"), host=40).measures == {SLEEP, RELEASE_GRADS, RECOMPUTE}  # the optimizer takes 45 GiB

@@ -62,6 +62,17 @@ def scores(model, batch):
     return distributions.gather(1, torch.cat(sampled)[:, None])[:, 0], distributions
 
 
+def choices(model, tokens):
+    """The routers', [tokens, layers with experts, chosen experts]."""
+    found = []
+    routers = (module for name, module in model.named_modules() if name.endswith(("mlp.gate", "mlp.router")))
+    hooks = [each.register_forward_hook(lambda *given: found.append(given[-1][2])) for each in routers]
+    model(torch.tensor(tokens)[None], use_cache=False)
+    for hook in hooks:
+        hook.remove()
+    return torch.stack(found, 1).sort().values.numpy()
+
+
 def gradients(model, loss):
     names, parameters = zip(*model.named_parameters(), strict=True)
     return as_stored(dict(zip(names, torch.autograd.grad(loss, parameters), strict=True)))

@@ -134,11 +134,13 @@ def assert_same_run(folder, other):
     torch.testing.assert_close(*weights, atol=0, rtol=0)
 
 
-def new_generator(folder, trainer, mesh, stop_ids=(), sleep=False, kv_cache_bytes=2**22, samples=16, **rollout):
+def new_generator(
+    folder, trainer, mesh, stop_ids=(), sleep=False, kv_cache_bytes=2**22, samples=16, dtype="auto", **rollout
+):
     from spmd_rl.generator import Generator, SharedWeights, StreamedWeights
 
     plan = MemoryPlan(kv_cache_bytes, 64, frozenset({SLEEP} if sleep else ()))
-    model = find_model(ModelConfig(str(folder)))
+    model = find_model(ModelConfig(str(folder), dtype=dtype))
     layout = engine_layout(model, mesh.parallel, RolloutConfig(**rollout), mesh.size)
     weights = SharedWeights(model, trainer.weights()) if layout.shared else StreamedWeights(model, trainer.hf_tensors)
     quantizers = trainer.quantized.quantizers.inputs if trainer.quantized else {}

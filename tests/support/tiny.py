@@ -75,6 +75,13 @@ _GEMMAS_TOWER = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "ima
 MODELS = {
     "qwen3.5": _QWEN35 | {"within": ("qwen3_5", _QWENS_TOWER), "further": "mtp.fc.weight"},
     "qwen3.5-text": _QWEN35,
+    "qwen3.5-wide-heads": _QWEN35  # those of the 2B
+    | {
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+    },
     "qwen3.5-moe": _QWEN35
     | _MOE
     | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 32, "tie_word_embeddings": False}

@@ -94,11 +94,12 @@ def new_trainer(
     calibration=None,
     seed=0,
     lora=None,
+    replays=False,
     **train,
 ):
     from spmd_rl.trainer.megatron import Trainer
 
-    model = find_model(ModelConfig(str(folder), dtype=dtype), lora=lora)
+    model = find_model(ModelConfig(str(folder), dtype=dtype, router_replay=replays), lora=lora)
     quantization = quant and Quantization(resolve(quant, model), quant.refresh_every, calibration)
     return Trainer(
         model, TrainConfig(**{"micro_batch_tokens": 64} | train), optim, mesh, seed, offload, saved, quantization

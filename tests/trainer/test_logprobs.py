@@ -42,13 +42,14 @@ def test_filters_renormalize_and_a_sampled_token_just_outside_stays_finite(sampl
     chunk=st.integers(1, 10),
     padding=st.integers(0, 3),
     trains=st.booleans(),
+    keeps=st.booleans(),
     used=st.sampled_from([[0], [1], [0, 1]]),  # of the logprobs and the entropy, by the loss
     sampling=st.builds(
         Sampling, st.sampled_from([0.7, 1.0, 2.0]), st.sampled_from([0.9, 1.0]), st.sampled_from([0, 5, 99])
     ),
 )
 def test_values_and_gradients_equal_those_of_whole_logits_for_any_chunk_size(
-    seed, tokens, chunk, padding, trains, used, sampling
+    seed, tokens, chunk, padding, trains, keeps, used, sampling
 ):
     torch.manual_seed(seed)
     hidden, weight = (
@@ -56,7 +57,7 @@ def test_values_and_gradients_equal_those_of_whole_logits_for_any_chunk_size(
         torch.randn(23 + padding, 6).mul(0.5).requires_grad_(trains),
     )
     ids, mix = torch.randint(23, (tokens, 1)), torch.randn(2, tokens)
-    logprobs, entropy = token_logprobs(hidden, Head(weight, 23, chunk), ids, sampling)
+    logprobs, entropy = token_logprobs(hidden, Head(weight, 23, chunk, keeps_logits=keeps), ids, sampling)
     whole = oracle.log_distribution(hidden @ weight[:23].T, ids[:, 0], sampling)
     actual, wanted = (logprobs[:, 0], entropy), (whole.gather(1, ids)[:, 0], oracle.entropy(whole))
     torch.testing.assert_close(actual, wanted, atol=1e-5, rtol=0)
@@ -74,10 +75,10 @@ def test_a_frozen_head_takes_one_product_for_the_logits_and_one_for_their_gradie
     assert counter.get_total_flops() == 2 * (2 * 30 * 4 * 500)
 
 
-@pytest.mark.parametrize(("chunk_tokens", "again"), [(12, 18), (30, 0)])
-def test_a_head_that_trains_projects_all_but_one_chunk_again(chunk_tokens, again):
+@pytest.mark.parametrize(("chunk_tokens", "keeps", "again"), [(12, False, 18), (30, False, 0), (12, True, 0)])
+def test_a_head_that_trains_projects_again_what_it_has_not_kept(chunk_tokens, keeps, again):
     hidden, weight = torch.randn(30, 4, requires_grad=True), torch.randn(500, 4, requires_grad=True)
-    head = Head(weight, 500, chunk_tokens)
+    head = Head(weight, 500, chunk_tokens, keeps_logits=keeps)
     with FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: lambda *_, **__: 0}) as counter:
         token_logprobs(hidden, head, torch.zeros(30, 1).long(), Sampling())[0].sum().backward()
     assert counter.get_total_flops() == (2 * 30 + again) * (2 * 4 * 500)  # beside the weight's gradient

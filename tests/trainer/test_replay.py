@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from spmd_rl.batch import Batch, Request, Sampling, Sequence
-from spmd_rl.config import ModelConfig, OptimConfig, ParallelConfig, TrainConfig
+from spmd_rl.config import ModelConfig, ParallelConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.model.families import find_model
 from spmd_rl.system.distributed import join
@@ -15,17 +15,6 @@ from spmd_rl.system.distributed import join
 from support import oracle, runs, tiny
 from support.ranks import on_ranks
 from support.training import actual, expected, mixed_batch, new_trainer
-
-
-def choices(model, tokens):
-    """Hugging Face's, [tokens, layers with experts, chosen experts]."""
-    found = []
-    routers = (module for name, module in model.named_modules() if name.endswith("mlp.gate"))
-    hooks = [each.register_forward_hook(lambda *given: found.append(given[-1][2])) for each in routers]
-    model(torch.tensor(tokens)[None], use_cache=False)
-    for hook in hooks:
-        hook.remove()
-    return torch.stack(found, 1).sort().values.numpy()
 
 
 def sample_routes(folder, layout):
@@ -46,7 +35,7 @@ def test_the_generator_gives_hugging_faces_routes_for_prompts_too(checkpoint, na
     samples, model = on_ranks(ranks, sample_routes, checkpoint(name), layout)[-1], oracle.load(checkpoint(name))
     assert samples.pop(1)[1] is None
     for tokens, routes in samples:
-        wanted = choices(model, tokens[:-1])
+        wanted = oracle.choices(model, tokens[:-1])
         np.testing.assert_array_equal(np.sort(routes[:, -wanted.shape[1] :]), wanted)
 
 
@@ -57,11 +46,8 @@ def forced(tokens, layer):
 
 
 def train_with_routes(folder, layout, batch, replays):
-    from spmd_rl.trainer.megatron import Trainer
-
     with join(ParallelConfig(**layout)) as mesh:
-        model = find_model(ModelConfig(str(folder), router_replay=replays))
-        trainer = Trainer(model, TrainConfig(micro_batch_tokens=80, recompute=True), OptimConfig(lr=0), mesh)
+        trainer = new_trainer(folder, mesh, replays=replays, micro_batch_tokens=80, recompute=True)
         return actual(trainer, batch), trainer.routing()
 
 
@@ -89,7 +75,7 @@ def test_a_forced_change_of_routing_is_followed_exactly(checkpoint, ranks, layou
 
 def test_without_replay_the_differences_are_only_counted(checkpoint):
     batch = with_forced_routes(Batch((Sequence.of([1, 5], range(8, 50)),)))
-    own = choices(oracle.load(checkpoint("moe")), batch.sequences[0].tokens[:-1])
+    own = oracle.choices(oracle.load(checkpoint("moe")), batch.sequences[0].tokens[:-1])
     differing = (batch.per_sequence["routes"][0][..., None] != own[:, :, None]).all(3).mean()
     found, metrics = on_ranks(2, train_with_routes, checkpoint("moe"), {"tp": 2}, batch, False)[0]
     assert metrics == {"mismatch/routing": pytest.approx(differing)}

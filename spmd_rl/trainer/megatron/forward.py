@@ -11,6 +11,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from spmd_rl.batch import Ints, Sampling
+from spmd_rl.config import TrainConfig
 from spmd_rl.losses.base import LossInput, OwnRows, rows_of, sent
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.layout import has_sequence_parallelism
@@ -26,8 +27,8 @@ type Terms = dict[str, Tensor]
 class Forward:
     """Runs a model over micro-batches. Only a pipeline's shapes and an MoE's routing wait for the device."""
 
-    def __init__(self, model: Pretrained, chunks: list[Any], chunk_tokens: int, mesh: Mesh, vocab_size: int) -> None:
-        self._chunks, self._chunk_tokens, self._device = chunks, chunk_tokens, mesh.device
+    def __init__(self, model: Pretrained, chunks: list[Any], config: TrainConfig, mesh: Mesh, vocab_size: int) -> None:
+        self._chunks, self.config, self._device = chunks, config, mesh.device
         self._vocab_size, self._rope = vocab_size, Rope(model, mesh.device)
         self._sequence_parallel = has_sequence_parallelism(model, mesh.parallel)
         self._token_multiple = mesh.parallel.cp * (mesh.parallel.tp if self._sequence_parallel else 1)
@@ -83,7 +84,8 @@ class Forward:
         def score(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> LossInput:
             weight = output_layer.weight if output_weight is None else output_weight
             group = parallel_state.get_tensor_model_parallel_group()
-            head = Head(weight, self._vocab_size, self._chunk_tokens, group, getattr(weight, "main_grad", None))
+            config, grads = self.config, getattr(weight, "main_grad", None)
+            head = Head(weight, self._vocab_size, config.logprob_chunk_tokens, group, grads, bool(config.keep_logits))
             if self._sequence_parallel:  # the head itself sums the gradient over these ranks
                 hidden_states = tensor_parallel.gather_from_sequence_parallel_region(hidden_states, False)
             here = np.flatnonzero((own.start <= micro.predictors) & (micro.predictors < own.stop))

@@ -51,7 +51,7 @@ class ScoringModel:
         )  # and so the generator's routes are those of its own experts
         self.given = config  # what these options leave unset may change when memory runs out
         self._chunks, self._converter, self.adapters = build_model(model, config, mesh, seed, trainable, blank)
-        self._forward = Forward(model, self._chunks, config.logprob_chunk_tokens, mesh, vocab_size)
+        self._forward = Forward(model, self._chunks, config, mesh, vocab_size)
         self._round = mesh.parallel.pp if mesh.parallel.vpp > 1 else 1  # virtual stages take micro-batches in rounds
 
     def logprobs(self, batch: Batch) -> Tensor:
@@ -130,6 +130,7 @@ class ScoringModel:
                 if not (can_repeat and (measure := next_measure(self._config, self.given, longest, bool(undo)))):
                     raise
             self._config, words = measure
+            self._forward.config = self._config
             say(f"warning: out of memory while {'training' if undo else 'scoring'}; repeating that with {words}")
             for chunk in self._chunks if undo else ():
                 vars(get_model_config(chunk)).update(recomputing(bool(self._config.recompute)))

@@ -1,0 +1,82 @@
+"""The head's two passes over its logits, each of which reads them once.
+
+A row keeps the logits from its `floor` on, and the `sampled` one. `scale` is one over the temperature.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+EXCLUDED = -1e30  # not -inf, which would make 0 * log(0) a NaN
+_EXCLUDED = tl.constexpr(EXCLUDED)
+_PART = 4096  # of a row, at one time
+
+
+def statistics(logits: Tensor, floor: Tensor, sampled: Tensor, scale: float) -> tuple[Tensor, ...]:
+    """Each row's peak, and with the logits less that, the sum of their exponentials and of each times its own."""
+    found = logits.new_empty(3, len(logits), dtype=torch.float32)
+    _statistics[(len(logits),)](found, logits, floor, sampled, scale, len(logits), logits.shape[1], _PART)
+    return found.unbind()
+
+
+def gradient(logits: Tensor, scale: float, *per_token: Tensor) -> Tensor:
+    """In the logits' place. `_gradient` names the values for each token."""
+    _gradient[len(logits), triton.cdiv(logits.shape[1], _PART)](logits, scale, *per_token, logits.shape[1], _PART)
+    return logits
+
+
+@triton.jit(do_not_specialize=["count"])
+def _statistics(
+    found: tl.tensor,
+    logits: tl.tensor,
+    floor: tl.tensor,
+    sampled: tl.tensor,
+    scale: tl.float32,
+    count: tl.int32,
+    SIZE: tl.constexpr,
+    PART: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    lowest, chosen = tl.load(floor + row), tl.load(sampled + row).to(tl.int32)
+    peak, mass, moment = tl.full([], _EXCLUDED, tl.float32), 0.0, 0.0
+    for at in range(0, SIZE, PART):
+        scaled = _scaled(logits + row * SIZE, at + tl.arange(0, PART), lowest, chosen, scale, SIZE)
+        higher = tl.maximum(peak, tl.max(scaled))
+        weights, fading = tl.exp(scaled - higher), tl.exp(peak - higher)
+        moment = (moment + mass * (peak - higher)) * fading + tl.sum(weights * (scaled - higher))
+        peak, mass = higher, mass * fading + tl.sum(weights)
+    tl.store(found + row, peak)
+    tl.store(found + count + row, mass)
+    tl.store(found + 2 * count + row, moment)
+
+
+@triton.jit
+def _gradient(
+    logits: tl.tensor,
+    scale: tl.float32,
+    floor: tl.tensor,
+    sampled: tl.tensor,
+    normalizer: tl.tensor,
+    entropy: tl.tensor,
+    d_sampled: tl.tensor,
+    d_all: tl.tensor,
+    d_entropy: tl.tensor,
+    SIZE: tl.constexpr,
+    PART: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * PART + tl.arange(0, PART)
+    chosen = tl.load(sampled + row).to(tl.int32)
+    scaled = _scaled(logits + row * SIZE, column, tl.load(floor + row), chosen, scale, SIZE)
+    logprobs = scaled - tl.load(normalizer + row)
+    pull = tl.load(d_all + row) + tl.load(d_entropy + row) * (logprobs + tl.load(entropy + row))
+    slopes = tl.where(column == chosen, tl.load(d_sampled + row), 0.0) - tl.exp(logprobs) * pull
+    tl.store(logits + row * SIZE + column, slopes * scale, column < SIZE)
+
+
+@triton.jit
+def _scaled(
+    logits: tl.tensor, column: tl.tensor, lowest: tl.tensor, chosen: tl.tensor, scale: tl.float32, SIZE: tl.constexpr
+) -> tl.tensor:
+    values = tl.load(logits + column, column < SIZE, 0).to(tl.float32)
+    return tl.where((values < lowest) & (column != chosen) | (column >= SIZE), _EXCLUDED, values * scale)
