@@ -13,7 +13,7 @@ from pathlib import Path
 from run import HERE, Workload, arguments, measure, print_table
 
 TASK, STEPS = Workload(32, 8, 256, 1536), 3
-SIDES = {"environment": ("--env.name", "Turns"), "agent": ("--env.agent", "turns")}
+SIDES = {"environment": ("--env.name", "turns.py:Turns"), "agent": ("--env.agent", "turns_agent.py:turns")}
 TEMPLATE = "{% for m in messages %}w1 {{ m.content }} w2 {% endfor %}{% if add_generation_prompt %}w1 {% endif %}"
 
 
@@ -24,7 +24,7 @@ def arguments_for(side: str, shape: str, folder: Path) -> list[str]:
     chats = ([{"role": "user", "content": json.loads(line)["prompt"]}] for line in rows.read_text().splitlines())
     rows.write_text("".join(json.dumps({"prompt": chat}) + "\n" for chat in chats))
     flag, name = SIDES[side]
-    return [program, "--turns", *flags, flag, f"{HERE / 'turns.py'}:{name}", "--data.max-prompt-tokens", "320"]
+    return [program, "--turns", *flags, flag, str(HERE / name), "--data.max-prompt-tokens", "320"]
 
 
 if __name__ == "__main__":

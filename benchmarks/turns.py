@@ -1,8 +1,6 @@
-"""The task of `agents.py`, written both ways."""
+"""The task of `agents.py`, as an environment."""
 
 from typing import Any
-
-from openai import OpenAI
 
 TURNS, ANSWER = 4, {"role": "user", "content": " ".join(f"w{i}" for i in range(100, 132))}
 
@@ -14,10 +12,3 @@ class Turns:
     def step(self, message: dict[str, Any]) -> tuple[list[dict[str, str]], float, bool]:
         self.left -= 1
         return [ANSWER], 0.0, not self.left
-
-
-def turns(row: dict[str, Any], base_url: str, api_key: str) -> float:
-    client, messages = OpenAI(base_url=base_url, api_key=api_key), list(row["prompt"])
-    for _ in range(TURNS):
-        messages += [client.chat.completions.create(model="policy", messages=messages).choices[0].message, ANSWER]
-    return 0.0

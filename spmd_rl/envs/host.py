@@ -71,6 +71,9 @@ def _factory(config: EnvConfig) -> Factory:
             inspect.signature(agent := load(config.agent)).bind("row", "base_url", "api_key")
         except TypeError as error:
             raise UsageError(f"it must take (row, base_url, api_key): {error}") from None
+        if "openai" in sys.modules:  # half of its modules load with the first client: here, and not in every episode
+            with contextlib.suppress(Exception):
+                _ = sys.modules["openai"].OpenAI(api_key="none").chat.completions
         return agent
     if config.gym:
         return functools.partial(Gym, config)
