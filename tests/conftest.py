@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import os
+import sys
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ os.environ.update(
     CUDA_VISIBLE_DEVICES="", VLLM_HOST_IP="127.0.0.1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false"
 )
 torch.set_num_threads(1)
+sys.modules["fla"] = None  # where it is installed, Hugging Face would call its GPU kernels on the CPU too
 # Ranks outnumber the cores here. If a waking thread may preempt another, gloo's collectives take far longer.
 with contextlib.suppress(OSError):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -1,6 +1,6 @@
 """Windows, sinks, delta nets and router replay on a GPU, in bf16."""
 
-import importlib.util
+from importlib.machinery import PathFinder
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ from support.ranks import on_gpu
 from support.training import actual, expected, mixed_batch, new_trainer
 
 pytestmark = pytest.mark.gpu
-WITH_FLA = pytest.mark.skipif(importlib.util.find_spec("fla") is None, reason="needs fla-core")
+WITH_FLA = pytest.mark.skipif(PathFinder.find_spec("fla") is None, reason="needs fla-core")
 NAMES = ["gemma3", "glm", "gpt-oss", pytest.param("qwen3.5-wide-heads", marks=WITH_FLA)]
 WITH_EXPERTS = "glm", "gpt-oss"
 

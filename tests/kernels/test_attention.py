@@ -56,7 +56,7 @@ def packed_cases(device):
     packed(device, [170, 90, 3, 200], [-1, 0, 0, -1], 1, 4, 16, window=21, has_sinks=True)
     if device == "cuda":
         packed(device, [700, 500, 300, 900], [-1, 0, 0, -1], 2, 8, 64, window=128, has_sinks=True)
-        assert packed(device, [2100, 700, 300, 129], [-1, 0, 0, 0], 8, 2, 128) == 1
+        assert packed(device, [2000, 700, 300, 129], [-1, 0, 0, 0], 8, 2, 128) == 1
         packed(device, [255, 512, 511, 300], [-1, 0, 0, -1], 1, 4, 256)
         kernels.tilings = lambda _, size, of=kernels.tilings: of(torch.device("cpu"), size)  # as on other cards
     kernels._ENOUGH_BLOCKS = 1  # noqa: SLF001
@@ -77,11 +77,12 @@ def paged(device, table, lengths, groups, queries, size, block, dtype=None):
     slots = (table[:, :, None] * block + torch.arange(block)).flatten(1)
     slots = [own[:length] for own, length in zip(slots, lengths, strict=True)]
     cache = torch.full(((table.max() + 1) * block, groups, 2 * size), torch.nan)
-    cache[torch.cat(slots)] = torch.randn_like(cache)[torch.cat(slots)]
-    cache = cache.to(dtype or NARROW[device])
+    written = torch.cat(slots).unique()
+    cache[written] = torch.randn(len(written), groups, 2 * size)
+    exact = (cache := cache.to(dtype or NARROW[device])).float()
     mixed = torch.randn(len(table), groups * (queries + 2), size).to(NARROW[device])
     wanted = [
-        plain(query[None, : groups * queries], *cache.double()[own].chunk(2, 2), scale=0.2)
+        plain(query[None, : groups * queries], *exact[own].chunk(2, 2), scale=0.2)
         for query, own in zip(mixed, slots, strict=True)
     ]
 
