@@ -5,7 +5,7 @@ import pytest
 from spmd_rl import grpo
 from spmd_rl.errors import RunError, UsageError
 
-from support import runs, tiny
+from support import ROOT, runs, tiny
 from support.ranks import on_ranks
 
 OPENING = '<tool_call>{"name": "double", "arguments": {"n": '
@@ -376,3 +376,13 @@ def test_an_agent_that_raises_stops_an_evaluation_and_one_without_the_parameters
         on_ranks(1, runs.train, [*given, "--env.agent", f"{tmp_path}/agents.py:unlucky"], "eval")
     with pytest.raises(UsageError, match=r"must take \(row, base_url, api_key\)"):
         runs.train([*given, "--env.agent", f"{tmp_path}/mine.py:double", "--dry-run"], "eval")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_a_pretrained_model_learns_through_the_example_agent(tmp_path):
+    given = {"data.train": "addition", "data.val": "addition", "env.agent": f"{ROOT}/examples/agent.py:two_stages"}
+    given |= {"optim.lr": 1e-5, "rollout.prompts-per-step": 4, "steps": 10, "output-dir": tmp_path}
+    on_ranks(1, runs.train, runs.spelled(given))
+    first, *_, last = tiny.read_lines(tmp_path / "metrics.jsonl")
+    assert first["val/reward"] < 0.15 < 0.3 < last["val/reward"]
