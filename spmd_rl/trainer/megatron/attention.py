@@ -117,7 +117,8 @@ def _any_heads(
 
 def _flash_attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout, reach: Reach) -> Tensor:
     if layout.segments is None:
-        layout.segments = Segments(layout.host.query_bounds, layout.host.prefixes, *key.shape[1:], device=key.device)
+        _, groups, size = key.shape
+        layout.segments = Segments(layout.host.query_bounds, layout.host.prefixes, groups, size, key.device)
     return packed_attention(query, key, value, layout.segments, reach)
 
 
