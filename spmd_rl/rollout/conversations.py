@@ -82,7 +82,7 @@ class Conversations:
         if (room := rooms[tightest := min(rooms, key=rooms.__getitem__)]) < 1:
             reason = "length" if self._calls else "prompt_length"
             raise self._limit(reason, "context_length_exceeded", f"the conversation has no room within {tightest}")
-        seed = int(np.random.SeedSequence([first.seed, self._calls]).generate_state(1, np.uint64)[0]) >> 1
+        seed = self._task.seed(self._calls)
         request = replace(
             first, prompt=ids, max_new_tokens=min(room, call.max_tokens or room), seed=seed, stop=call.stop
         )

@@ -81,6 +81,9 @@ class Task:
     request: Request  # its seed and its limit, which counts all tokens after the first prompt
     world_seed: int  # for the environment: the same throughout a group, whose samples must face the same task
 
+    def seed(self, turn: int) -> int:
+        return int(np.random.SeedSequence([self.request.seed, turn]).generate_state(1, np.uint64)[0]) >> 1
+
 
 @dataclass(frozen=True)
 class _Ask:
@@ -195,7 +198,7 @@ class Player:
         """Returns why they ended."""
         outcome, room = episode.outcome, task.request.max_new_tokens
         while True:
-            seed = int(np.random.SeedSequence([task.request.seed, outcome.turns]).generate_state(1, np.uint64)[0]) >> 1
+            seed = task.seed(outcome.turns)
             completion: Completion = yield Request(episode.tokens, room, seed, task.request.wants_routes)
             episode.pieces.append(replace(completion, routes=None))
             episode.routes = completion.routes
