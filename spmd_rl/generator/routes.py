@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention.attention import Attention, get_attention_context
 from vllm.model_executor.layers.fused_moe.routed_experts_capturer import (
@@ -18,8 +17,6 @@ from vllm.model_executor.layers.fused_moe.routed_experts_capturer import (
 )
 from vllm.v1.request import RequestStatus
 
-from spmd_rl.losses.base import sent
-
 
 class Routes:
     def attach(self, model: torch.nn.Module) -> None:
@@ -27,7 +24,7 @@ class Routes:
         config = get_current_vllm_config()
         self._step = RoutedExpertsCapturer(config.scheduler_config.max_num_batched_tokens, config)
         self._table = self._step.snapshot_routing_data(0)
-        self._ended: dict[str, tuple[Tensor, Any]] = {}
+        self._ended: dict[str, NDArray[Any]] = {}
         self._layer = next(each for each in model.modules() if isinstance(each, Attention)).layer_name
         bind_routed_experts_capturer(model, self._step)
         model.register_forward_hook(self._keep)
@@ -36,25 +33,21 @@ class Routes:
         """From now on, a request that `wants_routes` leaves them here as it ends."""
         groups, manager = scheduler.kv_cache_config.kv_cache_groups, scheduler.kv_cache_manager
         group = next(at for at, each in enumerate(groups) if self._layer in each.layer_names)
-        size = groups[group].block_size
+        size, streams = groups[group].block_size, torch.get_device_module(self._table.device)
+        beside = streams.Stream()  # its steps are over, and the copy need not wait for those that are under way
 
         def copy(request: Any) -> None:
             if request.wants_routes and (request.status is not RequestStatus.FINISHED_ABORTED or request.is_stopped):
                 blocks = np.array(manager.get_block_ids(request.request_id)[group])
                 slots = torch.from_numpy((blocks[:, None] * size + np.arange(size)).ravel()[: request.num_tokens - 1])
-                routes = self._table[sent(slots, self._table.device)].to("cpu", non_blocking=True)
-                (copied := torch.get_device_module(self._table.device).Event()).record()
-                self._ended[request.request_id] = routes, copied
+                with streams.stream(beside):
+                    self._ended[request.request_id] = self._table[slots].cpu().numpy()
 
         scheduler.before_freeing = copy
 
     def take(self, name: str) -> NDArray[Any] | None:
-        """[tokens, layers, chosen experts]. Most have reached the host by the time that they are asked for."""
-        if name not in self._ended:
-            return None
-        routes, copied = self._ended.pop(name)
-        copied.synchronize()
-        return routes.numpy().copy()  # out of pinned memory
+        """[tokens, layers, chosen experts]"""
+        return self._ended.pop(name, None)
 
     def _keep(self, *_: Any) -> None:
         *_, cache, slots = get_attention_context(self._layer)

@@ -25,6 +25,11 @@ class EngineLayout:
     def shared(self) -> bool:
         return self.why_streamed is None
 
+    @property
+    def engines_in_step(self) -> int:
+        """Those that share experts, and so run each step together."""
+        return max(self.ep // self.tp, 1)
+
     def cache_bytes(self, model: Pretrained) -> tuple[int, int]:
         """A rank's, for each token and for each sequence."""
         return model.cache_bytes(self.tp, 1 if self.kv_dtype == "fp8" else model.dtype.itemsize)

@@ -62,7 +62,7 @@ def sample_both_ways(folder, tp):
 
     with join(ParallelConfig(tp)) as mesh:
         generator = new_generator(folder, new_trainer(folder, mesh), mesh)
-        one_pass_sampler.apply(generator.sampler)
+        one_pass_sampler.apply(generator.runner.sampler)
         stock = samples()
         fused_heads.apply(generator.module, model := find_model(ModelConfig(str(folder))))
         if tp == 1:

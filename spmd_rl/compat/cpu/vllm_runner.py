@@ -59,11 +59,12 @@ def _count_samples(
 
 
 def _record_samples(rows: Tensor, computed: Tensor, last: Tensor, *more: Any, **_: Any) -> None:
-    _counts_for_penalties, _stride, tokens, _stride, sampled, _rejected, starts, history, _stride, totals = more[:10]
-    computed[rows] += starts[: len(rows) + 1].diff()
-    rows, tokens = rows[sampled > 0], tokens[sampled > 0, 0]
-    last.view(-1)[rows], history[rows, totals[rows]] = tokens.to(last.dtype), tokens.to(history.dtype)
-    totals[rows] += 1
+    _counts_for_penalties, _stride, tokens, _stride, sampled, rejected, starts, history, _stride, totals = more[:10]
+    computed[rows] += starts[: len(rows) + 1].diff() - rejected
+    rows, tokens = rows[sampled > 0], tokens[sampled > 0]
+    history[rows[:, None], totals[rows, None] + torch.arange(tokens.shape[1])] = tokens.to(history.dtype)
+    last.view(-1)[rows] = tokens[:, -1].to(last.dtype)
+    totals[rows] += tokens.shape[1]
 
 
 def _divide_by_temperature(logits: Tensor, _: int, rows: Tensor, temperatures: Tensor, *__: Any, **___: Any) -> None:

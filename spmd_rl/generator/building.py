@@ -1,0 +1,160 @@
+"""Builds vLLM's engine: its settings, and a loader that takes the weights from the trainer."""
+
+import functools
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from vllm import EngineArgs, LLMEngine, ModelRegistry
+from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
+from vllm.model_executor.model_loader import _LOAD_FORMAT_TO_MODEL_LOADER, register_model_loader
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
+from spmd_rl.compat.vllm import keeps_process_groups, narrow_routers, sleep_beside_others
+from spmd_rl.compat.vllm.engine_groups import rank_within_group
+from spmd_rl.generator import decode_attention, fused_heads, narrow_steps, one_pass_sampler, strides
+from spmd_rl.generator.lean_decode import LeanScheduler, hashing_each_prompt_once
+from spmd_rl.generator.sharing import SharedWeights
+from spmd_rl.generator.streaming import StreamedWeights
+from spmd_rl.model.architecture import KV_BLOCK_TOKENS
+from spmd_rl.model.pretrained import Pretrained
+from spmd_rl.plan.footprint import Workload
+from spmd_rl.plan.memory import PREFILL_TOKENS, MemoryPlan
+from spmd_rl.plan.residents import SLEEP
+from spmd_rl.system.distributed import Mesh
+
+_LOAD_FORMAT = "spmd_rl"
+
+
+def build_engine(
+    model: Pretrained,
+    weights: SharedWeights | StreamedWeights,
+    mesh: Mesh,
+    workload: Workload,
+    plan: MemoryPlan,
+    cuda_graphs: bool,
+    additions: list[Callable[[torch.nn.Module], None]],
+) -> Any:
+    """Collective over all ranks. The `additions` get the model with its weights, before any graph is captured."""
+    mesh.parting.callback(_forget_engine)
+    layout, is_gpu = workload.engine, mesh.device.type == "cuda"
+    assert layout is not None
+    # vLLM refuses to capture a graph for more sequences than the cache has room for.
+    concurrent = max(min(workload.concurrent, plan.kv_cache_bytes // layout.cache_bytes(model)[1] - 1), 1)
+    # Given the class itself, vLLM does not start a second Python just to inspect it.
+    ModelRegistry.register_model(model.architecture, resolve_name(f"vllm.model_executor.models.{model.vllm_class}"))
+
+    def add_kernels(module: torch.nn.Module) -> None:
+        decode_attention.apply(module, concurrent)
+        fused_heads.apply(module, model)
+        if model.dtype == torch.bfloat16 and layout.tp == 1 and not additions:
+            narrow_steps.apply(module, model)
+
+    _register_loader(weights, [*additions, *[add_kernels] * is_gpu])  # a CPU can only interpret such kernels
+    if SLEEP in plan.measures:
+        sleep_beside_others.apply()
+    with rank_within_group(layout.tp * layout.engines_in_step):
+        arguments = _arguments(model, mesh, workload, plan, concurrent, cuda_graphs)
+        settings = EngineArgs(**arguments).create_engine_config()
+    engine: Any = LLMEngine.from_vllm_config(settings, disable_log_stats=True)
+    keeps_process_groups.apply(engine)
+    core = engine.engine_core.engine_core
+    if core.request_block_hasher is not None:
+        core.request_block_hasher = hashing_each_prompt_once(core.request_block_hasher)
+    if is_gpu:
+        mesh.parting.callback(core.model_executor.shutdown)  # for its graphs and its cache
+        runner = core.model_executor.driver_worker.model_runner
+        one_pass_sampler.apply(runner.sampler)
+        if runner.cudagraph_manager.graphs and layout.engines_in_step == 1:  # others must agree on each step
+            again = strides.replaying(runner.cudagraph_manager)
+            strides.apply(core.scheduler, runner, again, model, plan.kv_cache_bytes)
+    return engine
+
+
+def _arguments(
+    model: Pretrained, mesh: Mesh, workload: Workload, plan: MemoryPlan, concurrent: int, cuda_graphs: bool
+) -> dict[str, Any]:
+    layout, is_gpu = workload.engine, mesh.device.type == "cuda"
+    assert layout is not None
+    arguments: dict[str, Any] = {
+        "model": str(model.folder),
+        "hf_overrides": functools.partial(_text_config, {"architectures": [model.architecture], **model.vllm_config}),
+        "load_format": _LOAD_FORMAT,
+        "dtype": model.dtype,
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",  # not the checkpoint's, whose sampling defaults the trainer would not know
+        "logprobs_mode": "processed_logprobs",
+        "distributed_executor_backend": "external_launcher",
+        "tensor_parallel_size": layout.tp,
+        "data_parallel_size": layout.engines_in_step,
+        "enable_expert_parallel": layout.ep > 1,
+        "distributed_timeout_seconds": int(mesh.parallel.timeout),
+        "cpu_distributed_timeout_seconds": int(mesh.parallel.timeout),
+        "max_model_len": workload.longest,
+        "max_num_seqs": concurrent,
+        "max_num_batched_tokens": PREFILL_TOKENS[mesh.device.type],
+        "scheduler_cls": LeanScheduler,
+        "block_size": KV_BLOCK_TOKENS,
+        "enable_prefix_caching": model.caches_prompts,  # a group's prompt is computed and stored once
+        "kv_cache_memory_bytes": plan.kv_cache_bytes,
+        "kv_cache_dtype": layout.kv_dtype,
+        "gpu_memory_utilization": 0.01,  # only checked against free memory, since the cache's size is given
+        "enable_sleep_mode": SLEEP in plan.measures,
+        "enforce_eager": not (cuda_graphs and is_gpu),
+        "disable_log_stats": True,
+        "additional_config": {"gdn_prefill_backend": "triton"},  # a delta net's other kernels need nvcc
+        "kernel_config": {"enable_jit_warmup": is_gpu, "enable_flashinfer_autotune": False},
+    }
+    if model.has_windows:  # so that a window's layers keep all their blocks, which is what the plan counts
+        arguments["disable_hybrid_kv_cache_manager"] = True
+    if model.experts and is_gpu:
+        arguments["moe_backend"] = "triton"  # the others rearrange the weights
+        narrow_routers.apply()
+    if is_gpu and torch.cuda.get_device_capability(mesh.device)[0] == 10:
+        # There vLLM's first choice is FlashInfer, which compiles its kernels with nvcc.
+        arguments["attention_backend"] = "FLASH_ATTN" if model.dtype == torch.bfloat16 else "TRITON_ATTN"
+    if cuda_graphs and is_gpu:  # of whole decode steps over vLLM's own fused kernels, which needs no compilation
+        arguments["compilation_config"] = {
+            "mode": 0,
+            "cudagraph_mode": "FULL_DECODE_ONLY",
+            "decode_cudagraph_capture_request_sizes": _graph_sizes(concurrent),
+        }
+    return arguments
+
+
+def _text_config(changes: dict[str, Any], whole: Any) -> Any:
+    (config := whole.get_text_config()).update(changes)
+    vars(config).pop("quantization_config", None)  # the weights were unpacked as they were read
+    return config
+
+
+def _register_loader(
+    weights: SharedWeights | StreamedWeights, additions: list[Callable[[torch.nn.Module], None]]
+) -> None:
+    """One that reads no file."""
+
+    @register_model_loader(_LOAD_FORMAT)
+    class Loader(BaseModelLoader):
+        def download_model(self, model_config: Any) -> None:
+            pass
+
+        def create_model(self, *args: Any, **kwargs: Any) -> torch.nn.Module:
+            with weights.building():
+                return super().create_model(*args, **kwargs)
+
+        def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
+            for attach in (weights.attach, *additions):
+                attach(model)
+
+
+def _forget_engine() -> None:
+    _LOAD_FORMAT_TO_MODEL_LOADER.pop(_LOAD_FORMAT, None)  # it holds the weights
+    destroy_model_parallel()
+    destroy_distributed_environment()
+
+
+def _graph_sizes(largest: int) -> list[int]:
+    """Batch sizes to capture. A batch is padded to the next, which costs little: decoding is bound by memory."""
+    sizes = [1, 2, 4, 8, 16, 32, 48, *range(64, 256, 32), *range(256, largest, 64)]
+    return [size for size in sizes if size < largest] + [largest]

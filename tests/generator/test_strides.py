@@ -1,0 +1,73 @@
+"""Several decode steps for one pass of the scheduler. A CPU has no graphs, so here the model is called again."""
+
+import numpy as np
+import pytest
+
+from spmd_rl.batch import Batch, Request, Sampling, Sequence
+from spmd_rl.config import ModelConfig, ParallelConfig
+from spmd_rl.model.families import find_model
+from spmd_rl.system.distributed import join
+
+from support import oracle, tiny
+from support.ranks import on_ranks
+from support.runs import new_generator
+from support.training import new_trainer
+
+PROMPTS = [[1, *range(59 - length, 59)] for length in (0, 14, 15, 16, 30, 30, 45, 7)]
+LIMITS, STOPS = [1, 2, 37, 40, 9, 33, 40, 26], [tiny.EOS, 9]
+
+
+def calling_again(module):
+    """As in a graph, the pass keeps its arguments and its attention's metadata, and only their contents change."""
+    from vllm.forward_context import get_forward_context, override_forward_context
+
+    last = {}
+    module.register_forward_pre_hook(
+        lambda _, __, given: last.update(given=given, context=get_forward_context()), with_kwargs=True
+    )
+
+    def again():
+        with override_forward_context(last["context"]):
+            return module(**last["given"])
+
+    return again
+
+
+def sample_both_ways(folder, tp, kv_cache_bytes):
+    from spmd_rl.generator import strides
+
+    def samples():
+        requests = [Request(np.array(x), LIMITS[at], at, wants_routes=True) for at, x in enumerate(PROMPTS)]
+        return [each for _, each in sorted(generator.generate(requests, Sampling(1.3, 0.95)), key=lambda x: x[0])]
+
+    with join(ParallelConfig(tp)) as mesh:
+        generator = new_generator(folder, new_trainer(folder, mesh), mesh, STOPS, kv_cache_bytes=kv_cache_bytes)
+        single, scheduler, passes = samples(), generator.scheduler, []
+        model, schedule = find_model(ModelConfig(str(folder))), scheduler.schedule
+        strides.apply(scheduler, generator.runner, calling_again(generator.module), model, kv_cache_bytes)
+
+        def noting(*args):
+            scheduled = schedule(*args)
+            passes.append((scheduler.stride, len(scheduled.preempted_req_ids)))
+            return scheduled
+
+        scheduler.schedule = noting
+        return single, samples(), *zip(*passes, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "tp", "kv_cache_bytes"),
+    [("llama", 1, 10 * 16 * 1024), ("gemma3", 2, 2**22), ("hybrid", 1, 2**22), ("qwen3.5", 1, 2**22)],
+)
+def test_strides_give_the_samples_of_single_steps(checkpoint, name, tp, kv_cache_bytes):
+    single, strided, lengths, preempted = on_ranks(tp, sample_both_ways, checkpoint(name), tp, kv_cache_bytes)[0]
+    assert max(lengths) == 8
+    assert any(preempted) == (name == "llama")
+    assert {each.truncated for each in single} == {True, False}
+    for before, after in zip(single, strided, strict=True):
+        assert (after.tokens.tolist(), after.truncated) == (before.tokens.tolist(), before.truncated)
+        assert (after.routes is not None) == (name == "hybrid")
+        np.testing.assert_array_equal(after.routes, before.routes)
+    batch = Batch(tuple(map(Sequence.of, PROMPTS, (each.tokens for each in strided))), Sampling(1.3, 0.95))
+    wanted = oracle.scores(oracle.load(checkpoint(name)), batch)[0].detach()
+    np.testing.assert_allclose(np.concatenate([each.logprobs for each in strided]), wanted, atol=1e-4)
