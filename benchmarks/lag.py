@@ -23,7 +23,7 @@ WORDS = (  # a sentence has one of each
     "sees|finds|paints|carries|wants|sells|hides|follows|drops|builds|cleans|loses",
     "a boat.|the door.|some bread.|a ladder.|the map.|two apples.|a clock.|the key.|a drum.|three hats.",
 )
-FLAGS = "--steps 30 --val.every 5 --val.samples-per-prompt 2 --optim.lr 1e-5 --rollout.max-new-tokens 1024"
+FLAGS = "--steps 24 --val.every 4 --val.samples-per-prompt 2 --optim.lr 1e-5 --rollout.max-new-tokens 1024"
 
 
 def arguments(lag: int, folder: Path) -> list[str]:

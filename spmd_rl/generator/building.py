@@ -13,7 +13,7 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from spmd_rl.compat.vllm import keeps_process_groups, narrow_routers, sleep_beside_others
 from spmd_rl.compat.vllm.engine_groups import rank_within_group
-from spmd_rl.generator import decode_attention, fused_heads, narrow_steps, one_pass_sampler, strides
+from spmd_rl.generator import decode_attention, decode_pass, fused_heads, one_pass_sampler, strides
 from spmd_rl.generator.lean_decode import LeanScheduler, hashing_each_prompt_once
 from spmd_rl.generator.sharing import SharedWeights
 from spmd_rl.generator.streaming import StreamedWeights
@@ -49,7 +49,7 @@ def build_engine(
         decode_attention.apply(module, concurrent)
         fused_heads.apply(module, model)
         if model.dtype == torch.bfloat16 and layout.tp == 1 and not additions:
-            narrow_steps.apply(module, model)
+            decode_pass.apply(module, model, concurrent)
 
     _register_loader(weights, [*additions, *[add_kernels] * is_gpu])  # a CPU can only interpret such kernels
     if SLEEP in plan.measures:

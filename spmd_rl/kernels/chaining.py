@@ -22,15 +22,19 @@ def is_hopper(device: torch.device) -> bool:
 
 
 @triton.jit
-def take_over(IS_CHAINED: tl.constexpr, ANNOUNCES: tl.constexpr = True) -> None:
-    """Before a kernel writes, or reads what the one before it has written. All earlier ones have ended by its start."""
+def take_over(IS_CHAINED: tl.constexpr, ANNOUNCES: tl.constexpr = "after") -> None:
+    """Before a kernel writes, or reads what one has written that is chained itself or comes just before the chain.
+
+    The next may start "before" this one has waited, "after" that, or "later". Its waiting threads take up room.
+    """
+    announce(IS_CHAINED and ANNOUNCES == "before")
     if IS_CHAINED:
         gdc_wait()
-    announce(IS_CHAINED and ANNOUNCES)
+    announce(IS_CHAINED and ANNOUNCES == "after")
 
 
 @triton.jit
 def announce(IS_CHAINED: tl.constexpr) -> None:
-    """Lets the next kernel start. Only after `take_over`."""
+    """Lets the next kernel start, up to its own `take_over`."""
     if IS_CHAINED:
         gdc_launch_dependents()

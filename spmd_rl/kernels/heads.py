@@ -119,7 +119,7 @@ def _forward(
         second_weights = _weights(query_norm, key_norm, column + HALF, kind, column < HALF)
     if cache is not None:
         slot = tl.load(slots + token, token < slot_count, -1)
-    take_over(IS_CHAINED)
+    take_over(IS_CHAINED, "before")
     first, second = _halves(mixed + (start + head) * 2 * HALF + column, is_held, HALF)
     if query_norm is not None:
         scale = _scale(first, second, kind, EPS, HALF)

@@ -1,4 +1,4 @@
-"""RMSNorm at a fork of the residual stream. One backward kernel gives both gradients, and adds the stream's own."""
+"""RMSNorm of the residual stream. In training, one backward kernel gives both gradients and adds the stream's own."""
 
 from typing import Any
 
@@ -7,12 +7,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from spmd_rl.kernels.chaining import chained, take_over
+
 _TOKENS = 16  # over which a block of threads sums the weight's gradient
 
 
 def forked_norm(stream: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """The normalized stream, and the stream as it goes on."""
     return _ForkedNorm.apply(stream.contiguous(), weight, eps)
+
+
+def added_norm(stream: Tensor, parts: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Within a decode step: adds the `parts` [parts, tokens, size] to the stream in place, and normalizes that."""
+    normalized, padded = torch.empty_like(stream), triton.next_power_of_2(len(weight))
+    options = {"num_warps": min(max(padded // 256, 1), 16), **chained(stream.device)}
+    _added[(len(stream),)](normalized, stream, parts, weight, eps, len(parts), len(weight), padded, **options)
+    return normalized
 
 
 class _ForkedNorm(torch.autograd.Function):
@@ -46,6 +56,30 @@ def _forward(
     column = tl.arange(0, PADDED)
     place, is_held = tl.program_id(0).to(tl.int64) * SIZE + column, column < SIZE
     values, weights = tl.load(stream + place, is_held, 0).to(tl.float32), tl.load(weight + column, is_held, 0)
+    tl.store(normalized + place, values * tl.rsqrt(tl.sum(values * values) / SIZE + EPS) * weights, is_held)
+
+
+@triton.jit
+def _added(
+    normalized: tl.tensor,
+    stream: tl.tensor,
+    parts: tl.tensor,
+    weight: tl.tensor,
+    EPS: tl.constexpr,
+    PARTS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    IS_CHAINED: tl.constexpr,
+) -> None:
+    column = tl.arange(0, PADDED)
+    place, is_held = tl.program_id(0) * SIZE + column, column < SIZE
+    weights = tl.load(weight + column, is_held, 0)
+    take_over(IS_CHAINED)
+    values = tl.load(stream + place, is_held, 0).to(tl.float32)
+    for part in tl.static_range(PARTS):
+        values += tl.load(parts + part * tl.num_programs(0) * SIZE + place, is_held, 0)
+    values = values.to(weights.dtype).to(tl.float32)
+    tl.store(stream + place, values, is_held)
     tl.store(normalized + place, values * tl.rsqrt(tl.sum(values * values) / SIZE + EPS) * weights, is_held)
 
 

@@ -39,9 +39,11 @@ def _tiling(cache: Tensor, count: int) -> Tiling:
         return Tiling()
     if count > 32:
         return Tiling(per_processor=4, warps=2, stages=5 if is_fp8 else 3, merged=8, merge_warps=1)
-    if count > 2 or is_fp8:
-        return Tiling(tokens=128, stages=5 if is_fp8 else 2, merged=32)
-    return Tiling(tokens=128, per_processor=1, stages=5)
+    if is_fp8:
+        return Tiling(tokens=128, stages=5, merged=32)
+    if count > 2:
+        return Tiling(per_processor=3, merged=64, merge_warps=4)
+    return Tiling(per_processor=4, warps=2, merged=64, merge_warps=4)
 
 
 @dataclass(frozen=True)
@@ -204,7 +206,6 @@ def _attend(
     PADDED: tl.constexpr,
     IS_CHAINED: tl.constexpr,
 ) -> None:
-    """A normalizer is the log2 of a part's sum."""
     group, worker = tl.program_id(0).to(tl.int64), tl.program_id(1)
     row, column = tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :]
     starts, tiles = tl.load(bounds + tl.arange(0, SPANS)), tl.load(bounds + 2 * count)
@@ -218,31 +219,49 @@ def _attend(
         end = tl.minimum(start + (next_tile - tile) * TILE, tl.where(is_own, length, prefix))
         member = sequence + row // QUERIES
         is_asking = tl.where(is_own, row < QUERIES, tl.load(leaders + member, member < count, -1) == sequence)
-        is_held = is_asking[:, None] & (column < SIZE)
         heads = member * QUERY_STRIDE + (group * QUERIES + row % QUERIES) * SIZE
         take_over(IS_CHAINED)
         queries = tl.load(query + heads[:, None] + column, (member < count)[:, None] & (column < SIZE), 0)
-        if cache.dtype.element_ty.is_fp8():  # which widens to fp16 in one instruction
-            queries = queries.to(tl.float16)
-
-        peak, mass = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
-        total = tl.zeros([ROWS, PADDED], tl.float32)
-        for at in range(start, end, TILE):
-            token = at + tl.arange(0, TILE)
-            block = tl.load(table + sequence * TABLE_STRIDE + token // BLOCK_TOKENS, token < end, 0).to(tl.int64)
-            entry = block * BLOCK_STRIDE + group * GROUP_STRIDE + token % BLOCK_TOKENS * TOKEN_STRIDE
-            source, is_written = cache + entry[:, None] + column, (token < end)[:, None] & (column < SIZE)
-            keys, values = tl.load(source, is_written, 0.0), tl.load(source + SIZE, is_written, 0.0)
-            scores = tl.where((token < end)[None, :], tl.dot(queries, keys.to(queries.dtype).T) * SCALE, float("-inf"))
-            higher = tl.maximum(peak, tl.max(scores, 1))
-            weights, fading = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-            total = tl.dot(weights.to(queries.dtype), values.to(queries.dtype), total * fading[:, None])
-            peak, mass = higher, mass * fading + tl.sum(weights, 1)
+        own = cache + group * GROUP_STRIDE, table + sequence * TABLE_STRIDE, start, end
+        mean, normalizer = _walk(queries, *own, SCALE, BLOCK_STRIDE, TOKEN_STRIDE, BLOCK_TOKENS, TILE, SIZE)
         part = ((span + worker) * GROUPS + group) * ROWS + row
-        tl.store(parts + part[:, None] * SIZE + column, total / mass[:, None], is_held)
-        tl.store(normalizers + part, peak + tl.log2(mass), is_asking)
+        tl.store(parts + part[:, None] * SIZE + column, mean, is_asking[:, None] & (column < SIZE))
+        tl.store(normalizers + part, normalizer, is_asking)
         tile = next_tile
     take_over(IS_CHAINED)  # in case it had no tile
+
+
+@triton.jit
+def _walk(
+    queries: tl.tensor,
+    cache: tl.tensor,
+    blocks: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    SCALE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    TOKEN_STRIDE: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    TILE: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> tl.tuple:
+    """The weighted mean of these tokens' values, and the log2 of their weights' sum, which is a part's normalizer."""
+    if cache.dtype.element_ty.is_fp8():  # which widens to fp16 in one instruction
+        queries = queries.to(tl.float16)
+    peak, mass = tl.full([queries.shape[0]], float("-inf"), tl.float32), tl.zeros([queries.shape[0]], tl.float32)
+    total, column = tl.zeros(queries.shape, tl.float32), tl.arange(0, queries.shape[1])[None, :]
+    for at in range(start, end, TILE):
+        token = at + tl.arange(0, TILE)
+        block = tl.load(blocks + token // BLOCK_TOKENS, token < end, 0).to(tl.int64)
+        entry = block * BLOCK_STRIDE + token % BLOCK_TOKENS * TOKEN_STRIDE
+        source, is_written = cache + entry[:, None] + column, (token < end)[:, None] & (column < SIZE)
+        keys, values = tl.load(source, is_written, 0.0), tl.load(source + SIZE, is_written, 0.0)
+        scores = tl.where((token < end)[None, :], tl.dot(queries, keys.to(queries.dtype).T) * SCALE, float("-inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        weights, fading = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+        total = tl.dot(weights.to(queries.dtype), values.to(queries.dtype), total * fading[:, None])
+        peak, mass = higher, mass * fading + tl.sum(weights, 1)
+    return total / mass[:, None], peak + tl.log2(mass)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -267,7 +286,7 @@ def _merge(
     leader, share = tl.load(leaders + sequence), tl.maximum(tl.cdiv(tl.load(bounds + 2 * count), WORKERS), 1)
     first_shared, shared = _parts(bounds, 2 * leader, share)
     first_own, own = _parts(bounds, 2 * sequence + 1, share)
-    take_over(IS_CHAINED)
+    take_over(IS_CHAINED, "before")
     peak, mass, total = float("-inf"), 0.0, tl.zeros([PADDED], tl.float32)
     for at in range(0, shared + own, MERGED):
         index = at + tl.arange(0, MERGED)

@@ -54,11 +54,13 @@ def test_tokens_come_as_often_as_their_probabilities_say(device):
 
 
 def sample_both_ways(folder, tp):
-    from spmd_rl.generator import fused_heads, narrow_steps, one_pass_sampler
+    from spmd_rl.generator import decode_pass, fused_heads, one_pass_sampler
 
     def samples():
-        samplings = Sampling(0.7), Sampling(1.3, 0.9, 10)
-        return [sample(generator, [[1, 7, 8], [20]], each, new_tokens=3)[:2] for each in samplings]
+        both, samplings = ([[1, 7, 8], [20]], [[1, 9]]), (Sampling(0.7), Sampling(1.3, 0.9, 10))
+        return [
+            sample(generator, prompts, each, new_tokens=3)[:2] for prompts, each in zip(both, samplings, strict=True)
+        ]
 
     with join(ParallelConfig(tp)) as mesh:
         generator = new_generator(folder, new_trainer(folder, mesh), mesh)
@@ -66,7 +68,7 @@ def sample_both_ways(folder, tp):
         stock = samples()
         fused_heads.apply(generator.module, model := find_model(ModelConfig(str(folder))))
         if tp == 1:
-            narrow_steps.apply(generator.module, model)
+            decode_pass.apply(generator.module, model, 4)
         replaced = ("rotary_emb", "q_norm", *["mlp"] * (tp == 1))
         for module in (each for name, each in generator.module.named_modules() if name.endswith(replaced)):
             module.forward = None  # so that vLLM's own way fails

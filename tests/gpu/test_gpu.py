@@ -143,10 +143,15 @@ def test_cuda_graphs_follow_the_weights_through_sleeps_and_updates(checkpoint):
 
 
 def decode_groups(folder, kv_dtype):
-    from spmd_rl.generator import decode_attention, narrow_steps
+    from spmd_rl.generator import decode_attention, decode_pass
+    from spmd_rl.kernels import vector_products
 
     called, rng = set(), np.random.default_rng(0)
-    for module, name in ((decode_attention, "find_spans"), (narrow_steps, "added")):
+    for module, name in (
+        (decode_attention, "find_spans"),
+        (decode_pass, "added_norm"),
+        (vector_products, "projected"),
+    ):
         setattr(module, name, functools.partial(noting, called, getattr(module, name)))
     sizes = {100: 40, 96: 8, 70: 1, 50: 8, 33: 3, 5: 4}  # prompt length: samples. All begin with the same block.
     prompts = [p for n, size in sizes.items() for p in [[*range(5, 21), *rng.integers(5, 61, 84)][:n]] * size]
@@ -155,7 +160,9 @@ def decode_groups(folder, kv_dtype):
         generator = runs.new_generator(folder, new_trainer(folder, mesh), mesh, [2, 9], **options)
         generator.sleep()
         generator.wake()
-        return *runs.sample(generator, prompts, Sampling(), 40)[:2], called
+        drawn = [runs.sample(generator, each, Sampling(), 40) for each in (prompts, prompts[:1], prompts[-1:])]
+        batches, logprobs, _ = zip(*drawn, strict=True)
+        return sum(batches[1:], batches[0]), np.concatenate(logprobs), called
 
 
 def noting(called, function, *args, **kwargs):
@@ -169,7 +176,7 @@ def test_decoding_with_shared_prefixes_matches_hugging_face_as_groups_thin_out(c
     batch, logprobs, called = on_gpu(decode_groups, checkpoint("qwen3-wide-heads"), kv_dtype)
     gaps = np.abs(logprobs - oracle.scores(oracle.load(checkpoint("qwen3-wide-heads")), batch)[0].detach().numpy())
     print(gaps.mean(), gaps.max())
-    assert called == {"find_spans", "added"}
+    assert called == {"find_spans", "added_norm", "projected"}
     assert gaps.mean() < mean
     assert gaps.max() < worst
 

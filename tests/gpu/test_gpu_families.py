@@ -5,6 +5,7 @@ from importlib.machinery import PathFinder
 import numpy as np
 import pytest
 
+from spmd_rl.batch import Sampling
 from spmd_rl.system.distributed import join
 
 from support import oracle, runs, tiny
@@ -16,6 +17,7 @@ pytestmark = pytest.mark.gpu
 WITH_FLA = pytest.mark.skipif(PathFinder.find_spec("fla") is None, reason="needs fla-core")
 NAMES = ["gemma3", "glm", "gpt-oss", pytest.param("qwen3.5-wide-heads", marks=WITH_FLA)]
 WITH_EXPERTS = "glm", "gpt-oss"
+ROOMY = {"kv_cache_bytes": 2**28, "dtype": "bf16"}
 
 
 @WITH_FLA
@@ -59,3 +61,20 @@ def test_grpo_keeps_the_two_sides_together_within_graphs(checkpoint, tmp_path, n
     assert max(line["mismatch/mult_prob_error"] for line in lines) < 1.05
     assert max(line.get("mismatch/routing", 0) for line in lines) < 0.05
     assert min(line["weights/shared_fraction"] for line in lines) == 1
+
+
+def decode(folder):
+    with join() as mesh:
+        generator, strides = runs.new_generator(folder, new_trainer(folder, mesh, dtype="bf16"), mesh, **ROOMY), []
+        schedule = generator.scheduler.schedule
+        generator.scheduler.schedule = lambda *args: (schedule(*args), strides.append(generator.scheduler.stride))[0]
+        return *runs.sample(generator, [range(5, 5 + n) for n in (1, 15, 33)], Sampling(), 40)[:2], strides
+
+
+@pytest.mark.parametrize("name", ["hybrid-dense", NAMES[-1]])
+def test_a_recurrent_state_follows_strides_of_replayed_graphs(checkpoint, name):
+    batch, logprobs, strides = on_gpu(decode, checkpoint(name))
+    gaps = np.abs(logprobs - oracle.scores(oracle.load(checkpoint(name)), batch)[0].detach().numpy())
+    print(f"median {np.median(gaps):.4f}, mean {gaps.mean():.4f}")
+    assert max(strides) == 8
+    assert gaps.mean() < 0.05

@@ -1,5 +1,6 @@
 """The kernels between a layer's products, against Hugging Face's RoPE and torch in fp64."""
 
+import functools
 import itertools
 
 import torch
@@ -114,10 +115,13 @@ def test_swiglu_has_the_gradients_of_a_plain_one(device):
 
 
 def narrow_layer(device):
-    from spmd_rl.kernels.narrow_products import MOST_TOKENS, added, projected
+    from spmd_rl.kernels import vector_products
+    from spmd_rl.kernels.narrow_products import MOST_TOKENS, projected, projected_in_parts
+    from spmd_rl.kernels.norm import added_norm
 
     torch.manual_seed(0)
-    for count, hidden, width in ((1, 64, 40), (16, 584, 96), (MOST_TOKENS - 1, 96, 1064)):
+    sizes = (1, 64, 40), (1, 72, 2312), (2, 64, 40), (16, 584, 96), (MOST_TOKENS - 1, 96, 1160), (40, 64, 48)
+    for count, hidden, width in sizes:
         shapes = (count, width), (hidden, width), (count, hidden), (hidden,), (2 * width, hidden), (2 * width,)
         given = [torch.randn(shape).to(NARROW[device]) for shape in shapes]
         given[1], given[4] = given[1] / 16, given[4] / 16
@@ -128,9 +132,12 @@ def narrow_layer(device):
         wanted = stream, normalized @ up.T + bias, torch.nn.functional.silu(gate) * other
 
         inputs, down, stream, norm, up, bias = (each.to(device) for each in given)
-        weighted = added(inputs, down, stream, norm)
-        found = stream, projected(weighted, 0.1, up, bias), projected(weighted, 0.1, up, is_gated=True)
-        assert_within_roundings(found, wanted, NARROW[device], 2)
+        if count == 1:
+            vector_products.add_projected(stream, inputs, down)
+            product = functools.partial(vector_products.projected, stream, norm, 0.1)
+        else:
+            product = functools.partial(projected, added_norm(stream, projected_in_parts(inputs, down), norm, 0.1))
+        assert_within_roundings((stream, product(up, bias), product(up, is_gated=True)), wanted, NARROW[device], 2)
 
 
 @ANYWHERE
