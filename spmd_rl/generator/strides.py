@@ -14,14 +14,17 @@ from torch import Tensor
 from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
+from spmd_rl.errors import RunError
 from spmd_rl.generator.lean_decode import LeanScheduler
 from spmd_rl.model.pretrained import Pretrained
 
 _BYTES = 48e9  # that a stride reads at most: 16 ms on an H100
 
+type Again = Callable[[Tensor], Tensor]  # repeats the pass that gave these hidden states, on what its buffers now hold
 
-def apply(scheduler: LeanScheduler, runner: Any, again: Callable[[], Tensor], model: Pretrained, cache: int) -> None:
-    """`again` repeats the model's last pass on what its buffers hold by then. `cache` is the KV cache's bytes."""
+
+def apply(scheduler: LeanScheduler, runner: Any, again: Again, model: Pretrained, cache: int) -> None:
+    """`cache` is the KV cache's bytes."""
     weights = list(runner.get_model().parameters())
     routed = sum(each.nbytes for each in weights if each.ndim == 3) if model.experts else 0
     dense = sum(each.nbytes for each in weights) - routed
@@ -34,23 +37,28 @@ def apply(scheduler: LeanScheduler, runner: Any, again: Callable[[], Tensor], mo
     runner.sample = functools.partial(_sample, runner.sample, scheduler, runner, again)
 
 
-def replaying(graphs: Any) -> Callable[[], Tensor]:
-    """Replays the graph that vLLM's manager of them has run last."""
-    run, last = graphs.run_fullgraph, list[Any]()
+def replaying(graphs: Any) -> Again:
+    """For vLLM's manager of graphs, which must have one for every number of sequences."""
+    run, last = graphs.run_fullgraph, dict[str, Any]()
 
-    def run_and_remember(which: Any) -> Tensor:
-        last[:] = [which]
-        return run(which)
+    def run_and_remember(graph: Any) -> Tensor:
+        last.update(graph=graph, hidden=run(graph))
+        return last["hidden"]
+
+    def again(hidden: Tensor) -> Tensor:
+        if hidden is not last.get("hidden"):
+            raise RunError(f"vLLM decoded {len(hidden)} sequences outside its graphs; pass --rollout.no-cuda-graphs")
+        return run(last["graph"])
 
     graphs.run_fullgraph = run_and_remember
-    return lambda: run(*last)
+    return again
 
 
 def _sample(
     stock: Callable[..., Any],
     scheduler: LeanScheduler,
     runner: Any,
-    again: Callable[[], Tensor],
+    again: Again,
     hidden: Tensor,
     batch: Any,
     grammar: None,
@@ -68,7 +76,7 @@ def _sample(
             batch.idx_mapping, batch.query_start_loc, batch.positions, batch.num_tokens_after_padding
         )
         runner.model_state.prepare_inputs(batch, runner.req_states)  # positions with several axes
-        steps.append(stock(again(), batch, grammar)[0])
+        steps.append(stock(again(hidden), batch, grammar)[0])
     tokens = torch.cat([step.sampled_token_ids for step in steps], 1)
     logprobs = torch.cat([step.logprobs_tensors.logprobs for step in steps], 1)
     # vLLM counts a sequence's scheduled token as computed, less those that were rejected.

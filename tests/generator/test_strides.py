@@ -26,7 +26,7 @@ def calling_again(module):
         lambda _, __, given: last.update(given=given, context=get_forward_context()), with_kwargs=True
     )
 
-    def again():
+    def again(_):
         with override_forward_context(last["context"]):
             return module(**last["given"])
 
