@@ -69,6 +69,7 @@ def build_engine(
         if runner.cudagraph_manager.graphs and layout.engines_in_step == 1:  # others must agree on each step
             again = strides.replaying(runner.cudagraph_manager)
             strides.apply(core.scheduler, runner, again, model, plan.kv_cache_bytes)
+            mesh.parting.callback(strides.remove, runner)
     return engine
 
 

@@ -37,6 +37,11 @@ def apply(scheduler: LeanScheduler, runner: Any, again: Again, model: Pretrained
     runner.sample = functools.partial(_sample, runner.sample, scheduler, runner, again)
 
 
+def remove(runner: Any) -> None:
+    """Before the runner's shutdown, which frees the graphs only if nothing else holds their manager."""
+    del runner.sample, runner.cudagraph_manager.run_fullgraph
+
+
 def replaying(graphs: Any) -> Again:
     """For vLLM's manager of graphs, which must have one for every number of sequences."""
     run, last = graphs.run_fullgraph, dict[str, Any]()

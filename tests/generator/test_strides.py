@@ -1,10 +1,15 @@
 """Several decode steps for one pass of the scheduler. A CPU has no graphs, so here the model is called again."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
+import torch
 
 from spmd_rl.batch import Batch, Request, Sampling, Sequence
 from spmd_rl.config import ModelConfig, ParallelConfig
+from spmd_rl.errors import RunError
 from spmd_rl.model.families import find_model
 from spmd_rl.system.distributed import join
 
@@ -71,3 +76,23 @@ def test_strides_give_the_samples_of_single_steps(checkpoint, name, tp, kv_cache
     batch = Batch(tuple(map(Sequence.of, PROMPTS, (each.tokens for each in strided))), Sampling(1.3, 0.95))
     wanted = oracle.scores(oracle.load(checkpoint(name)), batch)[0].detach()
     np.testing.assert_allclose(np.concatenate([each.logprobs for each in strided]), wanted, atol=1e-4)
+
+
+def replay_without_graphs(folder):
+    from spmd_rl.generator import strides
+
+    with join() as mesh:
+        generator = new_generator(folder, new_trainer(folder, mesh), mesh)
+        runner, model = generator.runner, find_model(ModelConfig(str(folder)))
+        strides.apply(generator.scheduler, runner, strides.replaying(runner.cudagraph_manager), model, 2**22)
+        with pytest.raises(RunError, match="2 sequences outside its graphs"):
+            runner.sample.args[-1](torch.zeros(2, 8))
+        gc.disable()
+        manager = weakref.ref(runner.cudagraph_manager)
+        strides.remove(runner)
+        runner.cudagraph_manager = None
+        return manager() is None
+
+
+def test_only_a_graphs_pass_is_repeated_and_the_graphs_can_be_freed(checkpoint):
+    assert on_ranks(1, replay_without_graphs, checkpoint("llama")) == [True]
