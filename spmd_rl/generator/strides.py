@@ -27,8 +27,7 @@ def apply(scheduler: LeanScheduler, runner: Any, again: Again, model: Pretrained
     """`cache` is the KV cache's bytes."""
     weights = list(runner.get_model().parameters())
     routed = sum(each.nbytes for each in weights if each.ndim == 3) if model.experts else 0
-    dense = sum(each.nbytes for each in weights) - routed
-    chosen = model.config.num_experts_per_tok / model.experts if model.experts else 0
+    dense, chosen = sum(each.nbytes for each in weights) - routed, model.chosen_share
 
     def affordable(sequences: int) -> int:
         return int(_BYTES / (dense + routed * min(chosen * sequences, 1) + cache * scheduler.kv_cache_manager.usage))

@@ -218,6 +218,11 @@ class Architecture:
         return self.config.moe_intermediate_size if self.experts else 0
 
     @property
+    def chosen_share(self) -> float:
+        """Of a layer's experts, those that one token takes."""
+        return self.config.num_experts_per_tok / self.experts if self.experts else 0
+
+    @property
     def padded_vocab_size(self) -> int:
         return -(-self.config.vocab_size // _VOCAB_MULTIPLE) * _VOCAB_MULTIPLE
 

@@ -88,8 +88,8 @@ class Footprint:
         expert_ranks, layer_experts = parallel.ep * expert_tp(parallel), max(x.experts for x in layers)
         experts = max(x.experts for x in stages) // expert_ranks
         self.parameters = common + experts
-        chosen = shape.num_experts_per_tok / model.experts if model.experts else 0
-        self.active_parameters = (common + experts * parallel.ep * chosen) / parallel.cp  # its products for a token
+        chosen = experts * parallel.ep * model.chosen_share
+        self.active_parameters = (common + chosen) / parallel.cp  # its products for a token
         self.weights, joined = self.parameters * item, 0
         if (adapter := model.adapter) is not None:  # then only that trains; a reference keeps what it started from
             own = [_adapter(adapter, tp, parallel.ep, [x == stage for x in homes]) for stage in range(pp)]
