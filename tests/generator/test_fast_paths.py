@@ -1,5 +1,7 @@
 """The decode step's own kernels: in Triton's interpreter on a CPU, and compiled on a GPU."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -57,10 +59,8 @@ def sample_both_ways(folder, tp):
     from spmd_rl.generator import decode_pass, fused_heads, one_pass_sampler
 
     def samples():
-        both, samplings = ([[1, 7, 8], [20]], [[1, 9]]), (Sampling(0.7), Sampling(1.3, 0.9, 10))
-        return [
-            sample(generator, prompts, each, new_tokens=3)[:2] for prompts, each in zip(both, samplings, strict=True)
-        ]
+        cases = itertools.product(([[1, 7, 8], [20]], [[1, 9]]), (Sampling(0.7), Sampling(1.3, 0.9, 10)))
+        return [sample(generator, prompts, sampling, new_tokens=3)[:2] for prompts, sampling in cases]
 
     with join(ParallelConfig(tp)) as mesh:
         generator = new_generator(folder, new_trainer(folder, mesh), mesh)

@@ -84,9 +84,10 @@ def replay_without_graphs(folder):
     with join() as mesh:
         generator = new_generator(folder, new_trainer(folder, mesh), mesh)
         runner, model = generator.runner, find_model(ModelConfig(str(folder)))
-        strides.apply(generator.scheduler, runner, strides.replaying(runner.cudagraph_manager), model, 2**22)
+        strides.apply(generator.scheduler, runner, again := strides.replaying(runner.cudagraph_manager), model, 2**22)
         with pytest.raises(RunError, match="2 sequences outside its graphs"):
-            runner.sample.args[-1](torch.zeros(2, 8))
+            again(torch.zeros(2, 8))
+        del again
         gc.disable()
         manager = weakref.ref(runner.cudagraph_manager)
         strides.remove(runner)
