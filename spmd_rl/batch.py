@@ -19,6 +19,9 @@ type Metrics = dict[str, float]
 type Mask = bytes  # the ids that a grammar has allowed for one token, as `compress_mask` gives them
 type Masks = tuple[Mask | None, ...]  # one for each token, with None for a free one; or empty if all are free
 
+FIRST_PICTURE_ID = 2**62  # every id from here on stands for a token of a picture
+_PICTURE_STARTS = 2**62 - 2**32  # which leaves room for a picture's tokens within int64
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -29,6 +32,26 @@ class Sampling:
     top_k: int = 0
 
 
+@dataclass(frozen=True)
+class Picture:
+    """A picture as one model's processor prepares it. It holds no pixels, and its digest alone decides equality."""
+
+    digest: str  # SHA-256, in hex, of its content and of how it is prepared
+    tokens: int = field(compare=False)  # how many embeddings the vision tower gives for it
+    source: bytes | str = field(compare=False, repr=False)  # the bytes of its file, or that file's absolute path
+    grid: tuple[int, int] | None = field(default=None, compare=False)  # its tokens' rows and columns, for positions
+    max_pixels: int | None = field(default=None, compare=False)  # the limit under which it is prepared
+
+    @property
+    def first_id(self) -> int:
+        return FIRST_PICTURE_ID + int(self.digest, 16) % _PICTURE_STARTS
+
+    @property
+    def ids(self) -> Ints:
+        """[tokens] Consecutive ids beyond any vocabulary. So whatever compares ids also tells pictures apart."""
+        return self.first_id + np.arange(self.tokens, dtype=np.int64)
+
+
 @dataclass(frozen=True, eq=False)
 class Sequence:
     """Token ids, and which of them are trained. The first never is: nothing predicts it."""
@@ -37,6 +60,7 @@ class Sequence:
     trained: NDArray[np.bool_]
     restarts: tuple[int, ...] = ()  # where a further context begins, which sees nothing before it
     masks: Masks = ()  # of the trained tokens. A model's distribution is over the ids that a token's mask allows
+    pictures: tuple[Picture, ...] = ()  # those whose ids are among the tokens
 
     def __post_init__(self) -> None:
         if self.tokens.ndim != 1 or self.tokens.shape != self.trained.shape:
@@ -47,11 +71,11 @@ class Sequence:
             raise ValueError("a sequence with masks must have one for each trained token")
 
     @classmethod
-    def of(cls, prompt: ArrayLike, completion: ArrayLike) -> Self:
+    def of(cls, prompt: ArrayLike, completion: ArrayLike, pictures: tuple[Picture, ...] = ()) -> Self:
         """A prompt and a completion, of which exactly the completion is trained."""
         prompt_ids = np.asarray(prompt, np.int64)
         tokens = np.concatenate([prompt_ids, np.asarray(completion, np.int64)])
-        return cls(tokens, np.arange(len(tokens)) >= len(prompt_ids))
+        return cls(tokens, np.arange(len(tokens)) >= len(prompt_ids), pictures=pictures)
 
     @classmethod
     def of_contexts(cls, parts: list["Sequence"]) -> Self:
@@ -60,7 +84,8 @@ class Sequence:
         tokens = concatenate_ids(part.tokens for part in parts)
         trained = np.concatenate([part.trained for part in parts])
         masks = concatenate_masks([(part.masks, int(part.trained.sum())) for part in parts])
-        return cls(tokens, trained, restarts, masks)
+        pictures = tuple(picture for part in parts for picture in part.pictures)
+        return cls(tokens, trained, restarts, masks, pictures)
 
     @property
     def contexts(self) -> list[tuple[int, int]]:
@@ -188,6 +213,7 @@ class Request:
     sampled: int = 0  # how many of the prompt's last tokens are the completion's own beginning
     stop: tuple[str, ...] = ()  # texts that end it, besides the run's
     grammar: str | None = None  # that the whole completion must match, from `envs/grammars.py`
+    pictures: tuple[Picture, ...] = ()  # those whose ids are in the prompt
 
 
 @dataclass(frozen=True, eq=False)
