@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils import disable_progress_bars
+from transformers import AutoConfig, PreTrainedConfig
 
 from spmd_rl.config import ModelConfig
 from spmd_rl.config.models import SOURCE_TEACHER
@@ -22,6 +23,7 @@ from spmd_rl.model.architecture import Architecture
 from spmd_rl.model.merge import merge_weight
 from spmd_rl.model.names import HEAD, SCORE, Names
 from spmd_rl.model.read import StoredWeights, cast
+from spmd_rl.model.vision import TRAINED_TOWER, Vision
 from spmd_rl.storage.checkpoints import QUANTIZERS, UNTRAINED, Checkpoint
 
 FAMILIES: dict[str, type["Pretrained"]] = {}  # by their model type
@@ -80,12 +82,29 @@ class Pretrained(Architecture):
     merged_adapter: Adapter | None = None  # added to the weights as they are read
     is_scorer: bool = False  # it has a score head, though its role does not say so
 
+    is_tied_by_whole_config: ClassVar[bool] = False  # the text model's own `tie_word_embeddings` is then ignored
+
     def __init_subclass__(cls) -> None:
         FAMILIES[cls.model_type] = cls
 
     @property
     def flag(self) -> str:
         return flag_of(self.role)
+
+    @cached_property
+    def whole_config(self) -> PreTrainedConfig:
+        """The configuration of the complete model, of which `config` is the text model's."""
+        return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+
+    @cached_property
+    def vision(self) -> Vision | None:
+        """How the model sees, if its family has a vision tower."""
+        return None
+
+    @property
+    def sees_pictures(self) -> bool:
+        """Whether it has a vision tower, and the settings of a processor that prepares pictures for that."""
+        return self.vision is not None and any(self.folder.glob("*processor_config.json"))
 
     @property
     def commit(self) -> str | None:
@@ -212,7 +231,8 @@ class Pretrained(Architecture):
     def _stored_weights(self) -> StoredWeights:
         with self._reading():
             if self.checkpoint is not None:
-                return StoredWeights.of_checkpoint(self.checkpoint.state)
+                stored = StoredWeights.of_checkpoint(self.checkpoint.state)
+                return stored.chosen(lambda name: not name.startswith(TRAINED_TOWER))
             stored = StoredWeights.of_files(self.weight_files)
             trained = stored.chosen(lambda name: not name.startswith(self.untrained_prefixes))
         return self.from_files(trained)
@@ -222,6 +242,30 @@ class Pretrained(Architecture):
         with self._reading():
             files = list(self.checkpoint.state.glob(UNTRAINED)) if self.checkpoint else self.weight_files
             return StoredWeights.of_files(files).chosen(lambda name: name.startswith(self.untrained_prefixes))
+
+    def trained_tower(self) -> StoredWeights:
+        """Return the vision tower's weights, in fp32, if this is a checkpoint of a run that trained them."""
+        vision = self.vision
+        if vision is None or self.checkpoint is None:
+            return StoredWeights({})
+        with self._reading():
+            stored = StoredWeights.of_checkpoint(self.checkpoint.state)
+        flat = stored.chosen(lambda name: name.startswith(TRAINED_TOWER))
+        flat = flat.renamed(lambda name: name.removeprefix(TRAINED_TOWER))
+        return flat.transformed(lambda name, values: values.view(vision.shapes[name]))
+
+    def tower_weights(self) -> StoredWeights:
+        """Return the vision tower's weights under its own names."""
+        assert self.vision is not None
+        return self.trained_tower() or self.vision.from_files(self.untrained())
+
+    def beside_text_model(self, tower: StoredWeights | None = None) -> StoredWeights:
+        """Return what the model's files hold beside the text model. The weights of a `tower` replace the stored one."""
+        vision = self.vision
+        tower = tower or self.trained_tower()
+        if vision is None or not tower:
+            return self.untrained()
+        return self.untrained().chosen(lambda name: not vision.is_in_tower(name)) | vision.to_files(tower)
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from spmd_rl.model.pretrained import CLASSIFIER_SUFFIX, Pretrained
+from spmd_rl.model.read import StoredWeights
 
 type _Settings = dict[str, Any]  # the content of a JSON file
 
@@ -93,10 +94,12 @@ def write_tensors(tensors: dict[str, Tensor], file: Path) -> None:
         raise OSError(str(error)) from error
 
 
-def as_in_files(model: Pretrained, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """Yield the text model's `tensors` as the model's files have them, and then the tensors that we never train."""
+def as_in_files(
+    model: Pretrained, tensors: Iterable[tuple[str, Tensor]], tower: StoredWeights | None = None
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield the text model's `tensors` as the files have them, and then the others, with any trained `tower`."""
     yield from model.to_files(tensors)
-    yield from model.untrained().items()
+    yield from model.beside_text_model(tower).items()
 
 
 def write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path, file_bytes: int = 4 * 2**30) -> None:

@@ -138,7 +138,11 @@ def _read_model(
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise UsageError(f"{flag}: cannot use the config.json of {options.name}: {error}") from None
-    model = FAMILIES[model_type](config.get_text_config(), options, folder, role, source.checkpoint)
+    family = FAMILIES[model_type]
+    text_config = config.get_text_config()
+    if family.is_tied_by_whole_config:
+        text_config.tie_word_embeddings = config.tie_word_embeddings
+    model = family(text_config, options, folder, role, source.checkpoint)
     if is_scorer is None:
         is_scorer = adapter_has_head or model.is_stored_as_classifier
     model = replace(model, is_scorer=is_scorer)

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 
 from spmd_rl.model.attention import Attention
 from spmd_rl.model.names import Paths
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.model.read import Wrapping
+from spmd_rl.model.vision import Vision
 
 
 class Gemma3Text(Pretrained):
@@ -49,3 +51,19 @@ class Gemma3(Gemma3Text):
         "model.multi_modal_projector.",
     )
     former_names = {"model.language_model.": "model."}  # as the modules are called
+
+    @cached_property
+    def vision(self) -> Vision:
+        tower = self.whole_config.vision_config
+        return Vision(
+            self.whole_config,
+            {"vision_tower.": "vision_tower.vision_model.", "multi_modal_projector.": "multi_modal_projector."},
+            patches_per_token=(tower.image_size // tower.patch_size) ** 2 // self.whole_config.mm_tokens_per_image,
+            former_names={
+                "vision_tower.": "vision_tower.",
+                "model.vision_tower.vision_model.": "vision_tower.",
+                "model.vision_tower.": "vision_tower.",
+                "model.multi_modal_projector.": "multi_modal_projector.",
+            },
+            attends_both_ways=True,
+        )

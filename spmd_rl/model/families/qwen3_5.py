@@ -1,4 +1,4 @@
-"""Gated delta net layers among gated attention, with MLPs or with experts. We train the text model alone."""
+"""Gated delta net layers among gated attention, with MLPs or with experts. Positions have three axes."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,6 +10,7 @@ from spmd_rl.model.delta_net import DeltaNet
 from spmd_rl.model.names import Names, Paths, module, shared_expert
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.model.read import Wrapping
+from spmd_rl.model.vision import Vision, interleaved_axes
 
 _WRAPPING = Wrapping({"model.": "model.language_model."}, "model.language_model")
 
@@ -85,8 +86,27 @@ class Qwen35(Qwen35Text):
     whole_architecture = "Qwen3_5ForConditionalGeneration"
     wrapping = _WRAPPING
 
+    @cached_property
+    def vision(self) -> Vision:
+        return _vision(self)
+
 
 class Qwen35Moe(Qwen35MoeText):
     model_type = "qwen3_5_moe"
     whole_architecture = "Qwen3_5MoeForConditionalGeneration"
     wrapping = _WRAPPING
+
+    @cached_property
+    def vision(self) -> Vision:
+        return _vision(self)
+
+
+def _vision(model: Qwen35Text) -> Vision:
+    rope = model.config.rope_parameters
+    rotated = int(model.head_dim * rope.get("partial_rotary_factor", 1))
+    return Vision(
+        model.whole_config,
+        {"visual.": "model.visual."},
+        patches_per_token=model.whole_config.vision_config.spatial_merge_size**2,
+        rope_axes=interleaved_axes(rope.get("mrope_section", (11, 11, 10)), rotated // 2),
+    )

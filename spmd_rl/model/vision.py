@@ -1,0 +1,67 @@
+"""How a family sees: where its vision tower lies, and what a picture's tokens mean to its text model."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from spmd_rl.model.read import StoredWeights, with_prefix
+
+TRAINED_TOWER = "tower."  # how the names of a trained tower's weights begin in our checkpoints, which hold them flat
+
+
+@dataclass(frozen=True)
+class Vision:
+    """The tower is transformers' base model without its text model, and its weights have their names in that."""
+
+    config: PreTrainedConfig  # the complete model's
+    prefixes: dict[str, str]  # how the names of the tower's weights begin, and what the files have for that
+    patches_per_token: int
+    former_names: dict[str, str] = field(default_factory=dict)  # how else they begin in files, and what we call that
+    text_module: str = "language_model"
+    batch_dim: int = 0  # along which the processor's tensors of several pictures are joined
+    deep_layers: int = 0  # after each of so many first layers, a picture's tokens get a further feature added
+    rope_axes: tuple[int, ...] = ()  # for each of RoPE's frequencies, the axis that turns it: time, row or column
+    attends_both_ways: bool = False  # within a picture
+
+    def skeleton(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+        """Build the tower on the meta device, where it takes no memory."""
+        from transformers import AutoModel  # noqa: PLC0415 - only a run with pictures needs transformers' models
+
+        with torch.device("meta"):
+            tower = AutoModel.from_config(copy.deepcopy(self.config), dtype=dtype, attn_implementation="sdpa")
+        setattr(tower, self.text_module, None)
+        return tower
+
+    @cached_property
+    def shapes(self) -> dict[str, torch.Size]:
+        """The shape of each of the tower's weights."""
+        return {name: weight.shape for name, weight in self.skeleton().named_parameters()}
+
+    def is_in_tower(self, stored_name: str) -> bool:
+        return stored_name.startswith((*self.prefixes.values(), *self.former_names))
+
+    def from_files(self, stored: StoredWeights) -> StoredWeights:
+        """Return the tower's tensors among those of the files, under the tower's own names."""
+        prefixes = {theirs: ours for ours, theirs in self.prefixes.items()} | self.former_names
+        return stored.chosen(self.is_in_tower).renamed(lambda name: with_prefix(name, prefixes))
+
+    def to_files(self, tower: StoredWeights) -> StoredWeights:
+        return tower.renamed(lambda name: with_prefix(name, self.prefixes))
+
+
+def interleaved_axes(sections: Sequence[int], frequencies: int) -> tuple[int, ...]:
+    """Time, row and column take turns, until the last two have had as many frequencies as their sections say."""
+    axes = []
+    for frequency in range(frequencies):
+        turn, axis = divmod(frequency, 3)
+        axes.append(axis if turn < sections[axis] else 0)
+    return tuple(axes)
+
+
+def sectioned_axes(sections: Sequence[int]) -> tuple[int, ...]:
+    """Time, row and column have one run of frequencies each."""
+    return tuple(axis for axis, size in enumerate(sections) for _ in range(size))

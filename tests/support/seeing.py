@@ -1,0 +1,114 @@
+"""Tiny models of every family that sees, each with transformers' real processor, and what transformers makes of pixels.
+
+The tokenizer is that of `tiny`, with the family's marks as further tokens. The template is ChatML, with parts.
+"""
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
+
+from support import tiny
+from support.tiny import _COMMON, _GEMMA3, _QWEN35, _rope
+
+_TEXT = _COMMON | {"hidden_size": 64, "intermediate_size": 96}
+_QWENS_TOWER = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 64}
+_QWEN3S_TOWER = _QWENS_TOWER | {"patch_size": 4, "num_position_embeddings": 16}
+_SIGLIP = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "patch_size": 4,
+}
+_QWEN3_VL = {"num_hidden_layers": 4} | _rope("default", mrope_section=[6, 5, 5], mrope_interleaved=True)
+_DEEP_TOWER = _QWEN3S_TOWER | {"deepstack_visual_indexes": [0, 1]}
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+SEEING = {  # the model type, the text model's settings, and the tower's
+    "smolvlm": ("idefics3", {"model_type": "llama", "tie_word_embeddings": False}, _SIGLIP | {"image_size": 16}),
+    "qwen3.5": ("qwen3_5", _QWEN35, _QWEN3S_TOWER),
+    "qwen3-vl": ("qwen3_vl", _QWEN3_VL, _DEEP_TOWER),
+    "qwen3-vl-moe": ("qwen3_vl_moe", _QWEN3_VL | _EXPERTS | {"tie_word_embeddings": False}, _DEEP_TOWER),
+    "qwen2.5-vl": (
+        "qwen2_5_vl",
+        {"head_dim": 16} | _rope("default", mrope_section=[2, 3, 3]),
+        _QWENS_TOWER | {"patch_size": 4, "window_size": 16, "fullatt_block_indexes": [1]},
+    ),
+    "gemma3": ("gemma3", _GEMMA3, _SIGLIP | {"image_size": 32, "vision_use_head": False}),
+}
+_QWENS_MARKS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
+_GEMMAS_MARKS = {"boi_token": "<start_of_image>", "image_token": "<image_soft_token>", "eoi_token": "<end_of_image>"}
+_SMOLVLMS_MARKS = ["<fake_token_around_image>", "<image>", "<end_of_utterance>", "<global-img>"]
+_SMOLVLMS_MARKS += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+
+
+def _template(mark):
+    parts = (
+        "{% for p in m.content %}{% if p.type == 'image' %}" + mark + "{% else %}{{ p.text }}{% endif %}{% endfor %}"
+    )
+    content = "{% if m.content is string %}{{ m.content }}{% else %}" + parts + "{% endif %}"
+    return tiny.CHATML.replace("{{ m.content }}", content)
+
+
+def _smolvlms_processor(folder, _):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(_SMOLVLMS_MARKS, special_tokens=True)
+    images = transformers.Idefics3ImageProcessor(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
+    processor = transformers.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=_template("<image>"))
+    return processor, {"image_token_id": processor.image_token_id, "scale_factor": 2, "pad_token_id": None}
+
+
+def _qwens_processor(folder, model_type):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(_QWENS_MARKS, special_tokens=True)
+    images = transformers.Qwen2VLImageProcessor(patch_size=4, size={"shortest_edge": 16 * 16, "longest_edge": 48 * 48})
+    kind, videos = transformers.Qwen3VLProcessor, transformers.Qwen3VLVideoProcessor
+    if model_type == "qwen2_5_vl":
+        kind, videos = transformers.Qwen2_5_VLProcessor, transformers.Qwen2VLVideoProcessor
+    processor = kind(images, tokenizer, videos(), chat_template=_template("".join(_QWENS_MARKS[:3])))
+    names = ("vision_start_token_id", "image_token_id", "vision_end_token_id", "video_token_id")
+    return processor, dict(zip(names, tokenizer.convert_tokens_to_ids(_QWENS_MARKS), strict=True))
+
+
+def _gemmas_processor(folder, _):
+    tokenizer = AutoTokenizer.from_pretrained(folder, extra_special_tokens=_GEMMAS_MARKS)
+    images = transformers.Gemma3ImageProcessor(size={"height": 32, "width": 32})
+    processor = transformers.Gemma3Processor(images, tokenizer, _template("<start_of_image>"), image_seq_length=16)
+    ids = {f"{name}_index": tokenizer.convert_tokens_to_ids(mark) for name, mark in _GEMMAS_MARKS.items()}
+    return processor, ids | {"mm_tokens_per_image": 16}
+
+
+def write_seeing_model(name, folder, **changes):
+    """`changes` are to the text model's settings. A Qwen makes 4 to 36 tokens of a picture, one for 8 x 8 pixels.
+
+    Gemma 3 makes 16, and SmolVLM 4 for each of 3 or 5 tiles.
+    """
+    model_type, text, tower = SEEING[name]
+    tiny.write_tokenizer(folder)
+    make_processor = {"idefics3": _smolvlms_processor, "gemma3": _gemmas_processor}.get(model_type, _qwens_processor)
+    processor, settings = make_processor(folder, model_type)
+    processor.tokenizer.chat_template = processor.chat_template
+    processor.save_pretrained(folder)
+
+    text = _TEXT | text | {"vocab_size": len(processor.tokenizer)} | changes
+    settings |= {"tie_word_embeddings": text["tie_word_embeddings"], "dtype": text["dtype"]}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, text_config=text, vision_config=dict(tower), **settings)
+    model = AutoModelForImageTextToText.from_config(config)
+    with torch.no_grad():
+        for key, parameter in model.named_parameters():
+            is_norm = "norm" in key or ".ln_q." in key
+            if is_norm and key.endswith("weight"):
+                parameter.normal_(parameter.mean().item(), 0.2)
+            elif key.endswith((".A_log", ".dt_bias", "conv1d.weight")):  # a state that lasts, and counts
+                parameter.normal_({"A_log": -2.0, "dt_bias": -0.5}.get(key.rpartition(".")[2], 0.0), 0.7)
+            else:
+                parameter.normal_(0.0, 0.1)
+    model.save_pretrained(folder)
+    return folder
+
+
+def noise(seed, width=32, height=32):
+    """A picture of random pixels."""
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
