@@ -199,7 +199,12 @@ def _config_changes(model: Pretrained) -> dict[str, object]:
     """Say what vLLM needs changed in the model's configuration."""
     # vLLM takes this field as the whole context, but Qwen's recipe for YaRN leaves it at the length without YaRN.
     positions = max(model.config.max_position_embeddings, model.context_length)
-    return {"architectures": [model.architecture], "max_position_embeddings": positions, **model.vllm_config}
+    return {
+        "architectures": [model.architecture],
+        "max_position_embeddings": positions,
+        "head_dtype": "float32",  # the logits are the product's own sums, as in the trainer
+        **model.vllm_config,
+    }
 
 
 def _text_config(changes: dict[str, object], complete: PreTrainedConfig) -> PreTrainedConfig:

@@ -58,6 +58,13 @@ def clamped_swiglu(mixed: Tensor) -> Tensor:
     return gate * (1.702 * gate).sigmoid() * (up + 1)
 
 
+def fp32_product(left: Tensor, right: Tensor) -> Tensor:
+    """Return `left @ right` in fp32, as it was summed: it is never rounded to the factors' type."""
+    if left.is_cuda and left.dtype != torch.float32:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return left.float() @ right.float()
+
+
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Compute `total += left @ right` for an fp32 `total`, without rounding the product to the factors' type."""
     if total.is_cuda and left.dtype != total.dtype:

@@ -193,7 +193,7 @@ class Footprint:
             if engine.ep > engine.tp:
                 self.engine_communicators += 2 * COMMUNICATOR_BYTES
         self.working_memory += self.engine_communicators
-        # The sampler has three fp32 copies of the logits.
+        # The fp32 logits, and the sampler's copies of them.
         self.working_memory += self._workload.concurrent * model.padded_vocab_size * _FP32 * 3
         self.kv_per_token, self.kv_per_sequence = engine.cache_bytes(model)
         if model.adapter is not None:
@@ -243,12 +243,12 @@ class Footprint:
         return group_size * heads * self._model.head_dim // self._config.parallel.tp
 
     def _logit_chunk_bytes(self) -> int:
-        """The head holds a chunk's logits and their gradient. On a CPU it is not fused, and holds eight such arrays."""
+        """The head holds a chunk's fp32 logits and their gradient. On a CPU it is not fused, and holds eight arrays."""
         if self._model.has_score or not self._has_head:
             return 0
         logits = self._config.train.logprob_chunk_tokens * self._model.padded_vocab_size // self._config.parallel.tp
         if self._device == "cuda":
-            return logits * 2 * self._value_bytes
+            return logits * (_FP32 + self._value_bytes)
         return logits * 8 * _FP32
 
     def _dense_gradient_bytes(self) -> int:

@@ -1,9 +1,9 @@
 """Logprobs and entropy straight from hidden states, a chunk of tokens at a time.
 
-The forward pass keeps a few numbers per token. Unless there is room for all logits, it keeps only those of the chunk
-that it ends with, and the backward pass projects the others again. A frozen head spares that: its forward pass keeps
-each logprob's gradient by the hidden state. Under tensor parallelism a rank holds a slice of the vocabulary, and the
-ranks exchange only per-token numbers.
+The logits are the product's fp32 sums, as in the generator. Only the backward pass reads a copy in the weights' width.
+Unless there is room for all, the forward pass stores only those of the chunk that it ends with, and the backward pass
+projects the others again. A frozen head spares that: its forward pass keeps each logprob's gradient by the hidden
+state. Under tensor parallelism a rank holds a slice of the vocabulary, and the ranks exchange only per-token numbers.
 """
 
 from collections.abc import Callable
@@ -16,14 +16,15 @@ from torch import Tensor
 
 from spmd_rl.batch import Sampling
 from spmd_rl.kernels import softmax
-from spmd_rl.kernels.plain import add_product, fused
-from spmd_rl.kernels.softmax import EXCLUDED
+from spmd_rl.kernels.plain import add_product, fp32_product
+from spmd_rl.kernels.softmax import EXCLUDED, FARTHEST, StoredLogits
 from spmd_rl.trainer.masks import MaskTable
 
 type _AutogradContext = Any  # torch's `FunctionCtx`, whose attributes are whatever the forward pass sets
 
 _LOWEST_FLOOR = EXCLUDED / 2
 _FORBIDDEN = EXCLUDED * 0.75  # a masked logit: below any floor, yet likelier than the padding, which no model has
+_BITS_IN_A_PASS = 4  # of a cut, that one pass over the logits finds
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,8 @@ class Head:
         return [slice(start, start + self.chunk_tokens) for start in range(0, len(hidden), self.chunk_tokens)]
 
     def logits(self, hidden: Tensor, chunk: slice) -> Tensor:
-        """Return this rank's logits [tokens, rows] of a chunk, with the masked ones and the padding's excluded."""
-        logits = hidden[chunk] @ self.weight.T
+        """Return this rank's fp32 logits [tokens, rows] of a chunk, with the masked ones and the padding excluded."""
+        logits = fp32_product(hidden[chunk], self.weight.T)
         if self.masks is not None:
             self.masks.select(chunk).fill_forbidden(logits, _FORBIDDEN)
         first_padding = max(self.vocab_size - self.first_id, 0)
@@ -85,7 +86,7 @@ def token_logprobs(hidden: Tensor, head: Head, ids: Tensor, sampling: Sampling) 
 def likeliest_ids(hidden: Tensor, head: Head, count: int) -> Tensor:
     """Return each token's `count` ids with the highest logits, [tokens, count]. Collective over the head's group."""
     local_count = min(count, len(head.weight))
-    values = hidden.new_empty(len(hidden), local_count)
+    values = hidden.new_empty(len(hidden), local_count, dtype=torch.float32)
     ids = hidden.new_empty(len(hidden), local_count, dtype=torch.int64)
     for chunk in head.chunks(hidden):
         values[chunk], ids[chunk] = head.logits(hidden, chunk).topk(local_count)
@@ -131,20 +132,23 @@ class _TokenLogprobs(torch.autograd.Function):
         ctx.kept_logits = []
         for chunk in reversed(head.chunks(hidden)):  # so that it ends where the backward pass begins
             logits = head.logits(hidden, chunk)
+            stored = None
             if needs_grad and slopes is None and (head.keeps_logits or chunk.start == 0):
-                ctx.kept_logits.append(logits)
+                stored = StoredLogits.empty(logits, hidden.dtype)
+                ctx.kept_logits.append(stored)
             chunk_floor = _lowest_kept_logit(logits, head, sampling)
             floor[chunk] = chunk_floor
             sampled = _aligned_copy(columns[chunk, 0])
-            peak, mass, moment = _softmax_statistics(logits, chunk_floor, sampled, scale)
+            peak, mass, moment = _softmax_statistics(logits, chunk_floor, sampled, scale, stored)
             log_normalizer[chunk], entropy[chunk] = _combine_over_ranks(head, peak, mass, moment)
             index, is_local = _clamp_to_rank(columns[chunk], logits)
-            logits_at_ids[chunk] = logits.gather(1, index).float() * scale * is_local
+            logits_at_ids[chunk] = logits.gather(1, index) * scale * is_local
             if slopes is not None:
                 one = torch.ones_like(chunk_floor)
                 zero = torch.zeros_like(chunk_floor)
                 inputs = _GradientInputs(chunk_floor, sampled, log_normalizer[chunk], entropy[chunk], one, one, zero)
-                torch.mm(_logit_gradient(logits, scale, inputs), head.weight, out=slopes[chunk])
+                torch.mm(_logit_gradient(logits, hidden.dtype, scale, inputs), head.weight, out=slopes[chunk])
+            del logits  # or they would live beside the next chunk's
 
         ctx.head = head
         ctx.scale = scale
@@ -175,9 +179,9 @@ class _TokenLogprobs(torch.autograd.Function):
         )
         for chunk in head.chunks(hidden):
             logits = ctx.kept_logits.pop() if ctx.kept_logits else head.logits(hidden, chunk)
-            d_logits = _logit_gradient(logits, ctx.scale, inputs.select(chunk))
+            d_logits = _logit_gradient(logits, hidden.dtype, ctx.scale, inputs.select(chunk))
             if columns.shape[1] > 1:
-                index, is_local = _clamp_to_rank(columns[chunk, 1:], logits)
+                index, is_local = _clamp_to_rank(columns[chunk, 1:], d_logits)
                 d_logits.scatter_add_(1, index, (d_logprobs[chunk, 1:] * ctx.scale * is_local).to(d_logits.dtype))
                 if head.masks is not None:  # a further id may be masked, and then its logit is a constant
                     head.masks.select(chunk).fill_forbidden(d_logits, 0)
@@ -213,74 +217,87 @@ def _clamp_to_rank(columns: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
     return index, index == columns
 
 
-def _scale_and_filter(logits: Tensor, floor: Tensor, sampled: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """Return the scaled fp32 logits, with those below the floor excluded, and a mask of the sampled tokens."""
-    is_sampled = torch.arange(logits.shape[1], device=logits.device) == sampled[:, None]
-    logits = logits.float()
-    is_excluded = (logits < floor[:, None]) & ~is_sampled
-    return torch.where(is_excluded, EXCLUDED, logits * scale), is_sampled
+def _is_sampled(logits: Tensor, sampled: Tensor) -> Tensor:
+    return torch.arange(logits.shape[1], device=logits.device) == sampled[:, None]
 
 
-def _softmax_statistics(logits: Tensor, floor: Tensor, sampled: Tensor, scale: float) -> tuple[Tensor, ...]:
+def _scale_and_filter(logits: Tensor, floor: Tensor, sampled: Tensor, scale: float) -> Tensor:
+    """Return the scaled logits, with those below the floor excluded."""
+    is_excluded = (logits < floor[:, None]) & ~_is_sampled(logits, sampled)
+    return torch.where(is_excluded, EXCLUDED, logits * scale)
+
+
+def _softmax_statistics(
+    logits: Tensor, floor: Tensor, sampled: Tensor, scale: float, stored: StoredLogits | None
+) -> tuple[Tensor, ...]:
     """By row of scaled logits z: peak = max z, mass = sum exp(z - peak), moment = sum (z - peak) exp(z - peak)."""
     if logits.is_cuda:
-        return softmax.statistics(logits, floor, sampled, scale)
-    scaled, _ = _scale_and_filter(logits, floor, sampled, scale)
+        return softmax.statistics(logits, floor, sampled, scale, stored)
+    scaled = _scale_and_filter(logits, floor, sampled, scale)
     peak = scaled.amax(1)
     shifted = scaled - peak[:, None]
+    if stored is not None:  # here all parts of a row have one peak
+        stored.distances.copy_(shifted.clamp(min=FARTHEST))
+        stored.peaks.copy_(peak[:, None])
     weights = shifted.exp()
     return peak, weights.sum(1), (weights * shifted).sum(1)
 
 
-def _logit_gradient(logits: Tensor, scale: float, inputs: _GradientInputs) -> Tensor:
-    """Return the gradient of the logits. On a GPU it overwrites them."""
+def _logit_gradient(logits: Tensor | StoredLogits, dtype: torch.dtype, scale: float, inputs: _GradientInputs) -> Tensor:
+    """Return the gradient of the logits, in `dtype`. On a GPU it may overwrite them."""
     inputs = _GradientInputs(*(_aligned_copy(values) for values in inputs))
-    if logits.is_cuda:
-        return softmax.gradient(logits, scale, *inputs)
-    scaled, is_sampled = _scale_and_filter(logits, inputs.floor, inputs.sampled, scale)
+    if inputs.floor.is_cuda:
+        return softmax.gradient(logits, dtype, scale, *inputs)
+    if isinstance(logits, StoredLogits):
+        scaled = logits.distances + logits.peaks[:, :1]
+    else:
+        scaled = _scale_and_filter(logits, inputs.floor, inputs.sampled, scale)
     logprobs = scaled - inputs.log_normalizer[:, None]
     pull = inputs.d_all[:, None] + inputs.d_entropy[:, None] * (logprobs + inputs.entropy[:, None])
-    return ((is_sampled * inputs.d_sampled[:, None] - logprobs.exp() * pull) * scale).to(logits.dtype)
+    push = _is_sampled(scaled, inputs.sampled) * inputs.d_sampled[:, None]
+    return ((push - logprobs.exp() * pull) * scale).to(dtype)
 
 
 def _lowest_kept_logit(logits: Tensor, head: Head, sampling: Sampling) -> Tensor:
     """Collective. For each token, find the smallest logit that top-k and then top-p keep."""
     floor = torch.full((len(logits),), _LOWEST_FLOOR, device=logits.device)
     if 0 < sampling.top_k < head.vocab_size:
-        floor = _find_highest_cut(lambda cut: head.all_reduce(_count_from(logits, cut)) >= sampling.top_k, logits)
+
+        def counts_from(cuts: Tensor) -> Tensor:
+            return head.all_reduce(_masses_from(logits, cuts, floor, scale=0.0))  # so each logit weighs 1
+
+        floor = _find_highest_cut(lambda cuts: counts_from(cuts) >= sampling.top_k, logits)
         if head.masks is not None:  # which may allow fewer than k
             floor = floor.clamp(min=_LOWEST_FLOOR)
     if sampling.top_p < 1:
-        peak = head.all_reduce(logits.amax(1).float(), dist.ReduceOp.MAX)
+        peak = head.all_reduce(logits.amax(1), dist.ReduceOp.MAX)
 
-        def mass_from(cut: Tensor) -> Tensor:
-            return head.all_reduce(_mass_from(logits, cut, peak, 1 / sampling.temperature))
+        def masses_from(cuts: Tensor) -> Tensor:
+            return head.all_reduce(_masses_from(logits, cuts, peak, 1 / sampling.temperature))
 
-        needed = sampling.top_p * mass_from(floor)
-        floor = _find_highest_cut(lambda cut: mass_from(cut) >= needed, logits)
+        needed = sampling.top_p * masses_from(floor[:, None].repeat(1, 2**_BITS_IN_A_PASS))
+        floor = _find_highest_cut(lambda cuts: masses_from(cuts) >= needed, logits)
     return floor
 
 
-@fused
-def _count_from(logits: Tensor, cut: Tensor) -> Tensor:
-    return (logits.float() >= cut[:, None]).sum(1)
+def _masses_from(logits: Tensor, cuts: Tensor, peak: Tensor, scale: float) -> Tensor:
+    """For each of a row's `cuts`, sum exp((logit - peak) * scale) over the logits from that cut on."""
+    if logits.is_cuda:
+        return softmax.masses_from(logits, cuts, peak, scale)
+    weights = ((logits - peak[:, None]) * scale).exp()
+    return torch.stack([weights.where(logits >= cut[:, None], 0).sum(1) for cut in cuts.T], 1)
 
 
-@fused
-def _mass_from(logits: Tensor, cut: Tensor, peak: Tensor, scale: float) -> Tensor:
-    logits = logits.float()
-    return torch.where(logits >= cut[:, None], ((logits - peak[:, None]) * scale).exp(), 0).sum(1)
-
-
-def _find_highest_cut(keeps_enough: Callable[[Tensor], Tensor], logits: Tensor) -> Tensor:
-    """Find each row's highest cut that still keeps enough, by a binary search over the values of the logits' type.
+def _find_highest_cut(keep_enough: Callable[[Tensor], Tensor], logits: Tensor) -> Tensor:
+    """Find each row's highest cut that still keeps enough, by a search over the fp32 values, a digit at a time.
 
     It is exact, and unlike a sort it needs neither the other ranks' logits nor a copy of ours.
     """
-    bits = 16 if logits.dtype == torch.bfloat16 else 32  # bf16 is the upper half of fp32
+    digits = torch.arange(2**_BITS_IN_A_PASS, device=logits.device)
     ordinal = torch.zeros(len(logits), dtype=torch.int64, device=logits.device)
-    for bit in reversed(range(32 - bits, 32)):
-        ordinal += keeps_enough(_nth_float(ordinal + 2**bit)) * 2**bit
+    for bit in reversed(range(0, 32, _BITS_IN_A_PASS)):
+        is_enough = keep_enough(_nth_float(ordinal[:, None] + digits * 2**bit))
+        ordinal += is_enough[:, 1:].sum(1) * 2**bit
     return _nth_float(ordinal)
 
 

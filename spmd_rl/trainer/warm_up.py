@@ -40,7 +40,7 @@ def start_compiling(model: Pretrained, mesh: Mesh) -> None:
             _run_backward(*forked_norm(blank(_TOKENS, hidden_size), blank(hidden_size), model.norm_eps))
         if FastPath.TRAINER_SWIGLU in fast_paths and model.mlp_width:
             _run_backward(swiglu(blank(_TOKENS, 2 * model.mlp_width // tp)))
-        _run_head(blank(_TOKENS, model.padded_vocab_size // tp))
+        _run_head(torch.empty(_TOKENS, model.padded_vocab_size // tp, device=mesh.device), model.dtype)
 
 
 def _attend(model: Pretrained, mixed: Tensor, groups: int, window: int | None) -> Tensor:
@@ -58,11 +58,12 @@ def _attend(model: Pretrained, mixed: Tensor, groups: int, window: int | None) -
     return packed_attention(query, key, value, segments, AttentionOptions(window, attention.scale, sinks))
 
 
-def _run_head(logits: Tensor) -> None:
-    per_token = logits.new_empty(_TOKENS, dtype=torch.float32)
+def _run_head(logits: Tensor, dtype: torch.dtype) -> None:
+    per_token = logits.new_empty(_TOKENS)
     sampled = logits.new_empty(_TOKENS, dtype=torch.int64)
-    softmax.statistics(logits, per_token, sampled, 1.0)
-    softmax.gradient(logits, 1.0, per_token, sampled, *[per_token] * 5)
+    for stored in (softmax.StoredLogits.empty(logits, dtype), None):
+        softmax.statistics(logits, per_token, sampled, 1.0, stored)
+        softmax.gradient(stored or logits, dtype, 1.0, per_token, sampled, *[per_token] * 5)
 
 
 def _run_backward(*outputs: Tensor) -> None:

@@ -41,6 +41,30 @@ def test_the_engine_never_has_a_copy_of_its_own(checkpoint):
     assert allocated < whole / 100
 
 
+def logits_in_bf16(folder, tp):
+    with join(ParallelConfig(tp)) as mesh:
+        generator = new_generator(folder, new_trainer(folder, mesh, dtype="bf16"), mesh, dtype="bf16")
+        torch.manual_seed(0)
+        hidden = torch.randn(3, generator.module.config.hidden_size).bfloat16()
+        return hidden, generator.module.compute_logits(hidden)
+
+
+@pytest.mark.parametrize(
+    ("name", "tp"),
+    [
+        ("llama", 2),
+        *(
+            pytest.param(name, 1, marks=pytest.mark.slow)
+            for name in ("qwen3.5", "gemma3-vision", "gpt-oss", "glm", "hybrid")
+        ),
+    ],
+)
+def test_the_engines_logits_are_not_rounded_to_bf16(checkpoint, name, tp):
+    head = oracle.load(checkpoint(name)).get_output_embeddings().weight.detach().bfloat16()
+    for hidden, logits in on_ranks(tp, logits_in_bf16, checkpoint(name), tp):
+        torch.testing.assert_close(logits, (hidden.double() @ head.double().T).float(), atol=1e-5, rtol=1e-5)
+
+
 def sample_every_way(folder, tp):
     with join(ParallelConfig(tp)) as mesh:
         trainer = new_trainer(folder, mesh)

@@ -151,20 +151,29 @@ def head_passes(device):
     from spmd_rl.kernels import softmax
 
     torch.manual_seed(0)
-    logits, sampled = (3 * torch.randn(4, 9000)).to(NARROW[device]), torch.tensor([0, 8999, -5, 4100])
-    floor, slopes = torch.tensor([-1e29, 2, 1, 0]), torch.randn(3, 4)
-    logits[1, :4096], logits[1, 8999] = -7, 1.5  # nothing is kept of a whole part, and one logit below the floor
+    logits, sampled = 3 * torch.randn(4, 9000) + 40, torch.tensor([0, 8999, -5, 4100])
+    floor, slopes = torch.tensor([-1e29, 42, 41, 40]), torch.randn(3, 4)
+    logits[1, :4096], logits[1, 8999] = 33, 41.5  # nothing is kept of a whole part, and one logit below the floor
     exact, is_sampled = logits.double().requires_grad_(), torch.arange(9000) == sampled[:, None]
     scaled = (1.25 * exact).where((exact >= floor[:, None]) | is_sampled, -1e9)
     normalizer, entropy = scaled.logsumexp(1), torch.distributions.Categorical(logits=scaled).entropy()
     (slopes * torch.stack([(scaled * is_sampled).sum(1), -normalizer, entropy])).sum().backward()
 
     logits, floor, sampled = (each.to(device) for each in (logits, floor, sampled))
-    peak, mass, moment = softmax.statistics(logits, floor, sampled, 1.25)
+    stored = softmax.StoredLogits.empty(logits, NARROW[device])
+    peak, mass, moment = softmax.statistics(logits, floor, sampled, 1.25, stored)
+    assert torch.equal(softmax.statistics(logits, floor, sampled, 1.25)[1], mass)
     found = peak + mass.log(), mass.log() - moment / mass
     assert_within_roundings(found, (normalizer, entropy), torch.float32, 32)
-    d_logits = softmax.gradient(logits, 1.25, floor, sampled, *found, *slopes.to(device))
-    assert_within_roundings(d_logits, exact.grad, NARROW[device], 2)
+    for source in (logits, stored):
+        d_logits = softmax.gradient(source, NARROW[device], 1.25, floor, sampled, *found, *slopes.to(device))
+        assert_within_roundings(d_logits, exact.grad, NARROW[device], 2)
+
+    cuts = 40 + 3 * torch.randn(4, 16).to(device)
+    is_kept = logits[:, None] >= cuts[:, :, None]
+    assert torch.equal(softmax.masses_from(logits, cuts, peak, 0.0), is_kept.sum(2).float())
+    masses = (is_kept * ((logits.double() - peak[:, None]) * 0.5).exp()[:, None]).sum(2)
+    torch.testing.assert_close(softmax.masses_from(logits, cuts, peak, 0.5), masses.float(), rtol=1e-5, atol=0)
 
 
 @ANYWHERE

@@ -67,6 +67,26 @@ def test_values_and_gradients_equal_those_of_whole_logits_for_any_chunk_size(
     oracle.assert_same_gradients(*(dict(enumerate(torch.autograd.grad(loss, trained))) for loss in losses))
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("keeps", [False, True])
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(0.7, 0.9, 20)])
+def test_large_logits_of_bf16_factors_are_not_rounded(device, keeps, sampling):
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(40, 32).bfloat16(), torch.randn(5000, 32).mul(0.4).bfloat16()
+    hidden[:, 0], weight[:, 0] = 8, 5  # logits near 40, where bf16 has steps of 0.25
+    ids = (hidden.float() @ weight.float().T).topk(2).indices[:, 1:]
+    exact = [each.double().requires_grad_() for each in (hidden, weight)]
+    wanted = oracle.log_distribution(exact[0] @ exact[1].T, ids[:, 0], sampling).gather(1, ids)
+    wanted.sum().backward()
+
+    hidden, weight = (each.to(device).requires_grad_() for each in (hidden, weight))
+    logprobs, _ = token_logprobs(hidden, Head(weight, 5000, 16, keeps_logits=keeps), ids.to(device), sampling)
+    logprobs.sum().backward()
+    torch.testing.assert_close(logprobs.cpu().double(), wanted.double(), atol=1e-4, rtol=0)
+    for found, reference in zip((hidden, weight), exact, strict=True):
+        assert (found.grad.cpu() - reference.grad).norm() < 0.01 * reference.grad.norm()
+
+
 def test_a_frozen_head_takes_one_product_for_the_logits_and_one_for_their_gradient():
     hidden = torch.randn(30, 4, requires_grad=True)
     weight = torch.randn(500, 4)
