@@ -46,6 +46,8 @@ class ModelConfig(Section):
     """The weight of an MoE's load-balancing loss. That loss is per micro-batch, so it depends on the packing."""
     router_replay: bool = False
     """In an MoE, make the trainer use the experts that the generator chose. That lowers the mismatch."""
+    train_vision: bool = False
+    """Train the vision tower and its projection too, with the same optimizer. By default they are frozen."""
 
 
 @dataclass(frozen=True)
