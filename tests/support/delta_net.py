@@ -1,7 +1,5 @@
 """The gated delta rule, token by token."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import torch
 
@@ -27,13 +25,14 @@ def token_by_token(query, key, value, log_decay, strength, state):
 def rule_errors(device, name, lengths=(5, 70, 1, 24)):
     """Relative errors of the outputs, the last states and each gradient, for packed sequences with states."""
     from spmd_rl.trainer.megatron import delta_net
+    from spmd_rl.trainer.megatron.packed_params import Row
 
     given = [x.requires_grad_() for x in (*rule_arguments(sum(lengths)), torch.randn(len(lengths), 4, 16, 32))]
     segments = zip(*(each.split(lengths) for each in given[:-1]), given[-1], strict=True)
     outputs, lasts = zip(*(token_by_token(*own) for own in segments), strict=True)
     *rest, states = (each.to(device) for each in given)
-    row = SimpleNamespace(send=lambda values: torch.from_numpy(values).to(device))
-    found = [each.cpu() for each in getattr(delta_net, name)(rest, np.array(lengths), states, row)]
+    row = Row(np.array(lengths), torch.device(device))
+    found = [each.cpu() for each in getattr(delta_net, name)(rest, row, states)]
     pairs = found, (torch.cat(outputs), torch.stack(lasts))
     results = ([y, last, *torch.autograd.grad(y.square().sum() + last.square().sum(), given)] for y, last in pairs)
     return [((ours - theirs).norm() / theirs.norm()).item() for ours, theirs in zip(*results, strict=True)]

@@ -1,17 +1,15 @@
 """A gated delta net over a packed micro-batch. Megatron's own needs Transformer Engine."""
 
-import numpy as np
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor
 from torch.nn import functional
 
-from spmd_rl.batch import Ints
-from spmd_rl.kernels.plain import fused
+from spmd_rl.kernels.plain import AutogradContext, fused
 from spmd_rl.model.delta_net import DeltaNet, decay_and_strength, delta_rule
 from spmd_rl.trainer.megatron.mixer import Mixer, convolve, draw_time_steps
-from spmd_rl.trainer.megatron.packed_params import Recurrence
+from spmd_rl.trainer.megatron.packed_params import Recurrence, Row
 
 type RuleInputs = list[Tensor]  # the first five arguments of `delta_rule`, each [tokens, heads or groups, ...]
 
@@ -52,46 +50,49 @@ class DeltaNetMixer(Mixer):
 def _apply_rule(inputs: RuleInputs, recurrence: Recurrence) -> Tensor:
     """Compute first the segments that begin a sequence, and then the tails, each from its prefix's last state."""
     rule = rule_on_gpu if inputs[0].is_cuda else rule_by_segment
-    lengths = np.diff(recurrence.host.query_bounds)
-    is_tail = recurrence.host.prefixes >= 0
-    if not is_tail.any():
-        output, _ = rule(inputs, lengths, None, recurrence)
+    beginnings, tails, order, places, prefixes = recurrence.tails_last
+    if not tails.tokens:
+        output, _ = rule(inputs, beginnings, None)
         return output
 
-    order = np.argsort(np.repeat(is_tail, lengths), kind="stable")  # of the tokens, with the tails' last
-    order_on_device = recurrence.send(order)
-    token_counts = [int(lengths[~is_tail].sum()), int(lengths[is_tail].sum())]
-    halves = [tensor.index_select(0, order_on_device).split(token_counts) for tensor in inputs]
-    first_output, states = rule([first for first, _ in halves], lengths[~is_tail], None, recurrence)
-
-    prefix_of_each_tail = (~is_tail).cumsum()[is_tail] - 1  # among the segments that begin a sequence
-    tail_states = states.index_select(0, recurrence.send(prefix_of_each_tail))
-    tail_output, _ = rule([tails for _, tails in halves], lengths[is_tail], tail_states, recurrence)
-    return torch.cat([first_output, tail_output]).index_select(0, recurrence.send(np.argsort(order)))
+    halves = [_Reorder.apply(tensor, order, places).split([beginnings.tokens, tails.tokens]) for tensor in inputs]
+    first_output, states = rule([first for first, _ in halves], beginnings, None)
+    tail_output, _ = rule([second for _, second in halves], tails, states.index_select(0, prefixes))
+    return _Reorder.apply(torch.cat([first_output, tail_output]), places, order)
 
 
-def rule_on_gpu(
-    inputs: RuleInputs, lengths: Ints, states: Tensor | None, recurrence: Recurrence
-) -> tuple[Tensor, Tensor]:
+class _Reorder(torch.autograd.Function):
+    """Permutes the tokens. The gradient of `index_select` would add each value to a zero, atomically."""
+
+    @staticmethod
+    def forward(ctx: AutogradContext, values: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.inverse = inverse
+        return values.index_select(0, order)
+
+    @staticmethod
+    def backward(ctx: AutogradContext, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient.index_select(0, ctx.inverse), None, None
+
+
+def rule_on_gpu(inputs: RuleInputs, row: Row, states: Tensor | None) -> tuple[Tensor, Tensor]:
     """Compute `delta_rule` for one row of packed segments, in fla's kernels."""
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule  # noqa: PLC0415  # optional
 
-    bounds = np.pad(lengths.cumsum(), (1, 0))
     output, last_states = chunk_gated_delta_rule(
         *(tensor[None] for tensor in inputs),
         initial_state=states,
         output_final_state=True,
         use_qk_l2norm_in_kernel=True,
-        cu_seqlens=recurrence.send(bounds),
-        cu_seqlens_cpu=torch.from_numpy(bounds),
+        cu_seqlens=row.bounds,
+        cu_seqlens_cpu=row.bounds_on_host,
     )
     return output[0], last_states
 
 
-def rule_by_segment(inputs: RuleInputs, lengths: Ints, states: Tensor | None, _: Recurrence) -> tuple[Tensor, Tensor]:
+def rule_by_segment(inputs: RuleInputs, row: Row, states: Tensor | None) -> tuple[Tensor, Tensor]:
     """Compute `delta_rule` for one row of packed segments, in plain torch."""
-    segments = [tensor[None].split(lengths.tolist(), 1) for tensor in inputs]
-    first_states = [None] * len(lengths) if states is None else states.split(1)
+    segments = [tensor[None].split(row.lengths.tolist(), 1) for tensor in inputs]
+    first_states = [None] * len(row.lengths) if states is None else states.split(1)
     outputs = []
     last_states = []
     for query, key, value, log_decay, strength, state in zip(*segments, first_states, strict=True):

@@ -1,6 +1,7 @@
 """What the layers know of a packed micro-batch, beside its hidden states."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,26 @@ class Bundle(NamedTuple):
     start: int
     tails_start: int
     end: int
+
+
+class Row:
+    """Segments that lie one after the other."""
+
+    def __init__(self, lengths: Ints, device: torch.device) -> None:
+        self.lengths = lengths
+        self.tokens = int(lengths.sum())
+        self.bounds_on_host = torch.from_numpy(np.pad(lengths.cumsum(), (1, 0)))
+        self.bounds = send_to_device(self.bounds_on_host, device)
+
+
+class TailsLast(NamedTuple):
+    """A micro-batch's tokens in another order: first the segments that begin a sequence, and then the tails."""
+
+    beginnings: Row
+    tails: Row
+    order: Tensor  # [tokens] for each place, the token of the micro-batch
+    places: Tensor  # [tokens] the inverse
+    prefixes: Tensor  # [tails] for each, its prefix among the beginnings
 
 
 class Recurrence:
@@ -42,6 +63,20 @@ class Recurrence:
             Bundle(int(starts[prefix]), int(ends[prefix]), int(ends[last_tail]))
             for prefix, last_tail in last_tails.items()
         ]
+
+    @cached_property
+    def tails_last(self) -> TailsLast:
+        """All layers share these tensors, so fla finds their chunks in its cache. Finding them waits for the device."""
+        lengths = np.diff(self.host.query_bounds)
+        is_tail = self.host.prefixes >= 0
+        order = np.argsort(np.repeat(is_tail, lengths), kind="stable")
+        return TailsLast(
+            beginnings=Row(lengths[~is_tail], self._device),
+            tails=Row(lengths[is_tail], self._device),
+            order=self.send(order),
+            places=self.send(np.argsort(order)),
+            prefixes=self.send((~is_tail).cumsum()[is_tail] - 1),
+        )
 
     def send(self, values: Ints) -> Tensor:
         """Copy `values` to the device, without waiting for it."""
