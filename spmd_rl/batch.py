@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -32,13 +32,28 @@ class Sampling:
     top_k: int = 0
 
 
+class PictureSource(Protocol):
+    """Where a picture's pixels come from when they are needed."""
+
+    @property
+    def key(self) -> str:
+        """A hash of its file."""
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Its width and height."""
+
+    def read(self) -> bytes:
+        """Return its file."""
+
+
 @dataclass(frozen=True)
 class Picture:
     """A picture as one model's processor prepares it. It holds no pixels, and its digest alone decides equality."""
 
     digest: str  # SHA-256, in hex, of its content and of how it is prepared
     tokens: int = field(compare=False)  # how many embeddings the vision tower gives for it
-    source: bytes | str = field(compare=False, repr=False)  # the bytes of its file, or that file's absolute path
+    source: PictureSource = field(compare=False, repr=False)
     grid: tuple[int, int] | None = field(default=None, compare=False)  # its tokens' rows and columns, for positions
     max_pixels: int | None = field(default=None, compare=False)  # the limit under which it is prepared
 

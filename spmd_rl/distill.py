@@ -102,7 +102,7 @@ class Distill(OnPolicy[DistillConfig]):
             for index in range(number * groups.size, (number + 1) * groups.size):
                 sequence = groups.batch.sequences[index]
                 if hinted is not None:
-                    sequence = Sequence.of(hinted, sequence.tokens[sequence.trained])
+                    sequence = Sequence.of(hinted, sequence.tokens[sequence.trained], prompt.pictures)
                 by_teacher[role][index] = sequence
         return by_teacher
 

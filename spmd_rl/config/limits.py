@@ -8,6 +8,8 @@ import yaml
 from spmd_rl.errors import UsageError
 
 ROW_CHARACTERS = 16 * 2**20
+PICTURE_BYTES = 64 * 2**20  # of its file
+PICTURE_PIXELS = 2**26
 NESTING = 64
 RECIPE_BYTES = 256 * 2**10
 RECIPE_VALUES = 10_000  # with every YAML alias written out

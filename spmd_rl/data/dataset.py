@@ -18,6 +18,10 @@ import numpy as np
 
 from spmd_rl.batch import Ints
 from spmd_rl.config import DataConfig
+from spmd_rl.data.chat import as_list
+from spmd_rl.data.fields import Fields
+from spmd_rl.data.media import picture_columns
+from spmd_rl.data.picture_files import SPOOL
 from spmd_rl.data.readers import Row, RowTuple, named_sources, read_rows
 from spmd_rl.data.row_chunk import CODEC, Block, RowChunk
 from spmd_rl.errors import UsageError
@@ -32,7 +36,13 @@ _BYTES_IN_MEMORY = 64 * 2**20
 class Dataset[T]:
     """The kept rows of all sources, as prompts or as examples, and the counts of those that were dropped."""
 
-    def __init__(self, config: DataConfig, validation: bool, process: Callable[[list[Row], RowChunk], None]) -> None:
+    def __init__(
+        self,
+        config: DataConfig,
+        validation: bool,
+        process: Callable[[list[Row], RowChunk], None],
+        reads_pictures: bool = False,
+    ) -> None:
         """Read all rows. `process` keeps or drops each of a few, perhaps in a forked process.
 
         Raises `UsageError` for a source of which no row is kept.
@@ -40,6 +50,9 @@ class Dataset[T]:
         sources = named_sources(config, validation)
         self.source = ", ".join(sources.values())  # for messages
         self.lengths = array("q")  # of the kept rows, in tokens
+        self.picture_count = 0  # in the kept rows
+        self.picture_tokens = array("q")  # of each kept row that has any
+        self.has_pictures = False  # also if only users' code is given them
         self.dropped: Counter[str] = Counter()
         self.altered: Counter[str] = Counter()
         self.columns: dict[str, str] = {}  # our name for each field that any row has, by that name and by the file's
@@ -49,6 +62,8 @@ class Dataset[T]:
         self._kept_counts = dict.fromkeys(sources, 0)
         self._indices = array("q")  # of the kept rows, each within its source
         self._digest = hashlib.sha256()
+        self._reads_pictures = reads_pictures
+        self._picture_digest = hashlib.sha256()  # of their content, for a path or a PIL image says nothing of that
         self._store = _BlockStore[T]()
 
         def process_chunk(tuples: list[RowTuple]) -> RowChunk:
@@ -96,6 +111,8 @@ class Dataset[T]:
     @property
     def fingerprint(self) -> str:
         """A hash of all rows that were read. It depends neither on where they lie nor on how they are rendered."""
+        if self.has_pictures:
+            return hashlib.sha256(self._digest.digest() + self._picture_digest.digest()).hexdigest()
         return self._digest.hexdigest()
 
     @property
@@ -109,6 +126,9 @@ class Dataset[T]:
         text += f" of up to {self.longest} tokens"
         if self._formats:
             text += ", from " + " or ".join(f"({names})" for names in self._formats)
+        if self.picture_count:
+            text += f"; {self.picture_count} pictures in {len(self.picture_tokens)} of them"
+            text += f", with {sum(self.picture_tokens)} picture tokens, up to {max(self.picture_tokens)} in a row"
         return text + self._describe_dropped()
 
     def warn(self) -> None:
@@ -121,6 +141,8 @@ class Dataset[T]:
             for rows in itertools.batched(source_rows, _ROWS_IN_A_CHUNK):
                 self._read_counts[source] += len(rows)
                 fields = [row.fingerprinted_fields for row in rows]
+                if self._reads_pictures:
+                    fields = [_without_picture_contents(each) for each in fields]
                 self._digest.update(json.dumps(fields, default=_stable_text).encode())
                 renamed = {in_file: ours for row in rows for in_file, ours in row.spellings}
                 self.columns = renamed | self.columns
@@ -135,7 +157,13 @@ class Dataset[T]:
         self._first_dropped = chunk.first_dropped | self._first_dropped
         self.altered += chunk.altered
         self.columns |= chunk.columns
+        self.has_pictures = self.has_pictures or bool(chunk.picture_keys)
+        self._picture_digest.update("".join(chunk.picture_keys).encode())
+        for count, tokens in chunk.picture_counts:
+            self.picture_count += count
+            self.picture_tokens.append(tokens)
         try:
+            SPOOL.add(chunk.picture_contents)
             self._store.append(chunk.blocks)
         except OSError as error:
             raise UsageError(
@@ -177,6 +205,15 @@ class _BlockStore[T]:
 def _consecutive_ranges(sizes: Iterable[int]) -> list[range]:
     bounds = itertools.accumulate(sizes, initial=0)
     return [range(start, stop) for start, stop in itertools.pairwise(bounds)]
+
+
+def _without_picture_contents(fields: Fields) -> Fields:
+    """Leave only their number. Spelling their bytes out would take long, and they have a digest of their own."""
+    for name in picture_columns(fields):
+        values = as_list(fields[name])
+        if not any(isinstance(value, str) for value in values):
+            fields = fields | {name: len(values)}
+    return fields
 
 
 def _stable_text(value: object) -> str:

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from spmd_rl.batch import Sequence
+from spmd_rl.batch import FIRST_PICTURE_ID, Picture, Sequence
 from spmd_rl.config import DataConfig
-from spmd_rl.data.chat import Messages, Unusable
+from spmd_rl.data.chat import Malformed, Messages, Unusable
 from spmd_rl.data.dataset import Dataset
 from spmd_rl.data.encoding import Encoded
+from spmd_rl.data.picture_marks import files_marked_in
+from spmd_rl.data.picture_rows import place_pictures, read_pictures
 from spmd_rl.data.portion import check_ids, find_alterations, prepare_content
 from spmd_rl.data.readers import Row
 from spmd_rl.data.row_chunk import RowChunk
@@ -31,14 +33,15 @@ class Example:
 
     def __reduce__(self) -> tuple[object, ...]:
         """Pickle the arrays as bytes, which is far quicker for short ones."""
-        arrays = [(sequence.tokens.tobytes(), sequence.trained.tobytes()) for sequence in self.sequences]
+        arrays = [(each.tokens.tobytes(), each.trained.tobytes(), each.pictures) for each in self.sequences]
         return _unpickle_example, (self.index, arrays)
 
 
-def _unpickle_example(index: int, arrays: list[tuple[bytes, bytes]]) -> Example:
+def _unpickle_example(index: int, arrays: list[tuple[bytes, bytes, tuple[Picture, ...]]]) -> Example:
     sequences = []
-    for tokens, trained in arrays:
-        sequences.append(Sequence(np.frombuffer(tokens, np.int64).copy(), np.frombuffer(trained, bool).copy()))
+    for tokens, trained, pictures in arrays:
+        ids = np.frombuffer(tokens, np.int64).copy()
+        sequences.append(Sequence(ids, np.frombuffer(trained, bool).copy(), pictures=pictures))
     return Example(index, tuple(sequences))
 
 
@@ -55,7 +58,7 @@ def load_examples(
     `is_scored` says that the rows are for a reward model.
     """
     maker = _ExampleMaker(tokenizer, limit, config.system_prompt, pairs, is_scored)
-    return Dataset(config, validation, maker.process)
+    return Dataset(config, validation, maker.process, tokenizer.sees_pictures)
 
 
 @dataclass(slots=True)
@@ -80,7 +83,10 @@ class _ExampleMaker:
         all_sides: list[_Side] = []
         for row in rows:
             with chunk.handling_errors(row):
+                if self.tokenizer.sees_pictures:
+                    row = read_pictures(row, chunk)
                 sides = self._render(row, chunk)
+                self.tokenizer.check_pictures(row.pictures)
                 rendered.append((row, sides))
                 all_sides += sides
 
@@ -104,6 +110,8 @@ class _ExampleMaker:
         else:
             content = example_of(row.shown_fields)
         chunk.formats[content.field_names] += 1
+        if self.tokenizer.sees_pictures:
+            content = place_pictures(row, content, self.tokenizer, chunk)
         content = prepare_content(row, content, self.system_prompt, self.tokenizer)
         sides = [self._render_side(row, content.prompt, reply) for reply in content.replies]
         if any(self.tokenizer.far_exceeds(side.text, self.limit) for side in sides):
@@ -127,8 +135,9 @@ class _ExampleMaker:
         """Keep the row, or raise `Unusable`."""
         if any(len(tokens.ids) > self.limit for tokens in encoded):
             raise Unusable(self._too_long)
-        sequences = tuple(self._make_sequence(side, tokens) for side, tokens in zip(sides, encoded, strict=True))
-        check_ids(row, max(max(tokens.ids, default=0) for tokens in encoded), self.tokenizer.vocab_size)
+        sequences = tuple(self._make_sequence(row, side, tokens) for side, tokens in zip(sides, encoded, strict=True))
+        for tokens in encoded:
+            check_ids(row, tokens.ids, self.tokenizer.vocab_size)
         if not all(np.count_nonzero(sequence.trained) for sequence in sequences):
             raise Unusable("with no reply to train on")
         if self.pairs and np.array_equal(sequences[0].tokens, sequences[1].tokens):
@@ -142,9 +151,12 @@ class _ExampleMaker:
             alterations.add(_RAW_FOR_A_CHAT_MODEL)
         for alteration in sorted(alterations):
             chunk.altered[alteration] += 1
-        chunk.keep(row, Example(row.index, sequences), sum(len(sequence.tokens) for sequence in sequences))
+        length = sum(len(sequence.tokens) for sequence in sequences)
+        pictures = sequences[0].pictures
+        pictures += tuple(picture for picture in sequences[-1].pictures if picture not in pictures)
+        chunk.keep(row, Example(row.index, sequences), length, pictures)
 
-    def _make_sequence(self, side: _Side, encoded: Encoded) -> Sequence:
+    def _make_sequence(self, row: Row, side: _Side, encoded: Encoded) -> Sequence:
         """Mark the trained tokens. A token that straddles the start of a reply is trained."""
         if isinstance(side, RenderedChat):
             trained = find_trained_tokens(side, encoded, self.tokenizer)
@@ -152,4 +164,8 @@ class _ExampleMaker:
             trained = np.zeros(len(encoded.ids), bool)
             trained[bisect.bisect_right(encoded.ends, side.reply_start) :] = True
         trained[:1] = False  # nothing predicts the first token
-        return Sequence(np.array(encoded.ids, np.int64), trained)
+        ids = np.array(encoded.ids, np.int64)
+        pictures = self.tokenizer.prepare_pictures(files_marked_in(side.text, row.pictures))
+        if pictures and (ids[trained] >= FIRST_PICTURE_ID).any():
+            raise Malformed("a picture lies within a reply, as far as the chat template's text shows")
+        return Sequence(ids, trained, pictures=pictures)

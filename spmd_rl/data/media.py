@@ -1,4 +1,4 @@
-"""Recognizes the columns in which a row has pictures, sound or video. The model would see its text alone."""
+"""Recognizes the columns in which a row has pictures, sound or video."""
 
 import functools
 import re
@@ -6,20 +6,34 @@ import re
 from spmd_rl.data.chat import holds_something
 from spmd_rl.data.fields import KNOWN, Fields
 
+PICTURE_NAMES = ("images", "image")  # the columns that a model with a vision tower is shown
 _WORD = r"(?:image|img|picture|photo|screenshot|video|audio)s?"
 _PREFIX = r"(?:(?:decoded|encoded|base64|input|query|question|prompt|context|source|raw)_?)?"
 _SUFFIX = r"(?:_?(?:url|uri|link|path|file|filename|file_name|filepath|file_path|bytes|base64|b64|data|array|list)s?)?"
 _MEDIA_NAME = re.compile(rf"{_PREFIX}{_WORD}{_SUFFIX}(?:_?\d+)?|pixel_values(?:_videos)?|multi_?modal_(?:data|inputs)")
 _RELATED_NAME = re.compile(rf"(?:\A|_){_WORD}(?:\Z|_)")  # such as `image_id` and `docker_image`
 _PLACEHOLDER = re.compile(rf"<\|?{_WORD}(?:[ _]?\d+|_pad)?\|?>|<start_of_image>|<\|vision_start\|>", re.IGNORECASE)
+_OTHER_PLACEHOLDER = re.compile(r"<\|?(?:video|audio)s?(?:[ _]?\d+|_pad)?\|?>", re.IGNORECASE)
 _MEDIA_FILE = re.compile(r"\.(?:png|jpe?g|gif|webp|bmp|tiff?|mp4|avi|mov|mkv|webm|wav|mp3|flac|ogg|m4a)", re.IGNORECASE)
 _CONTAINER_IMAGE = re.compile(r"[\w./-]+(?:@sha256)?:[\w.-]+")  # such as python:3.12
 _DATA_URLS = ("data:image/", "data:audio/", "data:video/")
 
 
-def media_columns(fields: Fields) -> list[str]:
-    """List the columns that hold media for the model."""
-    return [name for name, normalized in _extra_columns(tuple(fields)) if _is_media(normalized, fields[name], fields)]
+def media_columns(fields: Fields, has_pictures: bool = False) -> list[str]:
+    """List the columns that hold media for the model. If it `has_pictures`, those account for the text's marks."""
+    placeholder = _OTHER_PLACEHOLDER if has_pictures else _PLACEHOLDER
+    columns = _extra_columns(tuple(fields))
+    return [name for name, normalized in columns if _is_media(normalized, fields[name], fields, placeholder)]
+
+
+def picture_columns(fields: Fields) -> list[str]:
+    """List those of `images` and `image` that hold pictures."""
+    columns = [(name, normalized) for name, normalized in _extra_columns(tuple(fields)) if normalized in PICTURE_NAMES]
+    return [name for name, normalized in columns if _is_media(normalized, fields[name], fields, _PLACEHOLDER)]
+
+
+def names_picture_file(text: str) -> bool:
+    return text.startswith("data:image/") or _MEDIA_FILE.fullmatch(text, max(text.rfind("."), 0)) is not None
 
 
 @functools.lru_cache(64)
@@ -28,7 +42,7 @@ def _extra_columns(names: tuple[str, ...]) -> list[tuple[str, str]]:
     return [(name, re.sub(r"[\s.-]+", "_", name.strip().lower())) for name in names if name not in KNOWN]
 
 
-def _is_media(name: str, value: object, fields: Fields) -> bool:
+def _is_media(name: str, value: object, fields: Fields, placeholder: re.Pattern[str]) -> bool:
     if value is None or isinstance(value, bool):
         return False
     first = value
@@ -47,7 +61,7 @@ def _is_media(name: str, value: object, fields: Fields) -> bool:
     if isinstance(value, int | float) and not has_media_name and not name.endswith("id"):  # such as `num_images`
         return False
     # The column alone leaves it open, so it counts only if the text has a placeholder such as <image>.
-    return any(_PLACEHOLDER.search(str(fields[known])) for known in KNOWN.intersection(fields))
+    return any(placeholder.search(str(fields[known])) for known in KNOWN.intersection(fields))
 
 
 @functools.lru_cache(1024)

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 from spmd_rl.data.chat import Chat, Malformed, Messages, Tools, Unusable
 from spmd_rl.data.fields import Fields
+from spmd_rl.data.picture_encoding import largest_text_id
+from spmd_rl.data.picture_marks import files_in, with_files
 from spmd_rl.data.questions import contains
 from spmd_rl.data.readers import Row
 from spmd_rl.data.row_formats import Content
@@ -15,7 +17,9 @@ from spmd_rl.errors import UsageError
 
 def prepare_content(row: Row, content: Content, system_prompt: str | None, tokenizer: Tokenizer) -> Content:
     """Return a row's content as a chat wherever it should be one, with the row's system message or `system_prompt`."""
-    refuse_unsupported_fields(row.fields, row.spellings, is_trained=bool(content.replies))
+    refuse_unsupported_fields(
+        row.fields, row.spellings, bool(content.replies), tokenizer.sees_pictures, bool(row.pictures)
+    )
     row_systems = system_of(row.fields, content)
     row_system = "\n\n".join(row_systems.values()) or None
     system = row_system or system_prompt
@@ -48,10 +52,13 @@ def chat_of(row: Row, messages: Messages, tools: Tools | None = None) -> Chat:
     """Make a chat of these messages with the row's switches. An environment's `tools` replace the row's."""
     fields = row.shown_fields
     tools = tools or tools_of(fields) or _find_unseen_functions(fields, messages)
+    if row.pictures:
+        messages = with_files(messages, [*row.pictures, *files_in(messages)])
     return Chat(messages, tools, switches_of(row.fields))
 
 
-def check_ids(row: Row, largest_id: int, vocab_size: int) -> None:
+def check_ids(row: Row, ids: list[int], vocab_size: int) -> None:
+    largest_id = largest_text_id(ids)
     if largest_id >= vocab_size:
         raise UsageError(
             f"{row.place}: token {largest_id} is outside the model's vocabulary of {vocab_size}; "

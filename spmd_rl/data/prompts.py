@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from spmd_rl.batch import Ints
+from spmd_rl.batch import Ints, Picture
 from spmd_rl.config import DataConfig
 from spmd_rl.data.chat import Chat, Messages, Tools, Unusable
 from spmd_rl.data.dataset import Dataset
 from spmd_rl.data.encoding import BREAK
+from spmd_rl.data.picture_marks import files_marked_in
+from spmd_rl.data.picture_rows import place_pictures, read_pictures
 from spmd_rl.data.portion import chat_of, check_ids, find_alterations, prepare_content
 from spmd_rl.data.readers import Row, RowTuple
 from spmd_rl.data.row_chunk import RowChunk
@@ -28,14 +30,17 @@ class Prompt:
     content: str | Messages  # what reward functions are shown
     text: str  # what the model is shown
     ids: Ints
+    pictures: tuple[Picture, ...] = ()  # whose marks are in `content` and `text`
 
     def __reduce__(self) -> tuple[object, ...]:
         """Pickle plain values, which is several times as quick as an object or a short array."""
-        return _unpickle_prompt, (self.row.as_tuple(), self.content, self.text, self.ids.tobytes())
+        return _unpickle_prompt, (self.row.as_tuple(), self.content, self.text, self.ids.tobytes(), self.pictures)
 
 
-def _unpickle_prompt(row: RowTuple, content: str | Messages, text: str, ids: bytes) -> Prompt:
-    return Prompt(Row(*row), content, text, np.frombuffer(ids, np.int64).copy())
+def _unpickle_prompt(
+    row: RowTuple, content: str | Messages, text: str, ids: bytes, pictures: tuple[Picture, ...]
+) -> Prompt:
+    return Prompt(Row(*row), content, text, np.frombuffer(ids, np.int64).copy(), pictures)
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ def load_prompts(
     `check` also gets the text that the model is shown, which is empty if an environment may tell it more.
     """
     maker = _PromptMaker(tokenizer, limit, config.system_prompt, opening, check)
-    return Dataset(config, validation, maker.process)
+    return Dataset(config, validation, maker.process, tokenizer.sees_pictures)
 
 
 @dataclass(slots=True)
@@ -81,6 +86,8 @@ class _PromptMaker:
         if self.opening is not None and self.opening.is_own:
             for row in rows:
                 with chunk.handling_errors(row):
+                    if self.tokenizer.sees_pictures:
+                        row = read_pictures(row, chunk, is_shown=False)
                     self.check(row, "")
                     chunk.keep(row, Prompt(row, [], "", np.zeros(0, np.int64)), self.limit)
             return
@@ -92,6 +99,7 @@ class _PromptMaker:
                 prompt.text.encode()  # which raises on half of a surrogate pair
                 if self.tokenizer.far_exceeds(prompt.text, self.limit):
                     raise Unusable(self._too_long)
+                self.tokenizer.check_pictures(prompt.row.pictures)
                 prompts.append(prompt)
         texts = [prompt.text for prompt in prompts]
         are_chats = [prompt.chat is not None for prompt in prompts]
@@ -104,7 +112,11 @@ class _PromptMaker:
         return f"with more than {self.limit} prompt tokens ({_LIMITS})"
 
     def _render(self, row: Row, chunk: RowChunk) -> _Rendered:
-        content = prompt_of(row.shown_fields)
+        if self.tokenizer.sees_pictures:
+            row = read_pictures(row, chunk)
+            content = place_pictures(row, prompt_of(row.shown_fields), self.tokenizer, chunk)
+        else:
+            content = prompt_of(row.shown_fields)
         if self.opening is not None and isinstance(content.prompt, str):  # later turns need a chat
             content = replace(content, prompt=[{"role": "user", "content": content.prompt}])
         chunk.formats[content.field_names] += 1
@@ -122,11 +134,13 @@ class _PromptMaker:
         row = prompt.row
         if not ids:
             raise UsageError(f"{row.place}: the prompt has no tokens")
-        check_ids(row, max(ids), self.tokenizer.vocab_size)
+        check_ids(row, ids, self.tokenizer.vocab_size)
         self.check(row, prompt.text if self.opening is None else "")
         if len(ids) > self.limit:
             raise Unusable(self._too_long)
         for alteration in find_alterations(prompt.chat, prompt.text, ids, self.tokenizer):
             chunk.altered[alteration] += 1
         content = prompt.chat.messages if prompt.chat else prompt.text
-        chunk.keep(row, Prompt(row, content, prompt.text.replace(BREAK, ""), np.array(ids, np.int64)), len(ids))
+        pictures = self.tokenizer.prepare_pictures(files_marked_in(prompt.text, row.pictures))
+        kept = Prompt(row, content, prompt.text.replace(BREAK, ""), np.array(ids, np.int64), pictures)
+        chunk.keep(row, kept, len(ids), pictures)

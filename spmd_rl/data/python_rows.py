@@ -1,7 +1,8 @@
 """Rows from Python objects, as copies made of plain values. The caller's own objects are never changed."""
 
+import copy
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,10 +23,10 @@ class PythonRow:
     original: object  # what iterating over the source gives, if that is a row; see `copy_for_fingerprint`
 
 
-def iterate_rows(source: Source) -> Iterator[PythonRow]:
+def iterate_rows(source: Source, is_unused: Callable[[str], bool] = lambda column: False) -> Iterator[PythonRow]:
     """Iterate over the rows of a list, a `datasets.Dataset`, or a table of Arrow, Polars or pandas."""
     if hasattr(source, "cast_column"):
-        yield from _iterate_dataset(source)
+        yield from _iterate_dataset(_without_decoding_pictures(source, is_unused))
         return
     table_records = _table_records(source)
     if table_records is not None:
@@ -130,6 +131,28 @@ def _table_records(source: Source) -> Iterable[object] | None:
         _check_unique(list(source.columns))
         return source.to_dict("records")
     return None
+
+
+def _without_decoding_pictures(dataset: Source, is_unused: Callable[[str], bool]) -> Source:
+    """`datasets` would decode every picture, and fetch one whose path is an address. A transform expects that."""
+    if dataset.format["type"] == "custom":
+        return dataset
+    for name, feature in dataset.features.items():
+        undecoded = copy.deepcopy(feature)
+        _turn_off_decoding(undecoded)
+        if undecoded != feature and not is_unused(name):
+            dataset = dataset.cast_column(name, undecoded)
+    return dataset
+
+
+def _turn_off_decoding(feature: Source) -> None:
+    if type(feature).__name__ == "Image":
+        feature.decode = False
+    elif hasattr(feature, "feature"):  # a list's
+        _turn_off_decoding(feature.feature)
+    elif isinstance(feature, dict):
+        for inner in feature.values():
+            _turn_off_decoding(inner)
 
 
 def _iterate_dataset(dataset: Source) -> Iterator[PythonRow]:

@@ -16,8 +16,9 @@ from spmd_rl.config import DataConfig
 from spmd_rl.config.objects import ObjectName
 from spmd_rl.data.chat import Malformed, Value
 from spmd_rl.data.csv_files import csv_records
-from spmd_rl.data.fields import ColumnNames, Fields, Spellings
+from spmd_rl.data.fields import UNUSED, ColumnNames, Fields, Spellings
 from spmd_rl.data.pandas_forms import undo_column_types
+from spmd_rl.data.picture_files import PictureFile
 from spmd_rl.data.python_rows import PROMPTS_AS_ROWS, Source, copy_for_fingerprint, copy_row, is_table, iterate_rows
 from spmd_rl.data.tasks import TASKS
 from spmd_rl.data.text_files import BinaryFile, BrokenFile, Record, json_records, open_as_text
@@ -28,7 +29,8 @@ _JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t", ".txt": "\t"}  # a spreadsheet saves "Unicode text" as .txt
 _FILE_SUFFIXES = (*_JSON_SUFFIXES, *_DELIMITERS, ".parquet", ".gz", ".xlsx")
 _VALIDATION_SPLITS = ("validation", "test")
-_PARQUET_BATCH_ROWS = 1024
+_PARQUET_BATCH_ROWS = 256
+_PARQUET_BUFFER_BYTES = 2**20  # without one, all of a row group is read at once, and that may be the whole file
 _ROWS_BETWEEN_REPORTS = 64
 _HUB_NAME = re.compile(r"([\w.-]+(:[^@\s]+)?|[\w.-]+/[\w.-]+(:[^@]+)?)(@.*)?")
 _TRAILING_SUFFIXES = re.compile(f"({'|'.join(re.escape(suffix) for suffix in _FILE_SUFFIXES)})+$", re.IGNORECASE)
@@ -42,7 +44,7 @@ _JSON_START = re.compile(rb'[\s\[]*\{\s*"')
 _BOMS_AND_PADDING = b"\0\xef\xbb\xbf\xfe\xff"  # without these, UTF-16 and UTF-32 begin as ASCII does
 
 type Report = Callable[[float], None]  # is told the share that has been read
-type RowTuple = tuple[int, str, Fields, Spellings, str, tuple[str, ...]]
+type RowTuple = tuple[int, str, Fields, Spellings, str, tuple[str, ...], str, tuple[PictureFile, ...]]
 
 
 @dataclass(slots=True)  # a frozen one takes four times as long to make, here and in the rows' other forms
@@ -53,6 +55,8 @@ class Row:
     spellings: Spellings = ()
     source: str = ""  # its name, if there are several
     typed_names: tuple[str, ...] = ()  # of the fields in which another row's 2.5 may have made a 3 into 3.0
+    folder: str = ""  # of its file, to which its pictures' paths are relative
+    pictures: tuple[PictureFile, ...] = ()  # once `read_pictures` has read them
     unconverted: Fields | None = None  # of a row from Python: its fields with NumPy's values, if it has such
 
     @property
@@ -68,7 +72,16 @@ class Row:
 
     def as_tuple(self) -> RowTuple:
         """Return the constructor's arguments but `unconverted`. They pickle several times as quickly as the row."""
-        return self.index, self.place, self.fields, self.spellings, self.source, self.typed_names
+        return (
+            self.index,
+            self.place,
+            self.fields,
+            self.spellings,
+            self.source,
+            self.typed_names,
+            self.folder,
+            self.pictures,
+        )
 
 
 @dataclass(slots=True)
@@ -80,6 +93,7 @@ class _StoredRow:
     has_empty_keys: bool  # its format gives every object the keys of all, as Parquet does
     has_typed_columns: bool  # all rows have one type at each place, as in Parquet
     unconverted: Fields | None = None
+    folder: str = ""
 
 
 def named_sources(config: DataConfig, validation: bool) -> dict[str, str]:
@@ -117,7 +131,7 @@ def read_rows(config: DataConfig, validation: bool = False) -> Iterator[Row]:
                 for index, stored in enumerate(_read_source(source, config, validation, column_names, report)):
                     place = stored.place
                     fields, spellings = column_names.read_fields(stored.value, stored.has_empty_keys)
-                    row = Row(index, place, fields, spellings, name)
+                    row = Row(index, place, fields, spellings, name, folder=stored.folder)
                     if stored.has_typed_columns:
                         row.typed_names = column_names.list_shown_numeric(stored.value)
                     if stored.unconverted is not None:
@@ -150,12 +164,12 @@ def _read_source(
     source: str, config: DataConfig, validation: bool, column_names: ColumnNames, report: Report
 ) -> Iterator[_StoredRow]:
     if isinstance(source, ObjectName):
-        return _read_objects(source, source.value, report)
+        return _read_objects(source, source.value, column_names, report)
     path = Path(source).expanduser()
     if path.is_file():
         return _read_files([path], config, column_names, report)
     if source in TASKS:
-        return _read_objects(source, TASKS[source](validation), report)
+        return _read_objects(source, TASKS[source](validation), column_names, report)
     if re.search(r"[*?[]", source.partition("@")[0]) and not path.exists():  # a split may be train[:100]
         paths = [Path(name) for name in glob.glob(str(path), recursive=True) if Path(name).is_file()]  # noqa: PTH207
         if not paths:
@@ -163,7 +177,8 @@ def _read_source(
         return _read_files(sorted(paths, key=_natural_sort_key), config, column_names, report)
     if path.suffix.lower() in _FILE_SUFFIXES or (source.startswith((".", "/", "~")) and not _names_folder(source)):
         raise UsageError(f"there is no file {source}")
-    return _read_objects(source, _load_dataset(source, validation), report)
+    folder = re.split("[:@]", str(path))[0] if _names_folder(source) else ""
+    return _read_objects(source, _load_dataset(source, validation), column_names, report, folder)
 
 
 def _names_folder(source: str) -> bool:
@@ -177,16 +192,23 @@ def _natural_sort_key(path: Path) -> list[str | int]:
     return [int(part) if part.isdecimal() else part for part in parts]
 
 
-def _read_objects(name: str, rows: Source, report: Report) -> Iterator[_StoredRow]:
+def _read_objects(
+    name: str, rows: Source, column_names: ColumnNames, report: Report, folder: str = ""
+) -> Iterator[_StoredRow]:
+    def is_unused(column: str) -> bool:
+        return column_names.translate(column).startswith(UNUSED)
+
     place = name
     is_typed = is_table(rows)
     try:
-        for number, row in enumerate(iterate_rows(rows), 1):
+        for number, row in enumerate(iterate_rows(rows, is_unused), 1):
             place = f"{name}, row {number}"
             report(number / len(rows))
             value = copy_row(row.record)  # which refuses a row that is nested too deeply
             unconverted = copy_for_fingerprint(row.original)
-            yield _StoredRow(place, value, has_empty_keys=True, has_typed_columns=is_typed, unconverted=unconverted)
+            yield _StoredRow(
+                place, value, has_empty_keys=True, has_typed_columns=is_typed, unconverted=unconverted, folder=folder
+            )
     except Malformed as error:
         raise UsageError(f"{place}: {error}") from None
 
@@ -196,6 +218,7 @@ def _read_files(
 ) -> Iterator[_StoredRow]:
     for files_done, path in enumerate(paths):
         skipped: Counter[str] = Counter()
+        folder = str(path.parent)
         try:
             with path.open("rb") as raw:
                 size = max(path.stat().st_size, 1)
@@ -206,7 +229,13 @@ def _read_files(
                 for count, (place, value) in enumerate(records):
                     if count % _ROWS_BETWEEN_REPORTS == 0 and not raw.closed:
                         report((files_done + raw.tell() / size) / len(paths))
-                    yield _StoredRow(f"{path}, {place}", value, has_empty_keys=is_parquet, has_typed_columns=is_parquet)
+                    yield _StoredRow(
+                        f"{path}, {place}",
+                        value,
+                        has_empty_keys=is_parquet,
+                        has_typed_columns=is_parquet,
+                        folder=folder,
+                    )
         except BrokenFile as error:
             raise UsageError(f"{path}, {error}") from None
         except (OSError, EOFError, UnicodeError, zlib.error) as error:
@@ -238,7 +267,8 @@ def _open_records(
 def _parquet_records(path: Path, file: BinaryFile) -> Iterator[Record]:
     number = 0
     try:
-        for batch in pyarrow.parquet.ParquetFile(file).iter_batches(_PARQUET_BATCH_ROWS, use_threads=False):
+        parquet = pyarrow.parquet.ParquetFile(file, buffer_size=_PARQUET_BUFFER_BYTES, pre_buffer=False)
+        for batch in parquet.iter_batches(_PARQUET_BATCH_ROWS, use_threads=False):
             if len(set(batch.schema.names)) < batch.num_columns:
                 raise UsageError(f"{path} has two columns of one name: {', '.join(batch.schema.names)}")
             for row in batch.to_pylist(maps_as_pydicts="strict"):

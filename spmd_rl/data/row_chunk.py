@@ -4,12 +4,15 @@ import pickle
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jinja2
 import pyarrow
 
+from spmd_rl.batch import Picture
 from spmd_rl.data.chat import Malformed, Unusable
+from spmd_rl.data.media import PICTURE_NAMES
+from spmd_rl.data.picture_files import PictureFile
 from spmd_rl.data.readers import Row
 from spmd_rl.errors import UsageError
 
@@ -42,6 +45,9 @@ class RowChunk:
         self.altered: Counter[str] = Counter()  # the kept rows of which the model does not see all, by the reason
         self.formats: Counter[str] = Counter()  # by the names of the fields that were read
         self.columns: dict[str, str] = {}  # our name for each field that any row has
+        self.picture_keys: list[str] = []  # of all rows that were read, for the fingerprint
+        self.picture_contents: dict[str, bytes] = {}  # by key, of those that came within the rows
+        self.picture_counts: list[tuple[int, int]] = []  # of each kept row that has any: its pictures, and their tokens
         self._open_block: list[object] = []
         self._open_block_tokens = 0
 
@@ -69,8 +75,22 @@ class RowChunk:
         source = f" of {self.source}" if self.source else ""
         self.first_dropped.setdefault(reason, f"row {row.index + 1}{source}{detail}")
 
-    def keep(self, row: Row, item: object, length: int) -> None:
+    @property
+    def has_picture_column(self) -> bool:
+        return any(name.lower() in PICTURE_NAMES for name in self.columns)
+
+    def take_picture(self, file: PictureFile) -> PictureFile:
+        """Return the file without its bytes, which can be read again once a `Dataset` has added this chunk."""
+        self.picture_keys.append(file.key)
+        if not isinstance(file.content, bytes):
+            return file
+        self.picture_contents[file.key] = file.content
+        return replace(file, content=None)
+
+    def keep(self, row: Row, item: object, length: int, pictures: tuple[Picture, ...] = ()) -> None:
         """Store `item`, the prompt or the example that was made from the row."""
+        if pictures:
+            self.picture_counts.append((len(pictures), sum(picture.tokens for picture in pictures)))
         self.indices.append(row.index)
         self.lengths.append(length)
         self._open_block.append(item)

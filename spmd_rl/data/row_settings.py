@@ -12,7 +12,7 @@ from spmd_rl.data.fields import (
     parse_structure,
     read_text,
 )
-from spmd_rl.data.media import media_columns
+from spmd_rl.data.media import media_columns, picture_columns
 from spmd_rl.data.questions import contains, find_column, get_column, restore_list
 from spmd_rl.data.row_formats import Content, join_texts
 
@@ -78,9 +78,16 @@ def switches_of(fields: Fields) -> dict[str, Value]:
     return switches
 
 
-def refuse_unsupported_fields(fields: Fields, spellings: Spellings, is_trained: bool) -> None:
+def refuse_unsupported_fields(
+    fields: Fields, spellings: Spellings, is_trained: bool, sees_pictures: bool, has_pictures: bool
+) -> None:
     """Refuse the fields that another trainer would act on, and we would not."""
-    media = [name for name in media_columns(fields) if not name.startswith(UNUSED)]
+    media = [name for name in media_columns(fields, has_pictures) if not name.startswith(UNUSED)]
+    if media and sees_pictures:
+        media = [name for name in media if name not in picture_columns(fields)]
+        if media:
+            cause = "the model sees no sound or video, and pictures only under `images` (--data.columns images=COLUMN)"
+            raise _unsupported_error(media, spellings, cause)
     if media:
         raise _unsupported_error(
             media, spellings, "the model would see the text alone, with no picture, sound or video"

@@ -1,8 +1,15 @@
 """Built-in tasks, whose rows are generated."""
 
+import io
 import itertools
+import random
 
 from spmd_rl.data.fields import Fields
+
+_MOST_CIRCLES = 6
+_TRAINING_PICTURES = 24  # few, since a vision tower takes seconds for each on a CPU
+_HELD_OUT_PICTURES = 18
+_COLOURS = ("red", "blue", "green", "orange", "purple", "black")
 
 
 def addition(validation: bool) -> list[Fields]:
@@ -28,4 +35,39 @@ def addition(validation: bool) -> list[Fields]:
     return rows
 
 
-TASKS = {"addition": addition}
+def circles(validation: bool) -> list[Fields]:
+    """Draw pictures of 1 to 6 circles, to be counted. The held-out ones are drawn from other seeds.
+
+    SFT trains on `chosen`. `rejected` is off by one.
+    """
+    rows = []
+    for number in range(_HELD_OUT_PICTURES if validation else _TRAINING_PICTURES):
+        count = 1 + number % _MOST_CIRCLES
+        rng = random.Random(f"{'held out' if validation else 'training'} {number}")
+        rows.append(
+            {
+                "prompt": [{"role": "user", "content": "How many circles are there?"}],
+                "images": [{"bytes": _draw_circles(count, rng)}],
+                "answer": str(count),
+                "chosen": str(count),
+                "rejected": str(count + 1),
+            }
+        )
+    return rows
+
+
+def _draw_circles(count: int, rng: random.Random) -> bytes:
+    """Return a PNG file. Each circle has a cell of a 3 x 3 grid to itself."""
+    from PIL import Image, ImageDraw  # noqa: PLC0415 - only this task needs it
+
+    image = Image.new("RGB", (512, 512), "white")
+    for cell in rng.sample(range(9), count):
+        x = 86 + 170 * (cell % 3) + rng.randint(-20, 20)
+        y = 86 + 170 * (cell // 3) + rng.randint(-20, 20)
+        ImageDraw.Draw(image).circle((x, y), rng.randint(40, 55), fill=rng.choice(_COLOURS))
+    file = io.BytesIO()
+    image.save(file, "PNG")
+    return file.getvalue()
+
+
+TASKS = {"addition": addition, "circles": circles}

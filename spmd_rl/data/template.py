@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from spmd_rl.data.chat import Chat, Malformed, Message, Messages, Tools, Unusable, Value, tool_call
 from spmd_rl.data.fitting import arrange_turns, fit_plain, fit_roles, fit_tools, is_plain
+from spmd_rl.data.picture_marks import OPENER, PICTURE_MARK, split_at_marks
 from spmd_rl.data.template_capabilities import EXCHANGE, MARK, Capabilities, probe_capabilities, probe_tools
 from spmd_rl.data.template_omissions import EARLIER_REASONING, Shape, find_omissions, make_marked_messages, shape_of
 
@@ -22,8 +23,9 @@ _SHAPES_CACHED = 1024
 class Template:
     """Renders chats with the tokenizer's `apply_chat_template`. `thinking` is the default of `enable_thinking`."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, thinking: bool | None) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, thinking: bool | None, sees_pictures: bool = False) -> None:
         self._hf = tokenizer
+        self._sees_pictures = sees_pictures
         self._default_switches = {}
         if thinking is not None:
             self._default_switches["enable_thinking"] = thinking
@@ -79,6 +81,26 @@ class Template:
         if MARK not in text:
             return ""
         return text.rpartition(MARK)[2]
+
+    @functools.cached_property
+    def picture_placeholder(self) -> str:
+        """What it writes for a part of the type `image`, or "" if it takes no such part."""
+        text = self._try_parts([_text_part(MARK), {"type": "image"}, _text_part(MARK)])
+        pieces = text.split(MARK)
+        if len(pieces) != 3 or "'type'" in text:  # it has printed the list
+            return ""
+        return pieces[1]
+
+    @functools.cached_property
+    def _takes_only_parts(self) -> bool:
+        """Whether it leaves out a content that is plain text, as some that were written for pictures do."""
+        return MARK not in self._try_parts(MARK) and bool(self.picture_placeholder)
+
+    def _try_parts(self, content: Value) -> str:
+        if self._hf.chat_template is not None:
+            with contextlib.suppress(jinja2.TemplateError):
+                return self._run([{"role": "user", "content": content}], None, open_turn=False, switches={})
+        return ""
 
     @functools.cached_property
     def _capabilities_with_tools(self) -> Capabilities:
@@ -143,6 +165,24 @@ class Template:
         return ""
 
     def _apply(self, messages: Messages, tools: Tools | None, open_turn: bool, switches: dict[str, Value]) -> str:
+        """Render fitted messages. Where the template shows a picture, the text has that picture's mark."""
+        has_marks = self._sees_pictures and any(OPENER in message["content"] for message in messages)
+        if not (has_marks or (self._sees_pictures and self._takes_only_parts)):
+            return self._run(messages, tools, open_turn, switches)
+        if not self.picture_placeholder:
+            raise Malformed("the chat template shows no pictures; see --model.chat-template")
+        with_parts = []
+        marks = []
+        for message in messages:
+            found = [mark[0] for mark in PICTURE_MARK.finditer(message["content"])]
+            marks += found
+            with_parts.append(_with_parts(message) if found or self._takes_only_parts else message)
+        text = self._run(with_parts, tools, open_turn, switches)
+        if not all(self.picture_placeholder + mark in text for mark in marks):
+            raise Unusable("from which the chat template cuts a picture")
+        return text.replace(self.picture_placeholder + OPENER, OPENER)
+
+    def _run(self, messages: Messages, tools: Tools | None, open_turn: bool, switches: dict[str, Value]) -> str:
         switches = self._default_switches | switches
         try:
             return self._hf.apply_chat_template(
@@ -150,6 +190,20 @@ class Template:
             )
         except TypeError as error:  # as when it adds a list to a text
             raise jinja2.TemplateError(str(error)) from None
+
+
+def _text_part(text: str) -> Message:
+    return {"type": "text", "text": text}
+
+
+def _with_parts(message: Message) -> Message:
+    """Give a message parts as its content. Each picture's is followed by its mark, by which it is found in the text."""
+    parts = []
+    for piece in split_at_marks(message["content"]):
+        if PICTURE_MARK.fullmatch(piece):
+            parts.append({"type": "image"})
+        parts.append(_text_part(piece))
+    return message | {"content": parts}
 
 
 def _make_call_for(result: Message) -> Message:

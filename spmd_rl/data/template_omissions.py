@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from spmd_rl.data.chat import REASONING_KEYS, Chat, Message, Messages, tool_call
 from spmd_rl.data.encoding import BREAK
+from spmd_rl.data.picture_marks import split_at_marks
 
 type Shape = tuple[tuple[str, bool, int], ...]  # for each message: its role, whether it has text, and how many calls
 
@@ -74,7 +75,8 @@ def _parts(chat: Chat) -> Iterator[tuple[str, str]]:
         if message["role"] == "assistant" and (len(message) > 2 or "</think>" in message["content"]):
             yield from _parts_of_reply(message, is_last=number == len(chat.messages))
         else:
-            yield _KIND_BY_ROLE[message["role"]], message["content"]
+            for piece in split_at_marks(message["content"]):  # a template may number the pictures
+                yield _KIND_BY_ROLE[message["role"]], piece
     for tool in chat.tools or ():
         yield "a tool's schema", tool["function"]["name"]
 

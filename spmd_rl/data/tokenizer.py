@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -14,9 +15,13 @@ import transformers
 from transformers import AutoTokenizer, PretrainedConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from spmd_rl.batch import FIRST_PICTURE_ID, Picture
 from spmd_rl.data.chat import Chat, Malformed, Message, Messages, as_list
 from spmd_rl.data.encoding import BREAK, Encoded, encode_texts
 from spmd_rl.data.harmony import read_turn
+from spmd_rl.data.picture_encoding import PictureEncoder, decode_with_pictures
+from spmd_rl.data.picture_files import PictureFile
+from spmd_rl.data.picture_marks import FILES, OPENER, PICTURE_MARK, escape_other_marks, files_in
 from spmd_rl.data.template import KEPT_CLOSER, Template
 from spmd_rl.data.template_capabilities import MARK
 from spmd_rl.errors import UsageError
@@ -33,14 +38,42 @@ _TOKENS_AT_A_CUT = 64  # cutting a text may change this many of its last tokens
 class Tokenizer:
     """The model's tokenizer and chat template."""
 
-    def __init__(self, model: Pretrained, thinking: bool | None = None) -> None:
+    def __init__(
+        self,
+        model: Pretrained,
+        thinking: bool | None = None,
+        max_pixels: int | None = None,
+        readers: tuple[Pretrained, ...] = (),
+    ) -> None:
+        """`readers` are the other models that read its ids, and so must see pictures as this one does."""
         self._model = model
+        self._arguments = (model, thinking, max_pixels, readers)
         self._hf = _load_for(model)
-        self._template = Template(self._hf, thinking)
+        self._template = Template(self._hf, thinking, model.sees_pictures)
+        self._pictures = PictureEncoder(model, self._template, max_pixels, readers)
+        self.sees_pictures = model.sees_pictures
         self.vocab_size = model.config.vocab_size
         self._bos_id = None  # set only if the tokenizer begins plain text with it
         if self._hf.encode("a")[:1] == [self._hf.bos_token_id]:
             self._bos_id = self._hf.bos_token_id
+
+    def copy(self) -> "Tokenizer":
+        """Load it again, for another thread: encoding changes a tokenizer."""
+        return Tokenizer(*self._arguments)
+
+    def check_pictures(self, files: Iterable[PictureFile]) -> None:
+        """Raise `Malformed` unless the run's models take each of these."""
+        for file in files:
+            self._pictures.check(file)
+
+    def prepare_pictures(self, files: Iterable[PictureFile]) -> tuple[Picture, ...]:
+        """Return the pictures whose ids `encode` gives for these files' marks."""
+        return self._pictures.prepare(files)
+
+    @property
+    def picture_placeholder(self) -> str:
+        """What the chat template writes for a picture, or "" if it shows none."""
+        return self._template.picture_placeholder
 
     @property
     def has_chat_template(self) -> bool:
@@ -61,6 +94,7 @@ class Tokenizer:
 
     def render(self, chat: Chat, open_turn: bool = True) -> str:
         """Return a chat as text. With `open_turn` it ends with the generation prompt. Tools' results stay text."""
+        self.check_pictures(files_in(chat.messages))
         if any(message["role"] == "tool" for message in chat.messages):
             messages = list(chat.messages)
             for index, message in enumerate(messages):
@@ -133,6 +167,9 @@ class Tokenizer:
         """Tell whether the text's `ids` lack more of it than white space."""
         if self._is_lossless:
             return self._unknown_id is not None and self._unknown_id in ids and self._hf.unk_token not in text
+        if OPENER in text and self.sees_pictures:
+            pieces = PICTURE_MARK.sub(" ", text)
+            return self.loses_characters(pieces.replace(OPENER, ""), self._encode_one(pieces))
         original = "".join(text.replace(BREAK, "").split())
         decoded = "".join(self.decode(ids, special=True).split())
         return original not in decoded
@@ -143,6 +180,7 @@ class Tokenizer:
         `is_closed` says that the model has sampled the token that ends its turn. Otherwise that token comes first.
         Returns None for more than `limit` tokens. Raises `Unusable` if the template would cut the messages.
         """
+        self.check_pictures(files_in(observations.messages))
         text = self._template.render_after_reply(replace(observations, messages=self.as_text(observations.messages)))
         if self.far_exceeds(text, limit):
             return None
@@ -158,6 +196,8 @@ class Tokenizer:
         return ids
 
     def decode(self, ids: list[int], special: bool = False) -> str:
+        if self.sees_pictures and max(ids, default=0) >= FIRST_PICTURE_ID:
+            return decode_with_pictures(ids, lambda text_ids: self.decode(text_ids, special), shows_pictures=special)
         return self._hf.decode(ids, skip_special_tokens=not special)
 
     def decode_reply(self, ids: list[int]) -> str:
@@ -302,6 +342,15 @@ class Tokenizer:
 
     def _encode(self, texts: list[str], with_ends: bool) -> list[Encoded]:
         """Encode texts without adding any special token."""
+        if not (self.sees_pictures and any(OPENER in text for text in texts)):
+            return self._encode_plain(texts, with_ends)
+
+        def encode_text(text: str) -> Encoded:
+            return self._encode_plain([text], with_ends=True)[0]
+
+        return [self._pictures.encode(text, encode_text, self._hf.convert_tokens_to_ids) for text in texts]
+
+    def _encode_plain(self, texts: list[str], with_ends: bool) -> list[Encoded]:
         if self._hf.is_fast and type(self._hf).__module__.startswith("transformers."):
             return encode_texts(self._hf.backend_tokenizer, texts, with_ends)
         results = []
@@ -321,7 +370,7 @@ def _escape_message(message: Message, tokens: re.Pattern[str]) -> Message:
     escaped = dict(message)
     for key in ("content", "name"):
         if key in message:
-            escaped[key] = _escape(message[key], tokens)
+            escaped[key] = escape_other_marks(_escape(message[key], tokens), message.get(FILES, ()))
     return escaped
 
 
@@ -373,6 +422,8 @@ def _load_for(model: Pretrained) -> PreTrainedTokenizerBase:
         raise UsageError(f"cannot load the tokenizer of {name}: {error}") from None
     if options.chat_template is not None:
         tokenizer.chat_template = _read_template(options.chat_template)
+    elif model.sees_pictures and "image" not in str(tokenizer.chat_template):
+        tokenizer.chat_template = _read_processors_template(folder) or tokenizer.chat_template
     return tokenizer
 
 
@@ -417,6 +468,14 @@ def _split_probe_text(backend: tokenizers.Tokenizer) -> list[str]:
     if not backend.pre_tokenizer:
         return [text]
     return [piece for piece, _ in backend.pre_tokenizer.pre_tokenize_str(text)]
+
+
+def _read_processors_template(folder: Path) -> str | None:
+    """An older model may have one template for text in its tokenizer, and the one for pictures in a file of its own."""
+    file = folder / "chat_template.json"
+    if not file.exists():
+        return None
+    return json.loads(file.read_bytes()).get("chat_template")
 
 
 def _read_template(file: str) -> str:

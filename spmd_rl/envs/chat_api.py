@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from spmd_rl.data.chat import Malformed, Message, Messages, Tools, as_messages, as_tools
+from spmd_rl.data.chat import Malformed, Message, Messages, Tools, as_tools
+from spmd_rl.data.picture_marks import read_messages
 from spmd_rl.envs.constraints import Constraint, read_constraint
 from spmd_rl.envs.drafts import Draft
 from spmd_rl.envs.environment import Fields
@@ -79,7 +80,7 @@ class ChatCall:
         messages = [message | {"content": message.get("content") or ""} for message in body["messages"]]
         tools = as_tools(body.get("tools"))
         return cls(
-            messages=as_messages(messages, "messages"),
+            messages=read_messages(messages, "messages", folder=None),
             tools=tools,
             may_call=body.get("tool_choice") != "none",
             may_call_several=body.get("parallel_tool_calls") is not False,

@@ -8,7 +8,9 @@ from typing import Any
 
 import pydantic
 
-from spmd_rl.data.chat import Message, Messages, Tools, as_tools
+from spmd_rl.data.chat import Message, Messages, Tools, as_list, as_tools
+from spmd_rl.data.picture_files import is_decoded, unwrap
+from spmd_rl.data.picture_marks import is_picture_part
 from spmd_rl.system.user_code import await_if_async
 
 type Fields = dict[str, Any]  # a JSON object: a row, a tool's schema, or a call's arguments
@@ -39,8 +41,11 @@ class Environment:
         results = [{"role": "tool", "name": call["name"], "content": self.call(**call)} for call in calls]
         return results, None, not calls
 
-    def call(self, name: str, arguments: Fields) -> str:
-        """Run a tool, and return its result as text. An error is returned as text too, for the model to read."""
+    def call(self, name: str, arguments: Fields) -> str | list[object]:
+        """Run a tool, and return its result as text, or as content parts if it has pictures.
+
+        An error is returned as text too, for the model to read.
+        """
         functions = {_name(tool): tool for tool in self.tools if callable(tool)}
         if name not in functions:
             return unknown_tool(name, list(functions))
@@ -48,6 +53,9 @@ class Environment:
             result = await_if_async(_adapter(functions[name]).validate_python(arguments))
             if isinstance(result, str):
                 return result
+            parts = list(result) if isinstance(result, tuple) else as_list(result)
+            if any(_holds_picture(part) for part in parts):
+                return [_as_part(part) for part in parts]
             return json.dumps(result, ensure_ascii=False, default=str)
         except pydantic.ValidationError as error:
             return f"Error: {_describe_arguments(error)}"
@@ -57,6 +65,21 @@ class Environment:
     def close(self, messages: Messages) -> GivenReward:
         """Called at the end, whatever limit ended it, with all messages after the first. May return a last reward."""
         return None
+
+
+def _holds_picture(part: object) -> bool:
+    """Whether a part of a tool's result is a picture itself. One that only names a picture is data like any other."""
+    if not is_picture_part(part):
+        return False
+    source = unwrap(part)
+    return is_decoded(source) or isinstance(source, bytes) or str(source).startswith("data:image/")
+
+
+def _as_part(part: object) -> object:
+    if _holds_picture(part) or (isinstance(part, dict) and part.get("type") == "text"):
+        return part
+    text = part if isinstance(part, str) else json.dumps(part, ensure_ascii=False, default=str)
+    return {"type": "text", "text": text}
 
 
 def unknown_tool(name: str, known: list[str]) -> str:

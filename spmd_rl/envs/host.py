@@ -20,7 +20,9 @@ from typing import Any
 import psutil
 
 from spmd_rl.config import EnvConfig
-from spmd_rl.data.chat import Malformed, Message, Messages, Tools, as_messages
+from spmd_rl.data.chat import Malformed, Message, Messages, Tools
+from spmd_rl.data.picture_files import is_decoded
+from spmd_rl.data.picture_marks import read_messages
 from spmd_rl.envs.agent_process import (
     EndedByLimit,
     bypass_proxy,
@@ -222,10 +224,10 @@ def _seed(seed: int, is_shared: bool) -> None:
 
 
 def _check_messages(messages: object, method: str) -> Messages:
-    """Return what a method has given as a list of messages. Plain text stands for a message of the user."""
-    if isinstance(messages, str):
+    """Return what a method has given as a list of messages. Text or a picture stands for a message of the user."""
+    if isinstance(messages, str) or is_decoded(messages):
         messages = {"role": "user", "content": messages}
     try:
-        return as_messages(to_plain_data(messages), method)
+        return read_messages(messages, method, folder="", make_plain=to_plain_data)
     except Malformed as error:
         raise UsageError(str(error)) from None

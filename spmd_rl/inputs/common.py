@@ -38,6 +38,11 @@ class Inputs[Row](ModelInputs):
 type RunInputs = Inputs[Prompt] | Inputs[Example]
 
 
+def most_picture_tokens[Row](train: Dataset[Row], val: Dataset[Row] | None) -> int:
+    """Return the picture tokens of the row that has the most, or 0."""
+    return max(max(rows.picture_tokens, default=0) for rows in (train, val or train))
+
+
 def shortest_rows[Row](train: Dataset[Row], val: Dataset[Row] | None) -> list[Row]:
     """Return the shortest row of each source."""
     rows = []

@@ -7,7 +7,7 @@ from spmd_rl.data.dataset import Dataset
 from spmd_rl.data.examples import Example, load_examples
 from spmd_rl.data.tokenizer import Tokenizer
 from spmd_rl.errors import UsageError
-from spmd_rl.inputs.common import Inputs, shortest_rows
+from spmd_rl.inputs.common import Inputs, most_picture_tokens, shortest_rows
 from spmd_rl.inputs.models import check_models, fetch_weights
 from spmd_rl.inputs.quantization import check_quantization, with_quantized_layouts
 from spmd_rl.model.pretrained import Pretrained
@@ -49,6 +49,7 @@ def prepare_examples(config: SupervisedConfig, pairs: bool) -> ExampleInputs:
         new_tokens=0,
         engine=None,
         extra_models=models.resident_extras,
+        picture_tokens=most_picture_tokens(train, val),
         usual_share=float(np.mean(train.lengths)) / longest,
         limits=with_quantized_layouts(_find_limits(train, val), quantization),
     )

@@ -54,7 +54,8 @@ def check_models(config: AlgorithmConfig) -> CheckedModels:
         for model in (policy, *others):
             versions.require(*model.gpu_packages)
     check_layout(policy, config.parallel, rank_count(config), *others)
-    tokenizer = Tokenizer(policy, config.data.thinking)
+    readers = tuple(extra.model for spec, extra in zip(specs, extras, strict=True) if spec.name and spec.role != REWARD)
+    tokenizer = Tokenizer(policy, config.data.thinking, config.data.max_pixels, readers)
     for spec, extra in zip(specs, extras, strict=True):
         if spec.name and spec.role != REWARD:
             _check_same_tokens(tokenizer, extra.model, spec.trains)

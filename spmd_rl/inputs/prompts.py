@@ -7,12 +7,15 @@ from dataclasses import dataclass, replace
 
 from spmd_rl.config import DataConfig, OnPolicyConfig
 from spmd_rl.config.models import REWARD
+from spmd_rl.data.chat import Malformed
 from spmd_rl.data.dataset import Dataset
+from spmd_rl.data.picture_marks import fields_for_users, files_in
+from spmd_rl.data.picture_rows import read_pictures
 from spmd_rl.data.prompts import Opening, Prompt, load_prompts
 from spmd_rl.data.readers import read_rows
 from spmd_rl.envs.pool import Pool
 from spmd_rl.errors import UsageError
-from spmd_rl.inputs.common import Inputs, shortest_rows
+from spmd_rl.inputs.common import Inputs, most_picture_tokens, shortest_rows
 from spmd_rl.inputs.library_rows import with_library_rows
 from spmd_rl.inputs.models import CheckedModels, check_models, fetch_weights
 from spmd_rl.inputs.quantization import check_quantization, with_quantized_layouts
@@ -41,7 +44,7 @@ def prepare_prompts(config: OnPolicyConfig) -> Iterator[PromptInputs]:
     A run that does not train has one set of rows as both `train` and `val`: those of --data.val, or else --data.train.
     """
     models = check_models(config)
-    reward_reader = _make_reward_reader(models)
+    reward_reader = _make_reward_reader(models, config.data.max_pixels)
     check_cache_type(config, models.policy)
     engine = engine_layout(models.policy, config.parallel, config.rollout, rank_count(config))
     with contextlib.ExitStack() as stack:
@@ -81,18 +84,23 @@ def prepare_prompts(config: OnPolicyConfig) -> Iterator[PromptInputs]:
 def reward_columns(prompts: Dataset[Prompt]) -> dict[str, str]:
     """Map each keyword of a reward function to a field of the rows: our name, the file's, and that in lower case."""
     lowered = {name.strip().lower(): field for name, field in prompts.columns.items()}
+    if prompts.has_pictures:
+        lowered = {"images": "images"} | lowered
     return {name: field for name, field in (lowered | prompts.columns).items() if name != "prompt"}
 
 
 def row_columns(prompts: Dataset[Prompt], prompt: Prompt) -> dict[str, object]:
     """Return the values of one row, by the keywords under which a reward function gets them."""
-    return {name: prompt.row.fields.get(field) for name, field in reward_columns(prompts).items()}
+    columns = {name: prompt.row.fields.get(field) for name, field in reward_columns(prompts).items()}
+    if prompts.has_pictures:  # in whatever form the row has them
+        columns["images"] = [picture.source for picture in prompt.pictures] or list(prompt.row.pictures)
+    return columns
 
 
-def _make_reward_reader(models: CheckedModels) -> RewardReader | None:
+def _make_reward_reader(models: CheckedModels, max_pixels: int | None) -> RewardReader | None:
     for extra in models.extras:
         if extra.role == REWARD:
-            return RewardReader(extra.model)
+            return RewardReader(extra.model, max_pixels)
     return None
 
 
@@ -108,7 +116,7 @@ def _load_rows(
             data = with_library_rows(data, pool, validation=only_val)
             if config.trains_policy:
                 data = with_library_rows(data, pool, validation=True)
-        opening = _find_opening(config, data, pool, validation=only_val)
+        opening = _find_opening(config, data, pool, models.policy, validation=only_val)
     limit = _prompt_limit(config, models.with_shortest_context, opening)
 
     def load(validation: bool) -> Dataset[Prompt]:
@@ -125,14 +133,23 @@ def _load_rows(
     return train, None
 
 
-def _find_opening(config: OnPolicyConfig, data: DataConfig, pool: Pool, validation: bool) -> Opening:
+def _find_opening(
+    config: OnPolicyConfig, data: DataConfig, pool: Pool, policy: Pretrained, validation: bool
+) -> Opening:
     """Learn how an episode begins from a trial on the first row."""
     if config.env.is_agent or (config.env.library_is_remote and config.dry_run):
         return Opening(is_own=True)
     row = next(read_rows(data, validation), None)
     if row is None or (config.env.gym and config.dry_run):  # in a dry run, a Gym server may not be up yet
         return Opening()
-    messages, tools = pool.trial(row.fields, row.place)
+    try:
+        if policy.sees_pictures:
+            row = read_pictures(row, None, is_shown=False)
+    except Malformed as error:
+        raise UsageError(f"{row.place}: {error}") from None
+    messages, tools = pool.trial(fields_for_users(row.fields, row.pictures), row.place)
+    if files_in(messages or []) and not policy.sees_pictures:
+        raise UsageError(f"{pool.name} begins with a picture, but {policy.options.name} takes only text")
     if config.env.gym:  # there each row has its own tools
         tools = None
     return Opening(tools, is_own=messages is not None)
@@ -184,6 +201,10 @@ def _size_workload(
 
     longest_prompt = max(train.longest, (val or train).longest)
     workload = Workload(prompts, samples, longest_prompt, config.rollout.max_new_tokens, engine, models.resident_extras)
+    picture_tokens = most_picture_tokens(train, val)
+    if config.env.flags and models.policy.sees_pictures:  # any turn may be answered with pictures
+        picture_tokens = workload.longest
+    workload = replace(workload, picture_tokens=picture_tokens)
     if config.env.is_agent:
         return replace(workload, episode_tokens=config.env.episode_tokens(workload.longest))
     return workload

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from spmd_rl.batch import Batch, Ints, Sequence
+from spmd_rl.batch import Batch, Sequence
 from spmd_rl.config import ParallelConfig, RunConfig
 from spmd_rl.data import row_formats
 from spmd_rl.data.chat import Malformed
 from spmd_rl.data.dataset import Dataset
 from spmd_rl.data.examples import Example, load_examples
 from spmd_rl.data.order import rows_of_step
+from spmd_rl.data.picture_rows import read_pictures
 from spmd_rl.data.prompts import Prompt, load_prompts
 from spmd_rl.data.readers import read_rows
 from spmd_rl.data.tokenizer import Tokenizer
@@ -41,6 +42,8 @@ def check_quantization(
     if config.quant.calibration_data is not None:
         limit = min(models.policy.context_length - 1, max(train.longest, _CALIBRATION_TOKENS))
         rows = _load_calibration_rows(config, models.tokenizer, limit)
+        if rows.picture_count and not train.picture_count:
+            raise UsageError("--quant.calibration-data has pictures, and --data.train has none")
     return Quantization(scheme, config.quant.refresh_every, _calibration_batch(config, rows))
 
 
@@ -62,26 +65,29 @@ def _calibration_batch(config: RunConfig, rows: _Rows) -> Batch:
     count = min(config.quant.calibration_rows, len(rows))
     sequences = []
     for index in rows_of_step(1, count, len(rows), config.seed):
-        ids = _tokens_of(rows[index])
-        if not len(ids):
+        text = _sequence_of(rows[index])
+        if not len(text.tokens):
             raise UsageError("the environment writes the prompts, so quantized inputs need --quant.calibration-data")
-        sequences.append(Sequence.of(ids, np.zeros(1)))  # a model sees all that comes before the last trained token
+        # A model sees all that comes before the last trained token.
+        sequences.append(Sequence.of(text.tokens, np.zeros(1), text.pictures))
     return Batch(tuple(sequences))
 
 
-def _tokens_of(row: Prompt | Example) -> Ints:
+def _sequence_of(row: Prompt | Example) -> Sequence:
     if isinstance(row, Prompt):
-        return row.ids
-    return row.sequences[0].tokens
+        return Sequence.of(row.ids, [], row.pictures)
+    return row.sequences[0]
 
 
 def _load_calibration_rows(config: RunConfig, tokenizer: Tokenizer, limit: int) -> _Rows:
     """Read the rows of --quant.calibration-data that have at most `limit` tokens, with any replies."""
     data = replace(config.data, train=config.quant.calibration_data, columns=(), encoding=None, weights=())
     try:
-        first_fields = next((row.fields for row in read_rows(data)), {})
+        first = next(read_rows(data), None)
         try:
-            row_formats.example_of(first_fields)
+            if first is not None and tokenizer.sees_pictures:
+                first = read_pictures(first, None)
+            row_formats.example_of(first.fields if first else {})
         except Malformed:
             return load_prompts(data, tokenizer, limit)
         return load_examples(data, tokenizer, limit)

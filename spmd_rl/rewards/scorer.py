@@ -15,6 +15,7 @@ from spmd_rl.config import RewardConfig
 from spmd_rl.config.limits import TIMEOUT_SECONDS
 from spmd_rl.data.chat import Unusable
 from spmd_rl.data.fields import ANSWERS, Fields
+from spmd_rl.data.picture_marks import PICTURE_MARK, fields_for_users, messages_for_users
 from spmd_rl.data.readers import Row
 from spmd_rl.errors import RunError, UsageError
 from spmd_rl.rewards import built_in, code, graders
@@ -306,11 +307,22 @@ def _applies(spec: str, fields: Fields) -> bool:
 def _adapt_call(spec: str, call: Call, row: Row) -> Call | None:
     """Give a built-in function the whole row, with its prompt. Returns None if it does not apply."""
     if spec not in built_in.NAMES:
-        return call
+        return _with_decoded_pictures(call, row)
     fields = call.columns | row.fields
     if not built_in.applies(spec, fields):
         return None
     return replace(call, columns=fields)
+
+
+def _with_decoded_pictures(call: Call, row: Row) -> Call:
+    """Return the call as a user's function gets it, with PIL images."""
+    call = replace(call, columns=fields_for_users(call.columns, row.pictures))
+    if call.episodes is not None:
+        episodes = [(messages_for_users(first), messages_for_users(rest)) for first, rest in call.episodes]
+        call = replace(call, episodes=episodes)
+    if isinstance(call.prompt, str):
+        return replace(call, prompt=PICTURE_MARK.sub("<image>", call.prompt))
+    return replace(call, prompt=messages_for_users(call.prompt))
 
 
 def _metric_names(config: RewardConfig) -> list[str]:

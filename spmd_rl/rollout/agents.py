@@ -5,6 +5,7 @@ import contextlib
 import functools
 from typing import TYPE_CHECKING
 
+from spmd_rl.data.picture_marks import fields_for_users
 from spmd_rl.data.tokenizer import Tokenizer
 from spmd_rl.envs.agent_process import EndedByLimit
 from spmd_rl.envs.pool import Pool, ProcessLost, UserCodeError
@@ -55,6 +56,7 @@ class AgentPlayer:
     ) -> _Result:
         """Answer the agent's calls until its process has given its result, or is lost."""
         server = self._server
+        fields = fields_for_users(group.prompt.row.fields, group.prompt.row.pictures)
         loop = asyncio.get_running_loop()
         with self._pool.new_process(is_alone) as process:
             calls = Calls(conversations, process, generate)
@@ -63,7 +65,7 @@ class AgentPlayer:
                 server.new_key(lambda caller: loop.call_soon_threadsafe(calls.take, caller)) as key,
             ):
                 try:
-                    result = await process.call("play", group.prompt.row.fields, group.env_seed, server.url, key)
+                    result = await process.call("play", fields, group.env_seed, server.url, key)
                 except (ProcessLost, UserCodeError) as error:
                     result = error
         await calls.complete_seen_turns()

@@ -154,7 +154,8 @@ class Rollouts:
             for position, seed in enumerate(seeds[index].tolist()):
                 # Without replay, a group's first sample is enough to count how the routes differ.
                 wants_routes = has_routes and (self._config.model.router_replay or position == 0)
-                sample = Sample(seed, self._config.rollout.max_new_tokens, wants_routes, [Context(prompt.ids)])
+                context = Context(prompt.ids, pictures=prompt.pictures)
+                sample = Sample(seed, self._config.rollout.max_new_tokens, wants_routes, [context])
                 samples[index].append(sample)
         return samples
 

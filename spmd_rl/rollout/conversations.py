@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from spmd_rl.batch import Completion, Ints, Request, concatenate_ids
+from spmd_rl.batch import FIRST_PICTURE_ID, Completion, Ints, Request, concatenate_ids
 from spmd_rl.data.chat import Chat, Malformed, Message, Messages, thought_and_reply
 from spmd_rl.data.fitting import order_results
+from spmd_rl.data.picture_marks import files_in, readable
 from spmd_rl.data.readers import Row
 from spmd_rl.data.row_settings import switches_of
 from spmd_rl.data.tokenizer import Tokenizer
@@ -100,10 +101,13 @@ class Conversations:
         max_tokens = room if call.max_tokens is None else min(room, call.max_tokens)
         starts_in_thought = opens_thought(ids, self._tokenizer)
         grammar = self._write_grammar(call, ids)
+        pictures = self._tokenizer.prepare_pictures(files_in(chat.messages))
         exchanges = []
         for _ in range(call.choices):
             seed = sample.turn_seed(next(self._request_numbers))
-            request = Request(ids, max_tokens, seed, sample.wants_routes, stop=call.stop, grammar=grammar)
+            request = Request(
+                ids, max_tokens, seed, sample.wants_routes, stop=call.stop, grammar=grammar, pictures=pictures
+            )
             exchanges.append(Exchange(call, chat, request, parent, max_tokens == room, starts_in_thought))
         self._calls += 1
         self._was_refused = False
@@ -202,8 +206,9 @@ class Conversations:
             ids = self._encode_opening(chat)
         else:
             ids = concatenate_ids([parent.ids, self._encode_observation(chat, parent)])
-        if ids.max() >= self._tokenizer.vocab_size:
-            raise Malformed(f"token {ids.max()} is outside the model's vocabulary")
+        largest = ids.max(initial=0, where=ids < FIRST_PICTURE_ID)
+        if largest >= self._tokenizer.vocab_size:
+            raise Malformed(f"token {largest} is outside the model's vocabulary")
         return ids
 
     def _encode_opening(self, chat: Chat) -> Ints:
@@ -286,6 +291,7 @@ class Conversations:
             context.add_observation(prompt[len(parent.ids) :])
         else:
             context = sample.begin_context(prompt)
+        context.pictures = exchange.request.pictures
         context.add_completion(completion)
         sample.last_context = sample.contexts.index(context)
 
@@ -316,7 +322,7 @@ class Conversations:
 
 
 def _transcript_entry(conversation: int, role: str, content: str, sampled: bool) -> Message:
-    return {"conversation": conversation, "role": role, "content": content, "sampled": sampled}
+    return {"conversation": conversation, "role": role, "content": readable(content), "sampled": sampled}
 
 
 def _extends(chat: Chat, earlier: Chat) -> bool:

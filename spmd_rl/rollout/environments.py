@@ -8,6 +8,7 @@ import numpy as np
 
 from spmd_rl.batch import Completion, Request
 from spmd_rl.data.chat import Chat, Malformed, Message, Messages, Tools
+from spmd_rl.data.picture_marks import fields_for_users, files_in, files_marked_in, messages_for_users
 from spmd_rl.data.portion import chat_of
 from spmd_rl.data.prompts import Prompt
 from spmd_rl.data.tokenizer import Tokenizer
@@ -44,13 +45,14 @@ class EnvironmentPlayer:
                 raise RunError(f"cannot render the messages of {self.pool.name} for {place}: {error}") from None
 
     async def _play(self, sample: Sample, group: Group, process: EpisodeProcess, generate: Generate) -> Finish:
-        messages, tools = await process.call("start", group.prompt.row.fields, group.env_seed)
+        row = group.prompt.row
+        messages, tools = await process.call("start", fields_for_users(row.fields, row.pictures), group.env_seed)
         chat = self._open(sample, group.prompt, messages, tools)
         if len(sample.contexts[0].prompt) > self.max_prompt_tokens:
             await process.call("close", NO_REPLY)
             return Finish("prompt_length", Interruption.LIMIT)
         finish = await self._take_turns(sample, chat, process, generate)
-        sample.add_reward(await process.call("close", sample.dialogue.messages))
+        sample.add_reward(await process.call("close", messages_for_users(sample.dialogue.messages)))
         return finish
 
     def _open(self, sample: Sample, prompt: Prompt, env_messages: Messages | None, tools: Tools | None) -> Chat:
@@ -69,7 +71,8 @@ class EnvironmentPlayer:
             if cut:  # so much of the text is enough to have it dropped
                 text = text[:cut]
             (ids,) = self.tokenizer.encode([text], [True])
-            sample.begin_context(np.array(ids, np.int64))
+            pictures = self.tokenizer.prepare_pictures(files_marked_in(text, files_in(chat.messages)))
+            sample.begin_context(np.array(ids, np.int64), pictures)
         return chat
 
     async def _take_turns(self, sample: Sample, chat: Chat, process: EpisodeProcess, generate: Generate) -> Finish:
@@ -77,7 +80,8 @@ class EnvironmentPlayer:
         messages = sample.dialogue.messages
         room = sample.max_new_tokens
         while True:
-            request = Request(context.tokens, room, sample.turn_seed(sample.turns), sample.wants_routes)
+            seed = sample.turn_seed(sample.turns)
+            request = Request(context.tokens, room, seed, sample.wants_routes, pictures=context.pictures)
             completion = await generate(request)
             context.add_completion(completion)
             room -= len(completion.tokens)
@@ -97,7 +101,7 @@ class EnvironmentPlayer:
             ids = self.tokenizer.between_turns(replace(chat, messages=answers), room - 1, self._is_closed(completion))
             if ids is None:
                 return Finish("length", Interruption.LIMIT)
-            context.add_observation(np.array(ids, np.int64))
+            context.add_observation(np.array(ids, np.int64), self.tokenizer.prepare_pictures(files_in(answers)))
             room -= len(ids)
 
     def _is_closed(self, completion: Completion) -> bool:
@@ -108,7 +112,7 @@ class EnvironmentPlayer:
 async def _close_after_error(sample: Sample, process: EpisodeProcess) -> None:
     """Let the environment free what it holds, since the run goes on. Nothing that it returns or raises counts."""
     with contextlib.suppress(UserCodeError, ProcessLost):
-        await process.call("close", sample.dialogue.messages or NO_REPLY)
+        await process.call("close", messages_for_users(sample.dialogue.messages) or NO_REPLY)
 
 
 async def _answer_turn(sample: Sample, text: str, tools: Tools | None, process: EpisodeProcess) -> bool | str:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spmd_rl.batch import Batch, Floats, Ints, Metrics, Sampling, Sequence
+from spmd_rl.data.picture_marks import readable
 from spmd_rl.data.prompts import Prompt
 from spmd_rl.data.tokenizer import Tokenizer
 from spmd_rl.rewards.graders import gold_answer
@@ -150,8 +151,10 @@ class Groups:
             record["prompt"] = tokenizer.decode(opening.tolist(), special=True)
             record["completion"] = tokenizer.decode(rest.tolist(), special=True)
         else:
-            record["prompt"] = group.prompt.text
+            record["prompt"] = readable(group.prompt.text)
             record["completion"] = tokenizer.decode_reply(rest.tolist())
+        if sequence.pictures:
+            record["pictures"] = list(dict.fromkeys(picture.source.key for picture in sequence.pictures))
         answer = gold_answer(row.fields)
         if answer:
             record["answer"] = answer

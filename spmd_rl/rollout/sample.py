@@ -11,7 +11,17 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from spmd_rl.batch import Completion, Floats, Ints, Request, Routes, Sequence, concatenate_ids, concatenate_masks
+from spmd_rl.batch import (
+    Completion,
+    Floats,
+    Ints,
+    Picture,
+    Request,
+    Routes,
+    Sequence,
+    concatenate_ids,
+    concatenate_masks,
+)
 from spmd_rl.data.chat import Chat, Messages
 from spmd_rl.data.prompts import Prompt
 from spmd_rl.envs.reward import Reward
@@ -50,6 +60,7 @@ class Context:
     prompt: Ints
     pieces: list[Completion | Observation] = field(default_factory=list)
     routes: Routes | None = None  # the last completion's, which has those of all tokens before it
+    pictures: tuple[Picture, ...] = ()  # of the prompt and the observations
 
     def add_completion(self, completion: Completion) -> None:
         if isinstance(completion, ResumedCompletion):
@@ -61,8 +72,9 @@ class Context:
             completion = replace(completion, routes=None)
         self.pieces.append(completion)
 
-    def add_observation(self, tokens: Ints) -> None:
+    def add_observation(self, tokens: Ints, pictures: tuple[Picture, ...] = ()) -> None:
         self.pieces.append(Observation(tokens))
+        self.pictures += pictures
 
     @property
     def length(self) -> int:
@@ -81,7 +93,7 @@ class Context:
         lengths = [len(piece.tokens) for piece in self.pieces]
         trained = np.repeat([False, *is_sampled], [len(self.prompt), *lengths])
         masks = [(piece.masks, len(piece.tokens)) for piece in self.pieces if isinstance(piece, Completion)]
-        return Sequence(self.tokens, trained, masks=concatenate_masks(masks))
+        return Sequence(self.tokens, trained, masks=concatenate_masks(masks), pictures=self.pictures)
 
     @property
     def turns(self) -> int:
@@ -167,11 +179,11 @@ class Sample:
         )
         return replace(self, contexts=contexts, dialogue=dialogue, env_parts=dict(self.env_parts))
 
-    def begin_context(self, prompt: Ints) -> Context:
+    def begin_context(self, prompt: Ints, pictures: tuple[Picture, ...] = ()) -> Context:
         """Add a context. If nothing has been sampled yet, it takes the place of the one with the row's prompt."""
         if not self.turns:
             self.contexts.clear()
-        self.contexts.append(Context(prompt))
+        self.contexts.append(Context(prompt, pictures=pictures))
         return self.contexts[-1]
 
     def add_reward(self, reward: Reward | None) -> None:
@@ -193,11 +205,12 @@ class Sample:
         """
         (context,) = self.contexts
         count = context.length - len(context.prompt)
-        return Request(context.tokens, self.max_new_tokens - count, self.seed, self.wants_routes, sampled=count)
+        room = self.max_new_tokens - count
+        return Request(context.tokens, room, self.seed, self.wants_routes, sampled=count, pictures=context.pictures)
 
     def restore_turn(self, tokens: Ints, logprobs: Floats, steps: NDArray[np.int32]) -> None:
         """Make a single turn what it was on another engine or in a checkpoint, from its `sampled_...` arrays."""
-        context = Context(self.contexts[0].prompt)
+        context = Context(self.contexts[0].prompt, pictures=self.contexts[0].pictures)
         starts = np.flatnonzero(np.diff(steps, prepend=-1)).tolist()
         for start, end in itertools.pairwise([*starts, len(tokens)]):
             context.add_completion(Completion(tokens[start:end], logprobs[start:end], step=int(steps[start])))

@@ -9,7 +9,6 @@ from spmd_rl.batch import Sampling
 from spmd_rl.config import OnPolicyConfig
 from spmd_rl.data.dataset import Dataset
 from spmd_rl.data.prompts import Prompt
-from spmd_rl.data.tokenizer import Tokenizer
 from spmd_rl.errors import RunError
 from spmd_rl.inputs.prompts import PromptInputs
 from spmd_rl.monitor.clock import Clock
@@ -171,7 +170,7 @@ def _choose_player(config: OnPolicyConfig, inputs: PromptInputs, mesh: Mesh) -> 
         return None
     tokenizer = inputs.tokenizer
     if config.rollout.max_lag:  # between rollouts they are played in another thread, and encoding changes a tokenizer
-        tokenizer = Tokenizer(inputs.model, config.data.thinking)
+        tokenizer = tokenizer.copy()
     if env.is_agent:
         context = inputs.workload.longest
         budget = Budget(env.max_turns, context, env.episode_tokens(context))

@@ -88,4 +88,4 @@ def _read_for_reward_model(sample: Sample, prompt: Prompt, inputs: PromptInputs)
         return None
     question = sample.dialogue.opening or question_of(prompt)
     reply = sample.dialogue.messages or inputs.tokenizer.decode_reply(sample.sampled_tokens.tolist())
-    return inputs.reward_reader.sequence(question, reply, prompt.row.place)
+    return inputs.reward_reader.sequence(question, reply, prompt.row.place, prompt.row.pictures)

@@ -80,6 +80,7 @@ def _borrow(lender: Sample, lending_group: Group, group: Group, group_index: int
     context = sample.contexts[0]
     if np.array_equal(context.prompt, lending_group.prompt.ids):
         context.prompt = group.prompt.ids
+        context.pictures = group.prompt.pictures + context.pictures[len(lending_group.prompt.pictures) :]
     else:  # an environment has written it. The trainer would compute equal prompts of several groups only once
         context.prompt = np.roll(context.prompt, group_index)
     if context.routes is not None:

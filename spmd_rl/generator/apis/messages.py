@@ -173,8 +173,8 @@ def _as_messages(message: Fields) -> Messages:
     others = []
     for block in message["content"]:
         if block["type"] == "tool_result":
-            text = _join_text(block.get("content") or "")
-            results.append({"role": "tool", "tool_call_id": block["tool_use_id"], "content": text})
+            content = _as_content(block.get("content") or "")
+            results.append({"role": "tool", "tool_call_id": block["tool_use_id"], "content": content})
         elif block["type"] == "tool_use":
             calls.append({"id": block["id"], "name": block["name"], "arguments": block["input"]})
         elif block["type"] in ("thinking", "redacted_thinking"):
@@ -183,8 +183,18 @@ def _as_messages(message: Fields) -> Messages:
             others.append(block)
     if results and not (others or calls):
         return results
-    turn = {"role": message["role"], "content": _join_text(others)}
+    turn = {"role": message["role"], "content": _as_content(others)}
     return [*results, turn | {"reasoning_content": "".join(thoughts) or None, "tool_calls": calls}]
+
+
+def _as_content(content: str | list[Fields]) -> str | list[Fields]:
+    """Blocks with a picture among them stay apart, as parts."""
+    if isinstance(content, str) or not any(block.get("type") == "image" for block in content):
+        return _join_text(content)
+    parts = []
+    for block in content:
+        parts.append(block if block.get("type") == "image" else {"type": "text", "text": _join_text([block])})
+    return parts
 
 
 def _join_text(content: str | list[Fields]) -> str:
@@ -192,7 +202,9 @@ def _join_text(content: str | list[Fields]) -> str:
         return content
     for block in content:
         if block.get("type") != "text":
-            raise Malformed(f"only text is supported, and not a block of the type {block.get('type')!r:.60}")
+            raise Malformed(
+                f"only text and pictures are supported, and not a block of the type {block.get('type')!r:.60}"
+            )
     return "".join(block["text"] for block in content)
 
 

@@ -258,10 +258,20 @@ def _as_turn(items: list[Fields]) -> Fields:
 def _as_message(item: Fields) -> Fields:
     kind = item.get("type") or "message"
     if kind == "function_call_output":
-        return {"role": "tool", "tool_call_id": item["call_id"], "content": _join_text(item["output"])}
+        return {"role": "tool", "tool_call_id": item["call_id"], "content": _as_content(item["output"])}
     if kind != "message":
         raise Malformed(f"an item of the type {kind!r:.60} is not supported")
-    return {"role": item["role"], "content": _join_text(item["content"])}
+    return {"role": item["role"], "content": _as_content(item["content"])}
+
+
+def _as_content(content: str | list[Fields]) -> str | list[Fields]:
+    """Parts with a picture among them stay apart."""
+    if isinstance(content, str) or not any(part.get("type") == "input_image" for part in content):
+        return _join_text(content)
+    parts = []
+    for part in content:
+        parts.append(part if part.get("type") == "input_image" else {"type": "text", "text": _join_text([part])})
+    return parts
 
 
 def _join_text(content: str | list[Fields]) -> str:
@@ -269,7 +279,9 @@ def _join_text(content: str | list[Fields]) -> str:
         return content
     for part in content:
         if "text" not in part:
-            raise Malformed(f"only text is supported, and not a part of the type {part.get('type')!r:.60}")
+            raise Malformed(
+                f"only text and pictures are supported, and not a part of the type {part.get('type')!r:.60}"
+            )
     return "".join(part["text"] for part in content)
 
 
