@@ -25,6 +25,7 @@ from spmd_rl.errors import RunError, UsageError
 from spmd_rl.inputs.prompts import PromptInputs, prepare_prompts
 from spmd_rl.losses.pass_at_k import Estimate, pass_at
 from spmd_rl.monitor.clock import Clock
+from spmd_rl.monitor.thumbnails import write_thumbnails
 from spmd_rl.plan.footprint import GIB, Footprint
 from spmd_rl.plan.hardware import Memory, device_type, measure_memory, rank_count
 from spmd_rl.rewards import built_in
@@ -187,6 +188,7 @@ def _report(config: EvalConfig, inputs: PromptInputs, groups: Groups, folder: Ru
     }
     marked = zip(groups.records(inputs.tokenizer), correct.ravel().tolist(), strict=True)
     try:
+        write_thumbnails(folder.path, groups.batch.sequences)
         folder.append(SAMPLES, 0, (record | {"correct": is_correct} for record, is_correct in marked))
         (folder.path / EVALUATION).write_text(json.dumps(to_strict_json(results), indent=1) + "\n")
     except OSError as error:

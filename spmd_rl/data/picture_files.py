@@ -129,11 +129,17 @@ def read_picture(value: Value, folder: str | None = "") -> PictureFile:
     return _read_file(source, folder)
 
 
-def decode_picture(content: bytes) -> "Image":
-    """Decode a file that has been checked, and turn it upright, as transformers and `datasets` do."""
+def decode_picture(content: bytes, least_size: tuple[int, int] | None = None) -> "Image":
+    """Decode a file that has been checked, and turn it upright, as transformers and `datasets` do.
+
+    With a `least_size`, a JPEG may come smaller than it is, which is quicker.
+    """
     from PIL import ImageOps  # noqa: PLC0415 - most processes of rewards and episodes never need it
 
-    return ImageOps.exif_transpose(_open(content))
+    image = _open(content)
+    if least_size is not None:
+        image.draft(None, least_size)
+    return ImageOps.exif_transpose(image)
 
 
 def _open(content: bytes) -> "ImageFile":

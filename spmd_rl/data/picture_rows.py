@@ -69,8 +69,8 @@ def place_pictures(row: Row, content: Content, tokenizer: Tokenizer, chunk: RowC
     for found in found_by_side:
         if len(found) != len(files):
             raise Malformed(
-                f"its text has {len(found)} mark(s) for a picture, such as {_USUAL_MARK} or a part of the type `image`, "
-                f"but its `images` or `image` has {len(files)}"
+                f"its text has {len(found)} mark(s) for a picture, such as {_USUAL_MARK} or a part of the type "
+                f"`image`, but its `images` or `image` has {len(files)}"
             )
     replies = []
     for reply in content.replies:

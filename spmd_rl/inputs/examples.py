@@ -37,7 +37,7 @@ def prepare_examples(config: SupervisedConfig, pairs: bool) -> ExampleInputs:
     if config.data.val:
         val = load_examples(config.data, tokenizer, limit, pairs, validation=True, is_scored=config.trains_score_head)
     quantization = check_quantization(config, models, train)
-    fetch_weights(config, models)
+    fetch_weights(config, models, has_pictures=most_picture_tokens(train, val) > 0)
     _check_can_learn_to_stop(config, models.policy, tokenizer, train)
 
     rows = config.train.batch_size

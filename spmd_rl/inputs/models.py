@@ -12,6 +12,7 @@ from spmd_rl.errors import UsageError
 from spmd_rl.model.families import find_model
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.model.targets import choose_adapter
+from spmd_rl.model.tower import check_tower_weights
 from spmd_rl.plan.footprint import ExtraModel
 from spmd_rl.plan.hardware import check_driver, device_type, model_options, rank_count
 from spmd_rl.plan.layout import check_layout, layout_of_extra_model
@@ -62,7 +63,7 @@ def check_models(config: AlgorithmConfig) -> CheckedModels:
     return CheckedModels(policy, tokenizer, tuple(extras))
 
 
-def fetch_weights(config: AlgorithmConfig, models: CheckedModels) -> None:
+def fetch_weights(config: AlgorithmConfig, models: CheckedModels, has_pictures: bool = False) -> None:
     """Download the weights and check their files. This is the last of the checks, since it may take long."""
     if config.dry_run:
         return
@@ -70,6 +71,9 @@ def fetch_weights(config: AlgorithmConfig, models: CheckedModels) -> None:
     for extra in models.extras:
         if extra.model is not models.policy:
             extra.model.weights()
+    for model in (models.policy, *(extra.model for extra in models.extras)):
+        if has_pictures and not model.options.random_init:
+            check_tower_weights(model)
 
 
 def _check_declaration(specs: list[ModelSpec]) -> None:

@@ -59,7 +59,7 @@ def prepare_prompts(config: OnPolicyConfig) -> Iterator[PromptInputs]:
         if reward_reader is not None:
             reward_reader.check_prompts(train)
             reward_reader.check_prompts(val or train)
-        fetch_weights(config, models)
+        fetch_weights(config, models, has_pictures=most_picture_tokens(train, val) > 0)
 
         limits = with_quantized_layouts(_find_limits(config, models, train, val), quantization)
         user_code = dict(scorer.sources)

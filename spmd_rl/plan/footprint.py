@@ -56,6 +56,7 @@ class Workload:
     usual_share: float = 1.0  # a usual step's tokens, divided by those of the largest
     episode_tokens: int = 0  # in all of an agent's conversations
     limits: InputLimits = InputLimits()
+    picture_tokens: int = 0  # the most in one row; 0 for a run that cannot meet pictures
 
     @property
     def longest(self) -> int:

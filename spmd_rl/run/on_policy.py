@@ -20,6 +20,7 @@ from spmd_rl.data.training_rows import TrainingRows
 from spmd_rl.errors import RunError
 from spmd_rl.inputs.prompts import PromptInputs, prepare_prompts
 from spmd_rl.losses.mismatch import CAPPED_ERROR, ERROR
+from spmd_rl.monitor.thumbnails import write_thumbnails
 from spmd_rl.rollout.accounting import describe_missing, evaluation_metrics
 from spmd_rl.rollout.collect import Rollouts
 from spmd_rl.rollout.groups import Groups
@@ -199,6 +200,7 @@ class OnPolicy[C: OnPolicyConfig](Algorithm[C, PromptInputs]):
             say(f"warning: {len(errors)} samples have no reward (--reward.on-error missing). The first: {errors[0]}")
         with self.run.mesh.sharing_failure():
             if self.run.mesh.rank == 0:
+                write_thumbnails(self.run.folder.path, groups.batch.sequences[:limit])
                 records = groups.records(self.inputs.tokenizer, advantages)
                 self.run.folder.append(file, step, itertools.islice(records, limit))
 

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from spmd_rl.batch import Sequence
+from spmd_rl.batch import Picture, Sequence
 from spmd_rl.config import AlgorithmConfig, RunConfig, with_steps
 from spmd_rl.data.prompts import Prompt
 from spmd_rl.data.tokenizer import Tokenizer
@@ -136,13 +136,20 @@ def _show_trial_rewards(inputs: PromptInputs, prompt: Prompt) -> None:
 def _describe_prompt(inputs: PromptInputs, prompt: Prompt) -> str:
     if not prompt.text:
         return "(the environment writes the prompt)"
-    text = f"({len(prompt.ids)} tokens; what is sampled within [[ ]] is trained)\n"
+    text = f"({_count_tokens(len(prompt.ids), prompt.pictures)}; what is sampled within [[ ]] is trained)\n"
     text += inputs.tokenizer.decode(prompt.ids.tolist(), special=True)
     text += f"[[up to {inputs.workload.new_tokens} tokens]]"
     answer = gold_answer(prompt.row.fields)
     if answer:
         text += f"\nanswer: {answer.strip()[-_ANSWER_SHOWN:]}"
     return text
+
+
+def _count_tokens(count: int, pictures: tuple[Picture, ...]) -> str:
+    if not pictures:
+        return f"{count} tokens"
+    sizes = ", ".join(f"{picture.source.size[0]} x {picture.source.size[1]}" for picture in pictures)
+    return f"{count} tokens, {sum(picture.tokens for picture in pictures)} of them for pictures of {sizes}"
 
 
 def show_examples(inputs: ExampleInputs) -> None:
@@ -152,7 +159,8 @@ def show_examples(inputs: ExampleInputs) -> None:
         if len(example.sequences) == 2:
             titles = [f"{titles[0]}, chosen", f"{titles[0]}, rejected"]
         for title, sequence in zip(titles, example.sequences, strict=True):
-            counts = f"{len(sequence.tokens)} tokens; the {sequence.trained.sum()} within [[ ]] are trained"
+            counts = _count_tokens(len(sequence.tokens), sequence.pictures)
+            counts += f"; the {sequence.trained.sum()} within [[ ]] are trained"
             say(f"\n--- {title} ({counts})\n{_mark_trained_text(inputs.tokenizer, sequence)}")
 
 

@@ -13,6 +13,7 @@ import openai
 import pydantic
 import pytest
 
+ONE_PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg=="  # a PNG file
 ASKED = [{"role": "user", "content": "double"}]
 SINGS = {"model": "x", "messages": ASKED, "reasoning_effort": "low"}
 FUNCTION = {"name": "double", "parameters": {"type": "object"}}
@@ -196,7 +197,7 @@ def refusals(client, claude, _):
     ]:
         with pytest.raises(openai.BadRequestError, match=message):
             client.chat.completions.create(**chat | more)
-    image = {"type": "input_image", "image_url": "data:image/png;base64,", "detail": "auto"}
+    image = {"type": "input_image", "image_url": f"data:image/png;base64,{ONE_PIXEL}", "detail": "auto"}
     for message, more in [
         ("tools", {"tool_choice": "required"}),
         ("must not be empty", {"text": {"format": {"type": "json_schema", "name": "a", "schema": {"enum": []}}}}),
@@ -208,7 +209,7 @@ def refusals(client, claude, _):
     ]:
         with pytest.raises(openai.BadRequestError, match=message):
             client.responses.create(**{"model": "x", "input": "double"} | more)
-    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ONE_PIXEL}}
     for message, more in [
         ("no `tools`", {"tool_choice": {"type": "any"}}),
         (

@@ -66,6 +66,7 @@ def write_page(runs: list[History], file: Path | str | None = None, is_live: boo
         phases=phase_bars(runs),
         differing=_compare_options(runs),
         samples=[run.samples for run in runs],
+        thumbnails={key: url for run in runs for key, url in run.thumbnails.items()},
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )

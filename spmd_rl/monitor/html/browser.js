@@ -22,6 +22,7 @@ const TOKEN_SCALES = {
 };
 
 const groupsByRun = JSON.parse(byId("samples").textContent).map(groupSamples);
+const thumbnails = new Map(Object.entries(JSON.parse(byId("thumbnails")?.textContent ?? "{}")));
 let shownLimit = GROUPS_AT_ONCE;
 
 function byId(id) {
@@ -126,14 +127,39 @@ function renderText(sample) {
   return turns;
 }
 
-function renderSample(sample) {
+function renderPicture(key) {
+  const name = `picture ${key.slice(0, 8)}`;
+  if (!thumbnails.has(key)) {
+    return makeElement("span", "given", `(${name} is not in this page)`);
+  }
+  const image = makeElement("img", "");
+  image.src = thumbnails.get(key);
+  image.alt = name;
+  image.title = name;
+  return image;
+}
+
+// Gives one row of pictures, or none.
+function renderPictures(keys) {
+  if (keys.length === 0) {
+    return [];
+  }
+  const row = makeElement("div", "pictures");
+  row.append(...keys.map(renderPicture));
+  return [row];
+}
+
+// `shared` are the pictures that all samples of its group have.
+function renderSample(sample, shared) {
   const line = makeElement("div", "sample");
   if (sample.advantage > 0) {
     line.classList.add("better");
   } else if (sample.advantage < 0) {
     line.classList.add("worse");
   }
-  line.append(renderFacts(sample), renderText(sample));
+  const facts = renderFacts(sample);
+  facts.append(...renderPictures((sample.pictures ?? []).filter((key) => !shared.includes(key))));
+  line.append(facts, renderText(sample));
   return line;
 }
 
@@ -146,11 +172,12 @@ function renderGroup(group) {
   }
 
   const card = makeElement("article", "");
-  card.append(makeElement("b", "", title), makeElement("pre", "prompt", prompt));
+  const shared = (group[0].pictures ?? []).filter((key) => group.every((sample) => sample.pictures?.includes(key)));
+  card.append(makeElement("b", "", title), ...renderPictures(shared), makeElement("pre", "prompt", prompt));
   if (answer) {
     card.append(makeElement("pre", "answer", `Expected: ${answer}`));
   }
-  card.append(...group.map(renderSample));
+  card.append(...group.map((sample) => renderSample(sample, shared)));
   return card;
 }
 

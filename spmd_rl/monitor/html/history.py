@@ -10,6 +10,7 @@ from spmd_rl.errors import UsageError
 from spmd_rl.monitor.html.held_out import HeldOut, LoggedSample, RowKey, by_step, mean_over_rows
 from spmd_rl.monitor.html.lines import Record, StepLines, TolerantReader, stride_to_fit
 from spmd_rl.monitor.html.tokens import read_token_values
+from spmd_rl.monitor.thumbnails import read_thumbnails
 from spmd_rl.storage.run_folder import (
     EVALUATION,
     FAILURE,
@@ -104,6 +105,12 @@ class History:
         return max((line["step"] for line in self.metrics), default=0)
 
     @property
+    def thumbnails(self) -> dict[str, str]:
+        """Those of the samples' pictures, as data URLs by their keys. The latest steps' come first."""
+        latest_first = sorted(self.samples, key=lambda sample: -sample["step"])
+        return read_thumbnails(self.path, (key for sample in latest_first for key in sample.get("pictures", ())))
+
+    @property
     def results(self) -> dict[str, str]:
         """An evaluation's results, formatted for a table."""
         results = {}
@@ -194,6 +201,9 @@ def _for_browser(sample: Record) -> Record:
         if isinstance(sample.get(key), dict):
             details += [f"{name} {value}" for name, value in sample[key].items()]
     shown["details"] = printable(", ".join(details))
+
+    if isinstance(sample.get("pictures"), list):
+        shown["pictures"] = [printable(str(key)) for key in sample["pictures"]]
 
     shown["turns"] = []
     for message in sample.get("messages") or ():
