@@ -58,7 +58,7 @@ class DataConfig(Section):
 
     train: str | tuple[str, ...] | None = None
     """The training rows: JSONL, JSON, Parquet, CSV or TSV files, globs, Hub datasets as NAME[:CONFIG][@SPLIT],
-    or the built-in task `addition`."""
+    or a built-in task: `addition` or `circles`."""
     val: str | tuple[str, ...] | None = None
     """The validation sets, in the forms of --data.train. Unset: no validation."""
     weights: tuple[float, ...] = bounded((), gt=0)
@@ -73,6 +73,8 @@ class DataConfig(Section):
     """The system message for every row that has none of its own."""
     thinking: bool | None = None
     """The chat template's `enable_thinking` switch, for rows without their own. Unset: the template's default."""
+    max_pixels: int | None = bounded(None, ge=1)
+    """The most pixels of a picture that the model gets. Its processor scales down to that. Unset: its own limit."""
 
     def sources(self, validation: bool = False) -> tuple[str, ...]:
         sources = self.val if validation else self.train

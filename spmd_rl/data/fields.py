@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from spmd_rl.config.limits import COLUMNS, NESTING, ROW_CHARACTERS, ROW_TOO_LARGE, TOO_DEEP
 from spmd_rl.data.chat import Malformed, Value
 from spmd_rl.data.pandas_forms import parse_notation
+from spmd_rl.data.picture_files import is_decoded
 
 type Fields = dict[str, Value]  # a row's, by our names
 type Spellings = tuple[tuple[str, str], ...]  # of each renamed field: its name in the file, and ours
@@ -71,7 +72,7 @@ class ColumnNames:
             outer, dot, inner = name.partition(".")
             if dot and outer in _OBJECTS and outer not in names:  # a table's flattened object
                 fields.setdefault(outer, {})[inner] = value
-            elif value != value:  # NaN or NaT, which pandas writes for a missing value
+            elif not is_decoded(value) and value != value:  # NaN or NaT, which pandas writes for a missing value
                 fields[name] = None
             else:
                 fields[name] = _restore_structure(name, value)

@@ -88,8 +88,8 @@ SPOOL = _Spool()
 
 
 def is_decoded(value: object) -> TypeGuard["Image"]:
-    """Whether it is an image of PIL, which need not have been imported."""
-    return any(kind.__module__ == "PIL.Image" and kind.__name__ == "Image" for kind in type(value).__mro__)
+    """Whether it is an image of PIL, which need not have been imported. Comparing one would decode it."""
+    return hasattr(value, "getbands")
 
 
 def unwrap(value: Value) -> Value:

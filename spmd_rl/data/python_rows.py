@@ -9,6 +9,7 @@ from typing import Any
 from spmd_rl.config.limits import NESTING, TOO_DEEP
 from spmd_rl.data.chat import Malformed, Value
 from spmd_rl.data.fields import Fields
+from spmd_rl.data.picture_files import is_decoded
 
 type Source = Any  # rows as a program gives them. Their libraries are not imported, so each is told by its methods
 
@@ -64,7 +65,7 @@ def copy_for_fingerprint(original: object) -> Fields | None:
         return None
     row = {}
     for name, value in original.items():
-        if _can_test_for_nan(value):
+        if is_decoded(value) or _can_test_for_nan(value):
             row[str(name)] = _copy_containers(value)
         else:  # it cannot be read as it is, so no stored run has it
             row[str(name)] = _copy(value, 2)

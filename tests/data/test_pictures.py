@@ -313,7 +313,7 @@ def test_a_bad_row_is_refused_with_its_line(seeing, folder, row, cause):
 def test_a_file_past_the_limit_is_refused(seeing, folder):
     with (folder / PATHS[0]).open("ab") as file:
         file.truncate(picture_files.PICTURE_BYTES + 1)
-    with pytest.raises(UsageError, match="line 1: .*larger than the limit of 64 MiB"):
+    with pytest.raises(UsageError, match=r"line 1: .*larger than the limit of 64 MiB"):
         seeing().prompts(in_file(folder, {"question": "a", "image": PATHS[0]}))
 
 
@@ -364,7 +364,7 @@ def test_every_model_of_a_run_must_see_the_pictures(seeing, folder, checkpoint):
     rows = in_file(folder, {"question": "a", "answer": "1", "image": PATHS[0]})
     with pytest.raises(UsageError, match="line 1: `image` is not supported"):
         dry_run(GRPO, {"model.name": checkpoint("qwen3"), "data.train": rows})
-    with pytest.raises(UsageError, match="--data.max-pixels is for pictures, but .* takes only text"):
+    with pytest.raises(UsageError, match=r"--data.max-pixels is for pictures, but .* takes only text"):
         dry_run(GRPO, {"model.name": checkpoint("qwen3"), "data.train": rows, "data.max-pixels": 999})
 
     teacher = shutil.copytree(seeing().folder, folder / "teacher")
