@@ -106,7 +106,8 @@ def _write_folder(model: Pretrained, config: ExportConfig, model_files: Path, fo
     settings = json.loads((folder / "config.json").read_bytes()) | contents.settings
     for name, document in {**contents.documents, "config.json": settings}.items():
         (folder / name).write_text(json.dumps(document, indent=2) + "\n")
-    write_weights(as_in_files(model, contents.weights), folder)
+    tower = model.trained_tower().transformed(lambda _, weight: weight.to(dtype))
+    write_weights(as_in_files(model, contents.weights, tower), folder)
 
 
 def _read_dtype(model_files: Path) -> torch.dtype:

@@ -70,3 +70,11 @@ def checkpoint(tmp_path_factory):
     from support import tiny
 
     return functools.cache(lambda name: tiny.write_model(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def seeing_model(tmp_path_factory):
+    """Gives the folder of a tiny model with a vision tower and a processor, by its name in `support.seeing.SEEING`."""
+    from support import seeing
+
+    return functools.cache(lambda name: seeing.write_seeing_model(name, tmp_path_factory.mktemp(name)))

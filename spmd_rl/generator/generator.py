@@ -12,12 +12,14 @@ from spmd_rl.generator import constrained
 from spmd_rl.generator.building import build_engine
 from spmd_rl.generator.engine import Engine, EngineParts
 from spmd_rl.generator.lora import ServedAdapter
+from spmd_rl.generator.pictures import PictureFeed
 from spmd_rl.generator.quantized import InputQuantizers, quantize_inputs
 from spmd_rl.generator.routes import RouteRecorder
 from spmd_rl.generator.sharing import SharedWeights
 from spmd_rl.generator.stop_texts import StopTexts
 from spmd_rl.generator.streaming import StreamedWeights
 from spmd_rl.model.pretrained import Pretrained
+from spmd_rl.model.tower import Tower
 from spmd_rl.plan.fast_paths import choose_fast_paths
 from spmd_rl.plan.footprint import Workload
 from spmd_rl.plan.memory import MemoryPlan
@@ -44,6 +46,7 @@ class Generator:
         quantizers: InputQuantizers,
         adapter: ServedAdapter | None = None,
         stop_texts: StopTexts | None = None,
+        tower: Tower | None = None,
     ) -> None:
         assert workload.engine is not None
         self._weights = weights
@@ -60,6 +63,10 @@ class Generator:
             additions.append(routes.attach)
         if quantizers:
             additions.append(functools.partial(quantize_inputs, quantizers=quantizers))
+        pictures = None
+        if tower is not None:
+            pictures = PictureFeed(model, tower, mesh.device)
+            additions.append(pictures.attach)
         fast_paths = choose_fast_paths(model, mesh.device.type, workload.engine, cuda_graphs, bool(quantizers))
         self._vllm = build_engine(model, weights, mesh, workload, plan, fast_paths, additions)
 
@@ -68,11 +75,14 @@ class Generator:
         self.runner = core.model_executor.driver_worker.model_runner
         if routes is not None:
             routes.follow(self.scheduler)
+        if pictures is not None:
+            pictures.follow(self.runner, self.scheduler)
         if stop_texts is not None:
             constrained.install(core.structured_output_manager, stop_texts.tokenizer)
         self._parts = EngineParts(
             vllm=self._vllm,
             routes=routes,
+            pictures=pictures,
             stop_ids=list(stop_ids),
             stop_texts=stop_texts,
             longest=workload.longest,

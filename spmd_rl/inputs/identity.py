@@ -29,6 +29,8 @@ def find_identity(config: RunConfig, inputs: RunInputs) -> Identity:
         fixed["--lora.rank"] = "0"
     else:
         fixed |= policy.adapter.identity
+    if policy.vision is not None:
+        fixed["--model.train-vision"] = str(policy.options.train_vision)
     for extra in inputs.extra_models:
         if extra.trains:
             fixed |= _identify_trained(extra.model)

@@ -38,7 +38,6 @@ class Architecture:
     architecture: ClassVar[str]  # the class of the text model
     whole_architecture: ClassVar[str | None] = None  # the class of a larger model that contains the text model
     vllm_class: ClassVar[str]  # as MODULE:CLASS, within vllm.model_executor.models
-    vllm_config: ClassVar[dict[str, object]] = {}  # what that class needs changed in the configuration
 
     # What it computes, beside the blocks that `attention` and `mixer` declare
     activation: ClassVar[Literal["swiglu", "geglu", "clamped_swiglu", "relu2"]] = "swiglu"

@@ -102,6 +102,17 @@ class Pretrained(Architecture):
         return None
 
     @property
+    def vllm_config(self) -> dict[str, object]:
+        """What the `vllm_class` needs changed in the configuration."""
+        changes: dict[str, object] = {}
+        if self.is_tied_by_whole_config:
+            changes["tie_word_embeddings"] = self.config.tie_word_embeddings
+        if self.vision is not None and self.vision.rope_axes:  # the engine's positions have one axis
+            rope = self.config.rope_parameters
+            changes["rope_parameters"] = {key: rope[key] for key in rope if "mrope" not in key and key != "type"}
+        return changes
+
+    @property
     def sees_pictures(self) -> bool:
         """Whether it has a vision tower, and the settings of a processor that prepares pictures for that."""
         return self.vision is not None and any(self.folder.glob("*processor_config.json"))

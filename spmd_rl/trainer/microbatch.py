@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from spmd_rl.batch import Batch, Ints, Masks, Sequence, concatenate_ids, concatenate_masks
+from spmd_rl.batch import Batch, Ints, Masks, Picture, Sequence, concatenate_ids, concatenate_masks
 from spmd_rl.config import TrainConfig
+from spmd_rl.model.picture_tokens import place_pictures
 from spmd_rl.trainer.packing import pack, pack_for_ranks
 
 _NO_PREFIX = -1
@@ -31,6 +32,7 @@ class MicroBatch:
     owner: Ints  # [trained] each trained token's index into `sequences`
     routes: NDArray[np.int16] | None = None  # [tokens, layers, chosen experts] the generator's, or -1 where unknown
     masks: Masks = ()  # [trained]
+    pictures: tuple[Picture, ...] = ()  # those whose ids are among the tokens
 
     def padded(self, multiple: int) -> "MicroBatch":
         """Round the length up to a multiple with untrained segments, for ranks that split the row evenly.
@@ -170,8 +172,10 @@ def _build_micro_batch(batch: Batch, bundles: list[_Bundle]) -> MicroBatch:
     sequences = np.array([index for bundle in bundles for index in bundle.members])
     members = [batch.sequences[index] for index in sequences]
     targets = [member.tokens[member.trained] for member in members]
+    tokens = concatenate_ids(row.tokens)
+    placements = place_pictures(tokens, (picture for member in members for picture in member.pictures))
     return MicroBatch(
-        tokens=concatenate_ids(row.tokens),
+        tokens=tokens,
         positions=concatenate_ids(row.positions),
         query_bounds=np.array(row.bounds),
         prefixes=np.array(row.prefixes),
@@ -182,6 +186,7 @@ def _build_micro_batch(batch: Batch, bundles: list[_Bundle]) -> MicroBatch:
         owner=np.repeat(np.arange(len(sequences)), [len(part) for part in targets]),
         routes=row.routes(),
         masks=concatenate_masks([(member.masks, len(part)) for member, part in zip(members, targets, strict=True)]),
+        pictures=tuple(placement.picture for placement in placements),
     )
 
 

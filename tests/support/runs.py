@@ -172,6 +172,7 @@ def new_generator(
     samples=16,
     dtype="auto",
     longest=140,
+    tower=None,
     **rollout,
 ):
     from spmd_rl.generator import Generator, SharedWeights, StopTexts, StreamedWeights
@@ -183,7 +184,9 @@ def new_generator(
     quantizers = trainer.quantized.quantizers.inputs if trainer.quantized else {}
     workload = Workload(4, samples, longest - 40, 40, layout)
     stop_texts = StopTexts((), Tokenizer(model))
-    generator = Generator(model, weights, mesh, workload, plan, stop_ids, True, quantizers, stop_texts=stop_texts)
+    generator = Generator(
+        model, weights, mesh, workload, plan, stop_ids, True, quantizers, stop_texts=stop_texts, tower=tower
+    )
     generator.wake()
     return generator
 

@@ -46,6 +46,7 @@ def paged_attention(
     **_: object,
 ) -> None:
     """Write the causal attention of each request's newest tokens. Requests with equally many go in one call."""
+    horizons = _horizons()
     counts = query_start_loc.diff()
     for count in counts.unique().tolist():
         requests = (counts == count).nonzero()[:, 0]
@@ -61,12 +62,24 @@ def paged_attention(
 
         query_positions = lengths - count + torch.arange(count)
         distances = query_positions[:, None, :, None] - key_positions
+        rows = query_start_loc[requests, None] + torch.arange(count)
         visible = distances >= 0
+        if horizons is not None:
+            visible = horizons[rows][:, None, :, None] >= key_positions
         if sliding_window > 0:
             visible &= distances < sliding_window
-        rows = query_start_loc[requests, None] + torch.arange(count)
         attended = masked_attention(query[rows].transpose(1, 2), keys, values, visible, scale, s_aux)
         output[rows] = attended.transpose(1, 2)
+
+
+def _horizons() -> Tensor | None:
+    """[tokens] The last position that each token sees, in a pass for which `generator/pictures.py` has said that."""
+    from vllm.forward_context import get_forward_context, is_forward_context_available
+
+    if not is_forward_context_available():
+        return None
+    step, *_ = get_forward_context().attn_metadata.values()
+    return getattr(step, "horizons", None)
 
 
 def apply() -> None:

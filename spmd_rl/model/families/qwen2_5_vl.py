@@ -14,11 +14,14 @@ class Qwen25VL(Pretrained):
     architecture = "Qwen2ForCausalLM"
     whole_architecture = "Qwen2_5_VLForConditionalGeneration"
     vllm_class = "llama:LlamaForCausalLM"
-    vllm_config = {"qkv_bias": True}
     wrapping = Wrapping(trunk="model.language_model")
     untrained_prefixes = ("visual.", "model.visual.")
     former_names = {"model.language_model.": "model."}  # as the modules are called
     is_tied_by_whole_config = True
+
+    @property
+    def vllm_config(self) -> dict[str, object]:
+        return super().vllm_config | {"qkv_bias": True}
 
     @property
     def attention(self) -> Attention:

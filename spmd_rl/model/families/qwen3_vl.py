@@ -49,7 +49,10 @@ class Qwen3VLMoe(Qwen3VL):
     architecture = "Qwen3MoeForCausalLM"
     whole_architecture = "Qwen3VLMoeForConditionalGeneration"
     vllm_class = "qwen3_moe:Qwen3MoeForCausalLM"
-    vllm_config = {"norm_topk_prob": True}  # as transformers has it, whatever the configuration says
+
+    @property
+    def vllm_config(self) -> dict[str, object]:
+        return super().vllm_config | {"norm_topk_prob": True}  # as transformers has it, whatever the file says
 
     @property
     def experts(self) -> int:

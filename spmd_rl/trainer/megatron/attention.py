@@ -1,5 +1,7 @@
 """Causal attention over a packed micro-batch, with RoPE by each token's own position."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,13 +11,18 @@ from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from spmd_rl.batch import Ints
 from spmd_rl.kernels.heads import HeadNorms, split_heads_with_gradients
 from spmd_rl.kernels.packed_attention import AttentionOptions, Segments, packed_attention
 from spmd_rl.kernels.plain import fused, masked_attention
+from spmd_rl.losses.base import send_to_device
+from spmd_rl.model.picture_tokens import picture_runs
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.fast_paths import FastPath, FastPaths
 from spmd_rl.trainer.megatron.context_parallel import to_all_heads, to_all_tokens
 from spmd_rl.trainer.megatron.packed_params import PackedParams
+
+type _Attend = Callable[[Tensor, Tensor, Tensor, PackedParams, AttentionOptions], Tensor]
 
 
 class _Frequencies(NamedTuple):
@@ -40,12 +47,14 @@ class Rope:
                 compute = ROPE_INIT_FUNCTIONS[rope["rope_type"]]
                 values, scale = compute(model.config, torch.device("cpu"), layer_type=layer_type)
             self._frequencies[layer_type] = _Frequencies(values.to(device), scale)
+        self._axes = torch.tensor(model.vision.rope_axes if model.vision else (), dtype=torch.int64, device=device)
 
     def __call__(self, positions: Tensor) -> dict[str | None, Tensor]:
-        """Return the `rotations` of `PackedParams` for tokens at these positions."""
+        """Return the `rotations` of `PackedParams` for these positions, which are [tokens] or [tokens, 3 axes]."""
+        by_frequency = positions[:, None] if positions.ndim == 1 else positions[:, self._axes]
         rotations = {}
         for layer_type, frequencies in self._frequencies.items():
-            angles = positions[:, None] * frequencies.values
+            angles = by_frequency * frequencies.values
             rotations[layer_type] = torch.cat([angles.cos(), angles.sin()], 1) * frequencies.scale
         return rotations
 
@@ -65,7 +74,9 @@ class PackedSelfAttention(SelfAttention):
         self._norm_offset = model.norm_offset
         self._norm_eps = model.norm_eps
         self._has_fused_heads = FastPath.TRAINER_HEADS in fast_paths
-        self._attend = _attend_in_kernel if FastPath.TRAINER_ATTENTION in fast_paths else _attend_by_segment
+        self._attend: _Attend = _attend_in_kernel if FastPath.TRAINER_ATTENTION in fast_paths else _attend_by_segment
+        if model.vision is not None and model.vision.attends_both_ways:
+            self._attend = functools.partial(_attend_both_ways_in_pictures, self._attend)
         self.sinks = None
         if self._block.has_sinks:
             self.sinks = torch.nn.Parameter(torch.zeros(self.num_attention_heads_per_partition, dtype=model.dtype))
@@ -146,6 +157,38 @@ def _attend_in_kernel(
         _, groups, size = key.shape
         packed.segments = Segments(packed.host.query_bounds, packed.host.prefixes, groups, size, key.device)
     return packed_attention(query, key, value, packed.segments, options)
+
+
+def _attend_both_ways_in_pictures(
+    attend: _Attend, query: Tensor, key: Tensor, value: Tensor, packed: PackedParams, options: AttentionOptions
+) -> Tensor:
+    """Attend causally, and then anew for the tokens of each picture, which see all of it."""
+    attended = attend(query, key, value, packed, options)
+    host = packed.host
+    if not host.pictures:
+        return attended
+    bounds = host.query_bounds
+    runs = []
+    seen = []  # for each run, the places of all tokens of its sequence up to its end
+    for start, end in picture_runs(host.tokens):
+        segment = np.searchsorted(bounds, start, "right") - 1
+        prefix = host.prefixes[segment]
+        earlier = np.arange(bounds[prefix], bounds[prefix + 1]) if prefix >= 0 else np.arange(0)
+        runs.append(np.arange(start, end))
+        seen.append(np.concatenate([earlier, np.arange(bounds[segment], end)]))
+
+    def pick(heads: Tensor, parts: list[Ints]) -> tuple[Tensor, ...]:  # each is [1, heads, length, size]
+        picked = heads.index_select(0, send_to_device(torch.from_numpy(np.concatenate(parts)), heads.device))
+        return picked.transpose(0, 1)[None].split([len(part) for part in parts], 2)
+
+    outputs = []
+    for queries, keys, values in zip(pick(query, runs), pick(key, seen), pick(value, seen), strict=True):
+        visible = queries.new_ones(queries.shape[2], keys.shape[2], dtype=torch.bool)
+        if options.window:
+            visible = visible.triu(keys.shape[2] - queries.shape[2] - options.window + 1)
+        outputs.append(masked_attention(queries, keys, values, visible, options.scale, options.sinks))
+    places = send_to_device(torch.from_numpy(np.concatenate(runs)), query.device)
+    return attended.index_copy(0, places, torch.cat(outputs, 2)[0].transpose(0, 1))
 
 
 def _attend_by_segment(

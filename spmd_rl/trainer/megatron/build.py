@@ -22,6 +22,7 @@ from spmd_rl.trainer.megatron.convert import Chunk, Converter
 from spmd_rl.trainer.megatron.groups import connect
 from spmd_rl.trainer.megatron.layers import block_spec
 from spmd_rl.trainer.megatron.lora import Adapters
+from spmd_rl.trainer.megatron.pictures import TrainedTower
 
 _SEEDS_PER_STAGE = 100_000  # Megatron adds small offsets of its own
 _ACTIVATIONS = {
@@ -183,7 +184,13 @@ def _ddp_config(model: Pretrained, mesh: Mesh) -> DistributedDataParallelConfig:
 
 
 def build_model(
-    model: Pretrained, config: TrainConfig, mesh: Mesh, seed: int, trainable: bool, blank: bool = False
+    model: Pretrained,
+    config: TrainConfig,
+    mesh: Mesh,
+    seed: int,
+    trainable: bool,
+    blank: bool = False,
+    tower: TrainedTower | None = None,
 ) -> tuple[list[Chunk], Converter, Adapters | None]:
     """Collective. Build this rank's model chunks, in Megatron's DDP if trainable. The seed decides random weights.
 
@@ -206,6 +213,8 @@ def build_model(
         position_embedding_type="none",  # our attention applies RoPE
     )
     model_config.pre_wrap_hooks.append(functools.partial(_prepare_for_ddp, model, adapters, trainable))
+    if tower is not None:
+        model_config.pre_wrap_hooks.append(tower.attach)
     model_config.finalize()
     builder = model_config.get_builder_cls()(model_config)
     chunks = builder.build_distributed_models(

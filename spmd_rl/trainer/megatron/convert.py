@@ -26,6 +26,7 @@ type Chunk = Any  # a rank's part of the `GPTModel` in one virtual pipeline stag
 type MegatronModule = Any
 type MegatronParameter = Any  # with `main_grad`, `allreduce` and the like
 
+TOWER_MODULE = "tower"  # in the first chunk, if the vision tower trains
 _ROUTER_BIAS = "router.expert_bias"  # a buffer: it is stored with the weights, but never trained
 _MAPPINGS: dict[Split, type[param_mapping.MegatronParamMapping]] = {
     "none": param_mapping.ReplicatedMapping,
@@ -229,11 +230,11 @@ class _Reader:
 
 
 def named_weights(chunks: list[Chunk]) -> Iterator[tuple[str, MegatronModule, Tensor]]:
-    """Yield each weight's name, its module and the weight itself. An adapter's factors are left out."""
+    """Yield each weight's name, its module and the weight itself. An adapter's and a tower's are left out."""
     for chunk in unwrap_model(chunks):
         router_biases = [(name, buffer) for name, buffer in chunk.named_buffers() if name.endswith(_ROUTER_BIAS)]
         for name, weight in (*chunk.named_parameters(), *router_biases):
-            if ".lora_" not in name:
+            if ".lora_" not in name and not name.startswith(TOWER_MODULE):
                 module = chunk.get_submodule(name.rpartition(".")[0])
                 yield _name_in_complete_model(chunk, name), module, weight
 

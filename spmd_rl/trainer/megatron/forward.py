@@ -12,10 +12,11 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from numpy.typing import NDArray
 from torch import Tensor
 
-from spmd_rl.batch import Ints, Sampling
+from spmd_rl.batch import FIRST_PICTURE_ID, Ints, Sampling
 from spmd_rl.config import TrainConfig
 from spmd_rl.losses.base import LossInput, OwnRows, rows_of, send_to_device
 from spmd_rl.model.pretrained import Pretrained
+from spmd_rl.model.tower import Tower
 from spmd_rl.plan.layout import has_sequence_parallelism
 from spmd_rl.system.distributed import Mesh
 from spmd_rl.system.terminal import progress
@@ -23,7 +24,7 @@ from spmd_rl.trainer.logprobs import Head, likeliest_ids, token_logprobs
 from spmd_rl.trainer.masks import MaskTable
 from spmd_rl.trainer.megatron.attention import Rope
 from spmd_rl.trainer.megatron.convert import Chunk, MegatronModule
-from spmd_rl.trainer.megatron.packed_params import PackedParams
+from spmd_rl.trainer.megatron.pictures import PicturedParams, PictureInputs
 from spmd_rl.trainer.microbatch import MicroBatch
 
 type Terms = dict[str, Tensor]
@@ -50,6 +51,11 @@ class Forward:
             self._token_multiple *= mesh.parallel.tp
         # Running sums: how many of the generator's routes the trainer would not have chosen, and how many it has seen.
         self.differences = torch.zeros(2, dtype=torch.int64, device=mesh.device)
+        self._pictures: PictureInputs | None = None
+
+    def see_with(self, tower: Tower) -> None:
+        """From now on, take micro-batches with pictures too."""
+        self._pictures = PictureInputs(tower, self._chunks, self._device, self._sequence_parallel)
 
     def __call__(
         self,
@@ -65,6 +71,10 @@ class Forward:
         """
         if not micro_batches:
             return []
+        if self._pictures is not None:
+            self._pictures.expect(micro_batches)
+        elif any(micro.pictures for micro in micro_batches):
+            raise ValueError("the batch has pictures, but the model was built without its vision tower")
         started = itertools.count()
 
         def finish(loss_input: LossInput) -> tuple[Tensor, int, Terms]:
@@ -93,13 +103,18 @@ class Forward:
         """Return the loss's input, or on an earlier pipeline stage the hidden states for the next."""
         count = len(micro.tokens) // self._cp_group.size()
         local = slice(self._cp_group.rank() * count, (self._cp_group.rank() + 1) * count)  # this rank's tokens
-        tokens = self._send(micro.tokens[local])[None]
-        packed = PackedParams(qkv_format="thd", host=micro, rotations=self._rope(self._send(micro.positions[local])))
+        tokens = self._send(np.where(micro.tokens < FIRST_PICTURE_ID, micro.tokens, 0)[local])[None]
+        positions = micro.positions if self._pictures is None else self._pictures.positions(micro)
+        packed = PicturedParams(qkv_format="thd", host=micro, rotations=self._rope(self._send(positions[local])))
         if micro.routes is not None:
             packed.routes = self._send(micro.routes[local])
 
+        embeddings = None
+        if self._pictures is not None:
+            embeddings = self._pictures.embed(chunk, micro, local, tokens, packed)
+
         run_head = functools.partial(self._run_head, micro, local, sampling, ids)
-        result = chunk(tokens, None, None, packed_seq_params=packed, output_processor=run_head)
+        result = chunk(tokens, None, None, embeddings, packed_seq_params=packed, output_processor=run_head)
         if packed.routing_differences:
             self.differences.add_(torch.stack(list(packed.routing_differences.values())).sum(0))
         return result

@@ -23,6 +23,7 @@ from spmd_rl.losses.mismatch import Measures, Meter, fresh_tokens
 from spmd_rl.losses.passes import LossPass
 from spmd_rl.losses.token_values import TokenRecorder
 from spmd_rl.model.pretrained import Pretrained
+from spmd_rl.model.tower import Tower
 from spmd_rl.plan.out_of_memory import next_saving
 from spmd_rl.system.distributed import Mesh
 from spmd_rl.system.mirror import MirroredMesh
@@ -31,6 +32,7 @@ from spmd_rl.trainer.megatron.build import build_model, recomputing
 from spmd_rl.trainer.megatron.convert import named_weights
 from spmd_rl.trainer.megatron.forward import Forward, Terms
 from spmd_rl.trainer.megatron.one_rank import OneRankForward
+from spmd_rl.trainer.megatron.pictures import TrainedTower
 from spmd_rl.trainer.microbatch import MicroBatch, filler, micro_batches
 from spmd_rl.trainer.offload import Offload
 
@@ -73,10 +75,12 @@ class MegatronModel:
         trainable: bool,
         blank: bool = False,
         user_config: TrainConfig | None = None,
+        tower: Tower | None = None,
     ) -> None:
         """Collective. A `blank` model loads no weights, since a checkpoint will fill them.
 
         `user_config` has the options as the user gave them. Those that it leaves unset may change if memory runs out.
+        With its vision `tower`, the model reads pictures.
         """
         if config.micro_batch_tokens is None:
             raise ValueError("the trainer needs `micro_batch_tokens`; a run takes it from its memory plan")
@@ -88,12 +92,20 @@ class MegatronModel:
         self._is_policy = trainable and model.role == "model"  # so the generator's routes and logprobs are its own
         self.watcher: Watcher | None = None
         self.token_recorder: TokenRecorder | None = None  # it is heard only while there is a watcher
-        self._chunks, self._converter, self.adapters = build_model(model, config, mesh, seed, trainable, blank)
+        self._tower = tower
+        self._trained_tower = None
+        if tower is not None and self._is_policy and model.options.train_vision:
+            self._trained_tower = TrainedTower(tower, mesh)
+        self._chunks, self._converter, self.adapters = build_model(
+            model, config, mesh, seed, trainable, blank, self._trained_tower
+        )
         self._forward: Forward
         if isinstance(mesh, MirroredMesh):
             self._forward = OneRankForward(model, self._chunks, config, mesh, vocab_size)
         else:
             self._forward = Forward(model, self._chunks, config, mesh, vocab_size)
+        if tower is not None:
+            self._forward.see_with(tower)
         self._round_size = mesh.parallel.pp if mesh.parallel.vpp > 1 else 1  # virtual stages work in rounds
 
     def logprobs(self, batch: Batch) -> Tensor:
@@ -296,13 +308,14 @@ class FrozenModel(MegatronModel):
         offload: bool = False,
         vocab_size: int | None = None,
         user_config: TrainConfig | None = None,
+        tower: Tower | None = None,
     ) -> None:
         """With a `vocab_size`, its distribution is over that many of its first ids.
 
         With `offload`, its weights are on the device only during a pass.
         """
         vocab_size = vocab_size or model.config.vocab_size
-        super().__init__(model, config, mesh, seed, vocab_size, trainable=False, user_config=user_config)
+        super().__init__(model, config, mesh, seed, vocab_size, trainable=False, user_config=user_config, tower=tower)
         if offload:
             tensors = list(self.weights().values())
             if self.adapters:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from spmd_rl.model.adapter import by_name
 from spmd_rl.model.adapter_files import write_peft, write_record
 from spmd_rl.model.merge import merge_adapter
 from spmd_rl.model.pretrained import Pretrained
+from spmd_rl.model.read import StoredWeights
+from spmd_rl.model.tower import Tower
 from spmd_rl.model.write import as_in_files, write_config, write_tensors, write_weights
 from spmd_rl.quant.scheme import Quantization
 from spmd_rl.storage.checkpoints import QUANTIZERS, UNTRAINED
@@ -27,6 +30,7 @@ from spmd_rl.trainer.megatron.forward import Terms
 from spmd_rl.trainer.megatron.host_optimizer import HostOptimizer
 from spmd_rl.trainer.megatron.model import MegatronModel
 from spmd_rl.trainer.megatron.optimizer import DeviceOptimizer, Optimizer
+from spmd_rl.trainer.megatron.pictures import tower_weights
 from spmd_rl.trainer.megatron.placement import locate_slices
 from spmd_rl.trainer.megatron.quantized import QuantizedLayers
 from spmd_rl.trainer.megatron.replicas import Replicas
@@ -51,15 +55,20 @@ class Trainer(MegatronModel):
         saved: Path | None = None,
         quantization: Quantization | None = None,
         user_config: TrainConfig | None = None,
+        tower: Tower | None = None,
     ) -> None:
         """With `offload`, the optimizer's state stays on the host. `saved` is a folder that `save` has written."""
         blank = saved is not None and model.adapter is None  # an adapter's checkpoint lacks the base's weights
         vocab_size = model.config.vocab_size
-        super().__init__(model, config, mesh, seed, vocab_size, trainable=True, blank=blank, user_config=user_config)
+        super().__init__(
+            model, config, mesh, seed, vocab_size, trainable=True, blank=blank, user_config=user_config, tower=tower
+        )
         self._trained_shards = self._converter.shards
         if self.adapters:
             score_head = [shard for shard in self._converter.shards if shard.parameter.requires_grad]
             self._trained_shards = self.adapters.shards + score_head
+        if self._trained_tower is not None:
+            self._trained_shards = self._trained_shards + self._trained_tower.shards
 
         self._optimizer: Optimizer
         if offload:
@@ -72,6 +81,7 @@ class Trainer(MegatronModel):
         if saved is not None:
             counts = state.load(model, self._trained_shards, self._optimizer, saved)
             self._optimizer.resume(counts)
+            self._refresh_tower()
         elif optim.dither and model.dtype == torch.bfloat16:
             for box, master in locate_slices(model, self._trained_shards, self._optimizer.slices("weight")):
                 dither(master, box, seed, mesh.device)
@@ -121,6 +131,7 @@ class Trainer(MegatronModel):
             self._wait_for_writer = None
         metrics = self._optimizer.step()
         self._replicas.weights_changed()
+        self._refresh_tower()
         if self.quantized and not metrics["skipped_updates"]:
             self.gather_weights()
             if self._optimizer.counts.adam_steps % self._refresh_every == 0:
@@ -164,6 +175,8 @@ class Trainer(MegatronModel):
         """Collective. Return a host copy of the full gradient that `optim_step` would use, by Hugging Face's names."""
         self._replicas.gather_gradients()
         grads = self._trained_beside_base(grads=True) if self.adapters else self._converter.hf_tensors(grads=True)
+        if self._trained_tower is not None:  # which only the first pipeline stage has
+            grads = itertools.chain(grads, self._trained_tower.gradients().items())
         return {name: grad.to("cpu", copy=True) for name, grad in grads}
 
     def starting_model(self) -> MegatronModel:
@@ -184,7 +197,7 @@ class Trainer(MegatronModel):
             if self._mesh.rank == 0:
                 if adapter is not None:
                     tensors = merge_adapter(tensors, factors, adapter.scale)
-                write_weights(as_in_files(self._model, tensors), folder)
+                write_weights(as_in_files(self._model, tensors, self._tower_unlike_files()), folder)
                 write_config(self._model, folder)
             else:
                 collections.deque(tensors, maxlen=0)  # take part in each gather, and keep nothing
@@ -288,9 +301,25 @@ class Trainer(MegatronModel):
         if self.adapters:
             write_record(self._model, folder)
             return
-        untrained = dict(self._model.untrained())
+        if self._trained_tower is None:
+            untrained = self._model.beside_text_model(self._tower_unlike_files())
+        else:
+            is_in_tower = self._trained_tower.vision.is_in_tower
+            untrained = self._model.untrained().chosen(lambda name: not is_in_tower(name))
         if untrained:
-            write_tensors(untrained, folder / UNTRAINED)
+            write_tensors(dict(untrained), folder / UNTRAINED)
+
+    def _tower_unlike_files(self) -> StoredWeights | None:
+        """Return the vision tower's weights if they are trained or random, and so not those of the model's files."""
+        if self._tower is None or not (self._trained_tower or self._model.options.random_init):
+            return None
+        return tower_weights(self._tower)
+
+    def _refresh_tower(self) -> None:
+        """Collective. A tower is no part of Megatron's pass, which would wait for its updated weights."""
+        if self._trained_tower is not None:
+            self.gather_weights()
+            self._trained_tower.weights_changed()
 
     def _save_quantizers(self, folder: Path) -> None:
         if self.quantized and self._mesh.rank == 0:
