@@ -17,15 +17,16 @@ from dataclasses import replace
 from operator import attrgetter
 
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
-from vllm.v1.core.kv_cache_utils import BlockHash
+from vllm.v1.core.kv_cache_utils import BlockHash, KVCacheBlockCopy
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from spmd_rl.generator.admission import BatchedAdmission
+from spmd_rl.generator.shared_prefill import SharedPrefill
 
 _RUNNING = RequestStatus.RUNNING
 _LONGEST_STRIDE = 8
@@ -44,9 +45,12 @@ class LeanScheduler(AsyncScheduler):
         super().__init__(*args, **kwargs)
         self.logprobs: dict[str, list[float]] = defaultdict(list)
         self.affordable_steps: Callable[[int], int] = lambda sequences: 1
+        self.agree_on_stride: Callable[[int], int] = lambda stride: stride  # with the engines that share its experts
         self.stride = 1  # of the pass that was scheduled last
         self._admission: BatchedAdmission | None = None
         self._orders_by_prompt = False
+        self._block_sizes = [group.block_size for group in self.kv_cache_config.kv_cache_groups]
+        self._shared_prefill = SharedPrefill(self) if self.has_mamba_layers else None
         self._allocate_for_strides()
 
     def admit_in_batches(self) -> None:
@@ -71,14 +75,22 @@ class LeanScheduler(AsyncScheduler):
         self.before_preempting(request)
         super()._preempt_request(request, *args, **kwargs)
 
+    def before_copying(self, copies: list[KVCacheBlockCopy]) -> None:
+        """A hook for the blocks that the runner is about to copy. All earlier passes have been launched."""
+
+    def offer_stride_while_idle(self) -> int:
+        """Agree on the stride of a pass in which this engine only lends its experts. Collective over those engines."""
+        self.stride = self.agree_on_stride(_LONGEST_STRIDE)
+        return self.stride
+
     def _allocate_for_strides(self) -> None:
         """Make the cache reserve a whole stride's slots, and skip its bookkeeping while a request has those."""
         manager = self.kv_cache_manager
         allocate = manager.allocate_slots
         no_blocks = manager.empty_kv_cache_blocks
-        unit = 1  # the slots that come together with one that is asked for
-        if all(group.manager_cls is FullAttentionManager for group in self.kv_cache_config.kv_cache_groups):
-            unit = self.block_size
+        groups = self.kv_cache_config.kv_cache_groups
+        block_sizes = set(self._block_sizes)
+        has_windows = any(issubclass(group.manager_cls, SlidingWindowManager) for group in groups)
 
         def allocate_slots(request: Request, *args: object, **kwargs: object) -> KVCacheBlocks | None:
             if request.status is not _RUNNING or request.is_prefill_chunk:
@@ -90,8 +102,11 @@ class LeanScheduler(AsyncScheduler):
             if wanted <= request.room:
                 return no_blocks
             blocks = allocate(request, 1, num_lookahead_tokens=wanted - computed - 1)
-            if blocks is not None:
-                request.room = min(math.ceil(wanted / unit) * unit, limit)
+            if blocks is None:
+                return None
+            request.room = min(limit, *(math.ceil(wanted / size) * size for size in block_sizes))
+            if has_windows and request.num_in_flight_tokens > _LONGEST_STRIDE:
+                request.room = wanted  # so the next pass asks again, and gives back the prompt that has left the window
             return blocks
 
         manager.allocate_slots = allocate_slots
@@ -101,8 +116,12 @@ class LeanScheduler(AsyncScheduler):
         running = len(self.running)
         ready = self._count_ready()
         is_open = self._admission is None or self._admission.allows(running, ready)
+        if self._shared_prefill is not None and self._shared_prefill.begin_pass():
+            is_open = True
         self.max_num_active_reqs = self.max_num_running_reqs if is_open else 0
         scheduled = super().schedule(*args, **kwargs)
+        if scheduled.kv_cache_block_copies:
+            self.before_copying(scheduled.kv_cache_block_copies)
         requests = [self.requests[name] for name in scheduled.num_scheduled_tokens]
         if self._orders_by_prompt:  # an episode's next turn, or a sample under lag, has joined at the end
             requests.sort(key=attrgetter("prompt_token_ids"))
@@ -112,6 +131,8 @@ class LeanScheduler(AsyncScheduler):
         if scheduled.has_structured_output_requests:
             further_steps = 0
         self.stride = max(min(1 + further_steps, self.affordable_steps(len(requests)), _LONGEST_STRIDE), 1)
+        if requests:  # or the engine is idle in this pass
+            self.stride = self.agree_on_stride(self.stride)
         if self.stride > 1:
             for request in requests:
                 request.num_computed_tokens += self.stride - 1
@@ -126,8 +147,9 @@ class LeanScheduler(AsyncScheduler):
         ready = min(len(self.waiting), self.max_num_running_reqs - len(self.running))
         if ready == 0:
             return 0
-        free_tokens = self.kv_cache_manager.block_pool.get_num_free_blocks() * self.block_size
-        fitting = free_tokens // self.waiting.peek_request().num_tokens
+        tokens = self.waiting.peek_request().num_tokens
+        blocks = sum(math.ceil(tokens / size) for size in self._block_sizes)
+        fitting = self.kv_cache_manager.block_pool.get_num_free_blocks() // blocks
         return min(ready, max(fitting, 1))  # a prompt that is in the cache already takes hardly any room
 
     def update_from_output(self, scheduled: SchedulerOutput, result: ModelRunnerOutput) -> dict[int, EngineCoreOutputs]:

@@ -12,6 +12,8 @@ from vllm.model_executor.layers.fused_moe.routed_experts_capturer import (
     RoutedExpertsCapturer,
     bind_routed_experts_capturer,
 )
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.core.kv_cache_utils import KVCacheBlockCopy
 from vllm.v1.request import Request as VllmRequest
 
 from spmd_rl.batch import Routes
@@ -31,7 +33,9 @@ class RouteRecorder:
         config = get_current_vllm_config()
         self._capturer = RoutedExpertsCapturer(config.scheduler_config.max_num_batched_tokens, config)
         self._table = self._capturer.snapshot_routing_data(0)  # [slots, layers, chosen experts]
-        self._layer = next(module for module in model.modules() if isinstance(module, Attention)).layer_name
+        layers = [module for module in model.modules() if isinstance(module, Attention)]
+        # A layer with a window gives its slots back, unless every layer has one.
+        self._layer = min(layers, key=lambda layer: layer.sliding_window is not None).layer_name
         bind_routed_experts_capturer(model, self._capturer)
         model.register_forward_hook(self._record_pass)
 
@@ -46,6 +50,7 @@ class RouteRecorder:
         self._side_stream = self._device_module.Stream()
         scheduler.before_preempting = self._set_aside  # type: ignore[method-assign]
         scheduler.before_freeing = self._keep_ended  # type: ignore[method-assign]
+        scheduler.before_copying = self._copy_blocks  # type: ignore[method-assign]
 
     def take(self, name: str) -> Routes | None:
         """The routes of a request that has ended, if they were wanted."""
@@ -60,6 +65,13 @@ class RouteRecorder:
             dtype = torch.uint8 if self._capturer.output_dtype == torch.uint8 else torch.int16
             self._table = self._table.new_zeros(slot_count + 1, *self._table.shape[1:], dtype=dtype)
         self._table[slots] = self._capturer.device_buffer[: len(slots)].to(self._table.dtype)
+
+    @torch.inference_mode()
+    def _copy_blocks(self, copies: list[KVCacheBlockCopy]) -> None:
+        """A copied block has its tokens' routes with it."""
+        sources, targets = async_tensor_h2d(np.array(copies, np.int64), device=self._table.device).unbind(1)
+        by_block = self._table[:-1].unflatten(0, (-1, self._block_size))
+        by_block[targets] = by_block[sources]
 
     def _set_aside(self, request: VllmRequest) -> None:
         """A token in flight may end a preempted request before it has blocks again. This read waits for that token."""

@@ -3,6 +3,9 @@
 A step's graph reads its tokens, positions, lengths and cache slots from buffers that stay in place. Between two replays
 those move on by one token, on the device. A sequence that stops within a stride is still decoded to the end of the
 next, so the dearer the steps are, the fewer of them a stride has.
+
+Engines that share experts exchange tokens in every step. They take the shortest of their strides, and an idle one
+repeats its empty pass as often.
 """
 
 from __future__ import annotations
@@ -13,7 +16,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from vllm.distributed import get_dp_group
 from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
@@ -42,7 +47,7 @@ def apply(
     if model.experts:
         expert_bytes = sum(weight.nbytes for weight in weights if weight.ndim == 3)
     dense_bytes = sum(weight.nbytes for weight in weights) - expert_bytes
-    chosen_share = model.chosen_share
+    chosen_share = model.chosen_share * runner.dp_size  # the other engines send about as many tokens
 
     def affordable_steps(sequences: int) -> int:
         expert_share = min(chosen_share * sequences, 1)
@@ -51,11 +56,16 @@ def apply(
 
     scheduler.affordable_steps = affordable_steps
     runner.sample = functools.partial(_sample_stride, runner.sample, scheduler, runner, repeat_pass)
+    if runner.dp_size > 1:
+        scheduler.agree_on_stride = _agree_on_stride
+        runner._dummy_run = functools.partial(_idle_stride, runner._dummy_run, scheduler, repeat_pass)
 
 
 def remove(runner: GPUModelRunner) -> None:
     """Undo the changes before the runner's shutdown, which frees the graphs only if nothing holds their manager."""
     del runner.sample
+    if runner.dp_size > 1:
+        del runner._dummy_run
     del runner.cudagraph_manager.run_fullgraph
 
 
@@ -79,6 +89,28 @@ def replaying(manager: CudaGraphManager) -> RepeatPass:
 
     manager.run_fullgraph = run_and_remember
     return repeat_pass
+
+
+def _agree_on_stride(stride: int) -> int:
+    """Collective over the engines that share experts, once before each pass."""
+    shortest = torch.tensor([stride], device="cpu")
+    dist.all_reduce(shortest, dist.ReduceOp.MIN, get_dp_group().cpu_group)
+    return int(shortest)
+
+
+@torch.inference_mode()
+def _idle_stride(
+    vllms_pass: Callable[..., tuple[Tensor, Tensor]],
+    scheduler: LeanScheduler,
+    repeat_pass: RepeatPass,
+    *args: object,
+    **kwargs: object,
+) -> None:
+    """Run the empty pass of an idle engine once for each step of the others' stride. It writes to no sequence."""
+    stride = scheduler.offer_stride_while_idle()
+    hidden, _ = vllms_pass(*args, **kwargs)
+    for _ in range(stride - 1):
+        repeat_pass(hidden)
 
 
 def _sample_stride(

@@ -91,6 +91,36 @@ def test_a_request_that_reaches_its_limit_shortens_no_stride_unless_it_is_the_la
     assert lengths == {at: 14 + at for at in range(8)}
 
 
+def sample_with_shared_experts(folder):
+    """The first engine has a prompt that comes late, and the second is idle for most of the time."""
+    from spmd_rl.generator import strides
+
+    with join(ParallelConfig(ep=2)) as mesh:
+        generator = new_generator(folder, new_trainer(folder, mesh), mesh, [], samples=2)
+        scheduler = generator.scheduler
+        model = find_model(ModelConfig(str(folder)))
+        strides.apply(scheduler, generator.runner, calling_again(generator.module), model, 2**22)
+        agree = scheduler.agree_on_stride
+        agreed = []
+        scheduler.agree_on_stride = lambda stride: agreed.append(agree(stride)) or agreed[-1]
+        limits = [{1: 30, 2: 5, 3: 21}, {4: 12}][mesh.rank]
+        requests = [Request(np.array(PROMPTS[at]), limit, at, wants_routes=True) for at, limit in limits.items()]
+        done = dict(generator.generate(requests, Sampling()))
+    return agreed, [(request, done[at]) for at, request in enumerate(requests)]
+
+
+def test_engines_that_share_experts_take_the_same_strides(checkpoint):
+    (agreed, first), (also_agreed, second) = on_ranks(2, sample_with_shared_experts, checkpoint("moe"))
+    assert agreed == also_agreed
+    assert agreed.count(8) >= 3
+    model = oracle.load(checkpoint("moe"))
+    for request, completion in first + second:
+        assert len(completion.tokens) == request.max_new_tokens
+        sequence = Sequence.of(request.prompt, completion.tokens)
+        np.testing.assert_allclose(completion.logprobs, oracle.scores(model, Batch((sequence,)))[0].detach(), atol=1e-4)
+        np.testing.assert_array_equal(np.sort(completion.routes), oracle.choices(model, sequence.tokens[:-1]))
+
+
 def replay_without_graphs(folder):
     from spmd_rl.generator import strides
 

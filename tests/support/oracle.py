@@ -5,6 +5,8 @@ import zlib
 import torch
 from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
 
+_ROUTERS = ("mlp.gate", "mlp.router", "mixer.gate")
+
 
 def load(folder):
     plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
@@ -87,7 +89,7 @@ def scores(model, batch):
 def choices(model, tokens):
     """The routers', [tokens, layers with experts, chosen experts]."""
     found = []
-    routers = (module for name, module in model.named_modules() if name.endswith(("mlp.gate", "mlp.router")))
+    routers = (module for name, module in model.named_modules() if name.endswith(_ROUTERS))
     hooks = [each.register_forward_hook(lambda *given: found.append(given[-1][2])) for each in routers]
     model(torch.tensor(tokens)[None], use_cache=False)
     for hook in hooks:
