@@ -26,7 +26,7 @@ from spmd_rl.compat.vllm import (
 )
 from spmd_rl.compat.vllm.engine_groups import rank_within_group
 from spmd_rl.errors import RunError
-from spmd_rl.generator import decode_attention, decode_pass, fused_heads, one_pass_sampler, strides
+from spmd_rl.generator import decode_attention, decode_pass, fused_heads, offset_norms, one_pass_sampler, strides
 from spmd_rl.generator.lean_decode import LeanScheduler, hash_each_prompt_once
 from spmd_rl.generator.sharing import SharedWeights
 from spmd_rl.generator.streaming import StreamedWeights
@@ -34,8 +34,9 @@ from spmd_rl.model.architecture import KV_BLOCK_TOKENS
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.fast_paths import FastPath, FastPaths, flash_attention_obstacle
 from spmd_rl.plan.footprint import Workload
-from spmd_rl.plan.memory import PREFILL_TOKENS, MemoryPlan
+from spmd_rl.plan.memory import MemoryPlan, prefill_tokens
 from spmd_rl.plan.residents import SLEEP
+from spmd_rl.plan.windows import cached_windows
 from spmd_rl.system.distributed import Mesh
 from spmd_rl.system.mirror import MirroredMesh
 
@@ -99,6 +100,8 @@ def _install_model_paths(
     """Install the fast paths that change the model's layers, and so precede the capture of graphs."""
     if FastPath.DECODE_ATTENTION in fast_paths:
         decode_attention.install(vllm_model, model, concurrent)
+    if FastPath.GENERATOR_NORMS in fast_paths:
+        offset_norms.install(vllm_model)
     if FastPath.GENERATOR_HEADS in fast_paths:
         fused_heads.install(vllm_model, model)
     if FastPath.DECODE_PASS in fast_paths:
@@ -154,7 +157,7 @@ def _engine_arguments(
         "cpu_distributed_timeout_seconds": int(mesh.parallel.timeout),
         "max_model_len": workload.longest,
         "max_num_seqs": concurrent,
-        "max_num_batched_tokens": PREFILL_TOKENS[mesh.device.type],
+        "max_num_batched_tokens": prefill_tokens(mesh.device.type, layout),
         "scheduler_cls": LeanScheduler,
         "block_size": KV_BLOCK_TOKENS,
         "enable_prefix_caching": model.caches_prompts,  # a group's prompt is computed and stored once
@@ -170,10 +173,13 @@ def _engine_arguments(
     }
     if mesh.is_mirrored:  # that kernel would wait for the other ranks
         arguments["disable_custom_all_reduce"] = True
-    if model.allows_windows:  # so that a window's layers keep all their blocks, which is what the plan counts
+    if cached_windows(model, workload.longest).window_share:
+        arguments["prefix_cache_retention_interval"] = None  # or a next turn would find only the last one's prompt
+    elif model.allows_windows:  # all layers have one table of blocks, and keep them all
         arguments["disable_hybrid_kv_cache_manager"] = True
     if model.experts and is_gpu:
         arguments["moe_backend"] = "triton"  # the others rearrange the weights
+        arguments["all2all_backend"] = "allgather_reducescatter"  # a GB200 would get FlashInfer's, which needs nvcc
     if is_gpu:
         major_capability, _ = torch.cuda.get_device_capability(mesh.device)
         arguments["attention_backend"] = attention_backend(model, major_capability)

@@ -30,13 +30,14 @@ class FastPath(enum.Enum):
     STRIDES = "strides"  # several decode steps for one pass through vLLM's scheduler
     DECODE_ATTENTION = "decode attention"  # reads a shared prefix once, in the layers that have no window
     GENERATOR_HEADS = "generator's fused heads"  # the trainer's kernel, which here also writes the KV cache
+    GENERATOR_NORMS = "generator's fused norms"  # only for weights with an offset; vLLM fuses the others itself
     DECODE_PASS = "decode pass"  # the complete decode step in our kernels
     ONE_PASS_SAMPLER = "one-pass sampler"  # draws a token and finds its logprob together
 
 
 @dataclass(frozen=True)
 class FastPaths:
-    """The fast paths of one model. Those of a side that the run does not have are in neither field."""
+    """The fast paths of one model. Those of a side that the run lacks, or of no use to it, are in neither field."""
 
     active: frozenset[FastPath]
     obstacles: Mapping[FastPath, str]  # for each path that is off, why
@@ -74,6 +75,8 @@ def choose_fast_paths(
         candidates |= _trainer_obstacles(model)
     if engine is not None:
         candidates |= _generator_obstacles(model, engine, cuda_graphs, quantizes_inputs)
+        if model.norm_offset:
+            candidates[FastPath.GENERATOR_NORMS] = None
     if device_type != "cuda":
         candidates = dict.fromkeys(candidates, _NO_GPU)
     obstacles = {path: reason for path, reason in candidates.items() if reason is not None}
@@ -115,7 +118,7 @@ def _generator_obstacles(
     heads_obstacle = _generator_heads_obstacle(model, engine)
     return {
         FastPath.DECODE_GRAPHS: graphs_obstacle,
-        FastPath.STRIDES: graphs_obstacle or _strides_obstacle(engine),
+        FastPath.STRIDES: graphs_obstacle,
         FastPath.DECODE_ATTENTION: _decode_attention_obstacle(model),
         FastPath.GENERATOR_HEADS: heads_obstacle,
         FastPath.DECODE_PASS: heads_obstacle or _decode_pass_obstacle(model, engine, quantizes_inputs),
@@ -148,12 +151,6 @@ def _swiglu_obstacle(model: Pretrained) -> str | None:
         return f"the activation is {model.activation}"
     if not model.mlp_width and not model.shared_width:
         return "the model has only routed experts"
-    return None
-
-
-def _strides_obstacle(engine: EngineLayout) -> str | None:
-    if engine.engines_in_step > 1:
-        return "engines that share experts must agree on each step"
     return None
 
 

@@ -11,6 +11,7 @@ from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.advice import PlanRequest, advise
 from spmd_rl.plan.cache import cache_bounds, with_margin
 from spmd_rl.plan.footprint import FRAGMENTATION, GIB, Footprint, Workload
+from spmd_rl.plan.layout import EngineLayout
 from spmd_rl.plan.memory_plan import MemoryPlan, Usage
 from spmd_rl.plan.residents import OFFLOAD_OPTIMIZER, RECOMPUTE, RELEASE_GRADS, SLEEP, Phase, Residents, offload_saving
 
@@ -32,6 +33,11 @@ _FLOPS = 450e12  # in a forward pass
 
 class _DoesNotFit(UsageError):
     """The device is too small. Its message is the arithmetic, to which advice is then added."""
+
+
+def prefill_tokens(device: str, engine: EngineLayout) -> int:
+    """Return the most tokens of an engine's pass. Experts keep a workspace for those of all that share them."""
+    return max(PREFILL_TOKENS[device] // engine.engines_in_step, min(PREFILL_TOKENS.values()))
 
 
 def plan_memory(
@@ -102,7 +108,7 @@ class _Planner:
         self._host = host
         self._policy = Footprint(request.model, workload, config, request.ranks, device)
         self._residents = Residents(self._policy, workload, config, request.ranks, device)
-        self._cache = cache_bounds(request, self._policy, free)
+        self._cache = cache_bounds(request, self._policy, free, PREFILL_TOKENS[device])
         self._fewest_tokens = max(workload.largest_sample, config.train.micro_batch_tokens or FEWEST_TOKENS)
         self._comfortable_tokens = max(workload.largest_sample, config.train.micro_batch_tokens or _COMFORTABLE_TOKENS)
         self._savings = self._list_savings()
@@ -376,7 +382,7 @@ def _fullest(moments: Iterable[Usage]) -> Usage:
 
 def _plan_generator_alone(request: PlanRequest, device: str, free: int) -> MemoryPlan:
     policy = Footprint(request.model, request.workload, request.config, request.ranks, device)
-    cache = cache_bounds(request, policy, free)
+    cache = cache_bounds(request, policy, free, PREFILL_TOKENS[device])
     beside_the_cache = policy.streamed + policy.served_adapter + policy.streaming_buffers + policy.working_memory
     needed = beside_the_cache + cache.least
     if needed > free:

@@ -18,6 +18,7 @@ from spmd_rl.plan.lengths import completion_lengths
 from spmd_rl.plan.links import exchange_seconds
 from spmd_rl.plan.memory import MemoryPlan
 from spmd_rl.plan.residents import OFFLOAD_OPTIMIZER, RECOMPUTE, offload_saving
+from spmd_rl.plan.windows import cached_windows
 from spmd_rl.system.mirror import Kind
 
 # What good kernels reach of a card's figures. These three are the same for every card, model and workload.
@@ -230,9 +231,7 @@ class _Generation:
         self._lengths = completion_lengths(
             request.config, math.ceil(rollout.prompts_per_step * rollout.samples_per_prompt / engines)
         )
-        self._prompts = len(self._lengths)
-        if request.model.caches_prompts:
-            self._prompts = math.ceil(len(self._lengths) / rollout.samples_per_prompt)
+        self._prompts = math.ceil(len(self._lengths) / rollout.samples_per_prompt)
 
     def seconds(self) -> float:
         prompt_tokens = self._prompts * self._prompt_tokens
@@ -250,7 +249,10 @@ class _Generation:
         running = len(self._lengths) - np.searchsorted(self._lengths, positions, side="right")
         cached_tokens = np.minimum(running, self._prompts) * self._prompt_tokens + running * positions
         cached_bytes = cached_tokens * footprint.kv_per_token + running * footprint.kv_per_sequence
-        needed = np.maximum(cached_bytes / self._plan.kv_cache_bytes, running / self._request.workload.concurrent)
+        windows = cached_windows(self._model, self._request.workload.longest)
+        kept_tokens = windows.count(cached_tokens, running * windows.tokens)
+        kept_bytes = kept_tokens * footprint.kv_per_token + running * footprint.kv_per_sequence
+        needed = np.maximum(kept_bytes / self._plan.kv_cache_bytes, running / self._request.workload.concurrent)
         passes = np.maximum(needed, 1)
 
         context = self._prompt_tokens + float(self._lengths.mean())

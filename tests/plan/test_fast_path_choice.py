@@ -12,7 +12,8 @@ from spmd_rl.plan.layout import EngineLayout
 
 from support import tiny
 
-ALL = set(FastPath)
+FOR_NORMS_WITH_AN_OFFSET = {FastPath.GENERATOR_NORMS}
+ALL = set(FastPath) - FOR_NORMS_WITH_AN_OFFSET
 TRAINER = {path for path in FastPath if path.name.startswith("TRAINER_")}
 
 MISSING_BY_MODEL = {
@@ -43,7 +44,8 @@ def choose(folder, device="cuda", dtype="bf16", lora=None, engine=EngineLayout()
 def test_each_family_gets_its_paths(checkpoint, name):
     chosen = choose(checkpoint(name))
     assert set(chosen.obstacles) == paths(MISSING_BY_MODEL[name])
-    assert chosen.active == ALL - paths(MISSING_BY_MODEL[name])
+    assert chosen.active & ALL == ALL - paths(MISSING_BY_MODEL[name])
+    assert (chosen.active >= FOR_NORMS_WITH_AN_OFFSET) == name.startswith(("gemma3", "qwen3.5"))
 
 
 def test_every_family_is_in_the_table(checkpoint):
@@ -69,11 +71,11 @@ def test_an_option_costs_only_its_own_paths_and_is_named(checkpoint, options, mi
     assert all(reason in obstacle for obstacle in chosen.obstacles.values())
 
 
-@pytest.mark.parametrize(("tp", "ep", "has_strides"), [(1, 1, True), (2, 2, True), (1, 2, False), (2, 4, False)])
-def test_engines_that_share_experts_have_graphs_but_no_strides(checkpoint, tp, ep, has_strides):
+@pytest.mark.parametrize(("tp", "ep"), [(1, 1), (2, 2), (1, 2), (2, 4)])
+def test_engines_that_share_experts_have_graphs_and_strides(checkpoint, tp, ep):
     chosen = choose(checkpoint("moe"), engine=EngineLayout(tp, ep))
     assert FastPath.DECODE_GRAPHS in chosen
-    assert (FastPath.STRIDES in chosen) == has_strides
+    assert FastPath.STRIDES in chosen
 
 
 @pytest.mark.parametrize("head_dim", [12, 264])
@@ -110,7 +112,7 @@ def test_no_path_comes_without_the_one_that_it_builds_on(checkpoint):
     @given(st.sampled_from(range(len(models))), engines, st.booleans(), st.booleans())
     def check(number, engine, cuda_graphs, quantizes_inputs):
         chosen = choose_fast_paths(models[number], "cuda", engine, cuda_graphs, quantizes_inputs)
-        assert chosen.active ^ set(chosen.obstacles) == ALL
+        assert (chosen.active ^ set(chosen.obstacles)) - FOR_NORMS_WITH_AN_OFFSET == ALL
         assert FastPath.STRIDES not in chosen or FastPath.DECODE_GRAPHS in chosen
         assert FastPath.DECODE_PASS not in chosen or FastPath.GENERATOR_HEADS in chosen
 

@@ -8,6 +8,7 @@ from spmd_rl.batch import Batch, Request, Sampling, Sequence
 from spmd_rl.config import ModelConfig, RolloutConfig
 from spmd_rl.model.families import find_model
 from spmd_rl.plan.layout import engine_layout
+from spmd_rl.plan.windows import cached_windows
 from spmd_rl.system.distributed import join
 
 from support import runs
@@ -96,7 +97,8 @@ def compare(folder, dtype, contexts, batch_sizes):
         trainer = new_trainer(folder, mesh, dtype=dtype, replays=model.experts > 0, micro_batch_tokens=2 * longest)
         token_bytes, sequence_bytes = engine_layout(model, mesh.parallel, RolloutConfig(), 1).cache_bytes(model)
         share = longest // 6  # the cache's tokens for each sequence: about the mean prompt
-        room = (most + 1) * (sequence_bytes + share * token_bytes)
+        windows = cached_windows(model, longest)
+        room = (most + 1) * (sequence_bytes + int(windows.count(share, windows.tokens)) * token_bytes)
         generator = runs.new_generator(
             folder, trainer, mesh, kv_cache_bytes=room, samples=most, dtype=dtype, longest=longest
         )
@@ -106,6 +108,9 @@ def compare(folder, dtype, contexts, batch_sizes):
         # These all find room at first, and then outgrow the cache.
         block = min(group.block_size for group in generator.scheduler.kv_cache_config.kv_cache_groups)
         growth = 2 * block + 80 + share // 8  # with the room that shared prompts leave free
+        if windows.window_share:  # only the other layers go on growing
+            growth *= 1.4
+        growth = min(int(growth), longest - share - 16)
         rounds[most, "growing"] = [(share - at % 8, growth + at % 16) for at in range(most)]
 
         gaps = {}

@@ -9,7 +9,7 @@ from spmd_rl.plan.fast_paths import FastPath
 
 def watch_paths():
     """Return a set that gains each fast path when it first runs. Call this before any model is built."""
-    from spmd_rl.generator import decode_attention, decode_pass, fused_heads, one_pass_sampler, strides
+    from spmd_rl.generator import decode_attention, decode_pass, fused_heads, offset_norms, one_pass_sampler, strides
     from spmd_rl.trainer.megatron import attention, layers
 
     used = set()
@@ -32,6 +32,7 @@ def watch_paths():
     watch(strides, "_sample_stride", FastPath.STRIDES)
     watch(decode_attention, "paged_attention", FastPath.DECODE_ATTENTION)
     watch(fused_heads, "split_heads", FastPath.GENERATOR_HEADS)
+    watch(offset_norms, "offset_norm", FastPath.GENERATOR_NORMS)
     watch(decode_pass, "add_and_normalize", FastPath.DECODE_PASS)
     watch(one_pass_sampler, "draw", FastPath.ONE_PASS_SAMPLER)
     return used
