@@ -10,6 +10,7 @@ from spmd_rl.errors import UsageError
 from spmd_rl.inputs.common import Inputs, most_picture_tokens, shortest_rows
 from spmd_rl.inputs.models import check_models, fetch_weights
 from spmd_rl.inputs.quantization import check_quantization, with_quantized_layouts
+from spmd_rl.inputs.towers import check_tower_options
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.model.untrained_tokens import find_untrained_tokens
 from spmd_rl.plan.footprint import InputLimits, Workload
@@ -37,6 +38,7 @@ def prepare_examples(config: SupervisedConfig, pairs: bool) -> ExampleInputs:
     if config.data.val:
         val = load_examples(config.data, tokenizer, limit, pairs, validation=True, is_scored=config.trains_score_head)
     quantization = check_quantization(config, models, train)
+    check_tower_options(config, models.policy, most_picture_tokens(train, val) > 0)
     fetch_weights(config, models, has_pictures=most_picture_tokens(train, val) > 0)
     _check_can_learn_to_stop(config, models.policy, tokenizer, train)
 

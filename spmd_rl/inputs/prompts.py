@@ -19,6 +19,7 @@ from spmd_rl.inputs.common import Inputs, most_picture_tokens, shortest_rows
 from spmd_rl.inputs.library_rows import with_library_rows
 from spmd_rl.inputs.models import CheckedModels, check_models, fetch_weights
 from spmd_rl.inputs.quantization import check_quantization, with_quantized_layouts
+from spmd_rl.inputs.towers import check_tower_options
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.footprint import InputLimits, Workload
 from spmd_rl.plan.hardware import check_cache_type, rank_count
@@ -59,6 +60,8 @@ def prepare_prompts(config: OnPolicyConfig) -> Iterator[PromptInputs]:
         if reward_reader is not None:
             reward_reader.check_prompts(train)
             reward_reader.check_prompts(val or train)
+        workload = _size_workload(config, models, engine, train, val)
+        check_tower_options(config, models.policy, workload.picture_tokens > 0)
         fetch_weights(config, models, has_pictures=most_picture_tokens(train, val) > 0)
 
         limits = with_quantized_layouts(_find_limits(config, models, train, val), quantization)
@@ -69,7 +72,7 @@ def prepare_prompts(config: OnPolicyConfig) -> Iterator[PromptInputs]:
             model=models.policy,
             tokenizer=models.tokenizer,
             extra_models=models.extras,
-            workload=replace(_size_workload(config, models, engine, train, val), limits=limits),
+            workload=replace(workload, limits=limits),
             quantization=quantization,
             train=train,
             val=val,

@@ -42,7 +42,7 @@ class Tower:
         self._prepare = prepare
         self._room = kept_tokens
         self._kept: OrderedDict[Picture, Tensor] = OrderedDict()  # the least recently used comes first
-        self._expected: dict[Picture, Future[Pixels] | None] = {}  # in order; the first few are being prepared
+        self._expected: OrderedDict[Picture, Future[Pixels] | None] = OrderedDict()  # the first few are being prepared
         self._threads = ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1), "pictures")
 
     @functools.cached_property
@@ -66,7 +66,7 @@ class Tower:
             if picture in self._kept:
                 self._kept.move_to_end(picture)
             else:
-                self._expected.setdefault(picture)
+                self._expected.setdefault(picture, None)
         self._prepare_ahead()
 
     def rows(self, picture: Picture) -> Tensor:
@@ -74,7 +74,7 @@ class Tower:
         if picture in self._kept:
             self._kept.move_to_end(picture)
             return self._kept[picture]
-        self._expected = {picture: None} | self._expected
+        self._put_first([picture])
         pictures = self._next_batch(self._expected)
         with torch.inference_mode(False), torch.no_grad():  # vLLM's mode would make tensors that cannot be trained on
             rows = self._encode(pictures).split([each.tokens for each in pictures])
@@ -109,7 +109,7 @@ class Tower:
         weights = list(self.module.parameters())
         sums = [torch.zeros_like(weight, dtype=torch.float32) for weight in weights]
         remaining = dict(row_gradients)
-        self._expected = dict.fromkeys(remaining) | self._expected
+        self._put_first(list(remaining))
         while remaining:
             pictures = self._next_batch(remaining)
             with torch.enable_grad():
@@ -122,6 +122,11 @@ class Tower:
         """Drop all rows, since the weights have changed."""
         self._room += sum(picture.tokens for picture in self._kept)
         self._kept.clear()
+
+    def _put_first(self, pictures: list[Picture]) -> None:
+        for picture in reversed(pictures):
+            self._expected.setdefault(picture, None)
+            self._expected.move_to_end(picture, last=False)
 
     def _next_batch(self, pictures: Iterable[Picture]) -> list[Picture]:
         """Return the first picture, and as many after it as fit. No timing decides that, so a run repeats exactly."""

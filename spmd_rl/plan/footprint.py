@@ -109,6 +109,10 @@ class Footprint:
         self.keeps_logits = False  # whether a micro-batch's memory includes its logits. The planner decides that
 
     @property
+    def model(self) -> Pretrained:
+        return self._model
+
+    @property
     def complete_weights(self) -> int:
         """The bytes of the unsplit model, which every rank receives when the weights are streamed."""
         total = sum(self._counts.layers, Counts())

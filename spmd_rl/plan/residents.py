@@ -7,6 +7,7 @@ from typing import Literal
 from spmd_rl.config import RunConfig
 from spmd_rl.config.models import REFERENCE
 from spmd_rl.plan.footprint import Footprint, Workload
+from spmd_rl.plan.towers import TowerFootprint
 
 type Phase = Literal["generate", "run a frozen model", "train", "update"]
 
@@ -71,6 +72,7 @@ class Residents:
         self._add_trained(policy, prefix="")
         self._allocations.append(Allocation("streamed copy", policy.streamed, SLEEP, ("generate",)))
         self._allocations.append(Allocation("generator's adapter", policy.served_adapter, SLEEP, ("generate",)))
+        self._add_towers(TowerFootprint(policy.model, workload, config, ranks, device))
         for extra in workload.extra_models:
             footprint = Footprint(extra.model, workload, replace(config, parallel=extra.parallel), ranks, device)
             if extra.trains:
@@ -110,6 +112,16 @@ class Residents:
         ]
         self.passes.append(ModelPass("train", footprint))
         self.state_bytes += footprint.optimizer_on_host
+
+    def _add_towers(self, towers: TowerFootprint) -> None:
+        """A tower may run in any phase but the update, beside whatever else that holds."""
+        self._allocations += [
+            Allocation("vision tower", towers.weights + towers.activations),
+            Allocation("pictures' embeddings", towers.embeddings),
+            Allocation("tower's gradients", towers.grads, RELEASE_GRADS, ("run a frozen model", "train", "update")),
+            Allocation("tower's optimizer", towers.optimizer, OFFLOAD_OPTIMIZER, host_size=towers.optimizer),
+        ]
+        self.state_bytes += towers.optimizer
 
     def _add_frozen(self, footprint: Footprint, role: str) -> None:
         size = footprint.weights

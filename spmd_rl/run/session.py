@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from spmd_rl.batch import Batch
+from spmd_rl.batch import FIRST_PICTURE_ID, Batch
 from spmd_rl.config import AlgorithmConfig, OptimConfig, RolloutConfig, TrainConfig, with_horizon
 from spmd_rl.config.models import POLICY, REFERENCE
 from spmd_rl.errors import RunError, UsageError, explaining_memory
@@ -30,6 +30,7 @@ from spmd_rl.plan.lengths import has_given_lengths
 from spmd_rl.plan.memory import plan_memory
 from spmd_rl.plan.residents import OFFLOAD_OPTIMIZER, RECOMPUTE, RELEASE_GRADS, SLEEP, offload_saving
 from spmd_rl.quant.scheme import Quantization, describe_counts
+from spmd_rl.run.towers import Towers
 from spmd_rl.system.distributed import Mesh
 from spmd_rl.system.gc import importing
 from spmd_rl.system.mirror import MirroredMesh
@@ -66,6 +67,7 @@ class Session:
         self.frozen: dict[str, MegatronModel] = {}  # by role
         self.trained: dict[str, Trainer] = {}  # by role, the policy first
         self._unwritten: list[StateWriter] | None = None  # inside `deferring_tensors`
+        self._towers = Towers(inputs, mesh.device)
 
         self._start_libraries()
         memory = measure_memory()
@@ -86,6 +88,7 @@ class Session:
             self._check_same_trained_models(saved)
         if self.frozen:  # so far, only temporary models can have been loaded
             self.frozen.clear()
+            self._towers.clear()
             gc.collect()
         # The frozen models come first, so that those that are offloaded never meet the trainer on the device.
         for extra in self._inputs.workload.extra_models:
@@ -250,6 +253,7 @@ class Session:
                 # Its distribution is over the ids that the policy has too.
                 vocab_size=min(extra.model.config.vocab_size, self._inputs.model.config.vocab_size),
                 user_config=self._config.train,
+                tower=self._towers.of(extra.model),
             )
 
     def _load_trained(self, saved: Path | None) -> None:
@@ -281,6 +285,7 @@ class Session:
                 saved=saved,
                 quantization=quantization,
                 user_config=self._config.train,
+                tower=self._towers.of_policy() if role == POLICY else self._towers.of(model),
             )
         return self.trained[role]
 
@@ -330,6 +335,7 @@ class Session:
                 policy.input_quantizers,
                 policy.adapter,
                 StopTexts(options.stop, inputs.tokenizer),
+                self._towers.of_policy(),
             )
             gc.freeze()  # or every later collection, and so every sleep, would walk the engine's objects
             self.generator.sleep()
@@ -337,7 +343,10 @@ class Session:
 
 def clip_to_vocabulary(batch: Batch, vocab_size: int) -> Batch:
     """The policy may sample a spare row of its vocabulary, beyond all tokens, that another model lacks."""
-    sequences = [replace(sequence, tokens=sequence.tokens.clip(max=vocab_size - 1)) for sequence in batch.sequences]
+    sequences = []
+    for sequence in batch.sequences:
+        tokens = np.where(sequence.tokens < FIRST_PICTURE_ID, sequence.tokens.clip(max=vocab_size - 1), sequence.tokens)
+        sequences.append(replace(sequence, tokens=tokens))
     return replace(batch, sequences=tuple(sequences))
 
 

@@ -17,9 +17,11 @@ from spmd_rl.plan.fast_paths import choose_fast_paths
 from spmd_rl.plan.footprint import GIB, Footprint
 from spmd_rl.plan.hardware import device_type, rank_count
 from spmd_rl.plan.layout import describe_layout
+from spmd_rl.plan.towers import TowerFootprint
 from spmd_rl.quant.scheme import describe_counts
 from spmd_rl.rewards.functions import Call
 from spmd_rl.rewards.graders import gold_answer
+from spmd_rl.run.towers import describe_tower
 from spmd_rl.run.verdict import show_verdict
 from spmd_rl.storage.run_folder import RunFolder
 from spmd_rl.system.terminal import say
@@ -48,6 +50,8 @@ def show_inputs(config: RunConfig, inputs: RunInputs) -> None:
     """Print the models and the rows."""
     policy = inputs.model
     say(f"model     {describe_model(policy, config)}")
+    if inputs.workload.picture_tokens:
+        say(f"vision    {describe_tower(policy)}")
     if policy.adapter is not None:
         say(f"lora      {policy.adapter.describe()}")
         modules = modules_without_peft_support(policy, {factor.module for factor in policy.adapter.factors()})
@@ -95,6 +99,9 @@ def show_plan(config: AlgorithmConfig, inputs: RunInputs, reserved: int = 0) -> 
         sizes = {"weights": footprint.weights, "gradients": footprint.grads, "optimizer": footprint.optimizer}
     else:
         sizes = {"weights": footprint.streamed}
+    towers = TowerFootprint(inputs.model, inputs.workload, config, ranks, device)
+    if towers.weights:
+        sizes["vision towers"] = towers.weights + towers.grads + towers.optimizer
     say(f"estimate  on each rank: {', '.join(f'{name} {size / GIB:.3g} GiB' for name, size in sizes.items())}")
 
     show_verdict(config, inputs, reserved)

@@ -3,11 +3,19 @@
 The tokenizer is that of `tiny`, with the family's marks as further tokens. The template is ChatML, with parts.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 import transformers
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
+
+from spmd_rl.batch import Batch, Request, Sampling, Sequence
+from spmd_rl.config import ModelConfig, OptimConfig, TrainConfig
+from spmd_rl.data.picture_processor import PictureProcessor
+from spmd_rl.model.families import find_model
+from spmd_rl.model.tower import Tower
 
 from support import tiny
 from support.tiny import _COMMON, _GEMMA3, _QWEN35, _rope
@@ -112,3 +120,104 @@ def write_seeing_model(name, folder, **changes):
 def noise(seed, width=32, height=32):
     """A picture of random pixels."""
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
+
+
+class Pixels:
+    """transformers' complete model and its processor, which go from a chat's text and pixels to logits."""
+
+    def __init__(self, folder, **processing):
+        plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+        self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32, **plain)
+        self.processor = transformers.AutoProcessor.from_pretrained(folder, **processing)
+
+    def logits(self, chat, tokens):
+        """[tokens, vocabulary] for a sequence that begins with the chat's prompt."""
+        inputs = dict(
+            self.processor(text=chat.text, images=chat.images or None, return_tensors="pt", add_special_tokens=False)
+        )
+        assert inputs["input_ids"].shape[1] == len(chat.prompt)
+        rest = torch.from_numpy(tokens[len(chat.prompt) :])[None]
+        inputs["input_ids"] = torch.cat([inputs["input_ids"], torch.zeros_like(rest)], 1)
+        del inputs["attention_mask"]
+        for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
+            inputs[name] = torch.cat([inputs[name], torch.zeros_like(rest)], 1)
+        self.model.base_model.rope_deltas = None  # or Qwen would give a text the positions of the picture before it
+        with self._as_text(len(chat.prompt), rest):
+            return self.model(**inputs, use_cache=False).logits[0]
+
+    def _as_text(self, start, rest):
+        """A random model also samples the picture's mark, which transformers would take for a place to fill."""
+
+        def put_back(_, arguments):
+            return torch.cat([arguments[0][:, :start], rest], 1) if arguments[0].ndim == 2 else None
+
+        return self.model.get_input_embeddings().register_forward_pre_hook(put_back)
+
+    def logprobs(self, chats, batch):
+        """The flat logprobs of the batch's trained tokens. Each sequence has a chat."""
+        logprobs = []
+        for chat, sequence in zip(chats, batch.sequences, strict=True):
+            trained = torch.from_numpy(sequence.trained)
+            distributions = self.logits(chat, sequence.tokens)[:-1][trained[1:]].log_softmax(1)
+            logprobs.append(distributions.gather(1, torch.from_numpy(sequence.tokens)[trained, None])[:, 0])
+        return torch.cat(logprobs)
+
+
+@dataclass
+class Chat:
+    text: str
+    images: list
+    prompt: np.ndarray  # with our ids for the pictures
+    pictures: tuple
+
+
+def chats_of(folder, contents, max_pixels=None):
+    """A chat for each list of texts and pictures."""
+    ours = PictureProcessor(find_model(ModelConfig(str(folder))))
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    chats = []
+    for content in contents:
+        parts = [{"type": "text", "text": x} if isinstance(x, str) else {"type": "image"} for x in content]
+        text = processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
+        images = [x for x in content if not isinstance(x, str)]
+        pictures = tuple(ours.prepare(image, max_pixels) for image in images)
+        chats.append(Chat(text, images, ours.encode(text, pictures), pictures))
+    return chats
+
+
+def mixed_chats(folder):
+    """Equal text with different pictures, several pictures in different shapes, one of them twice, and none."""
+    wide = noise(1, 48, 24)
+    return chats_of(
+        folder,
+        [
+            ["look: ", wide, "what is it?"],
+            ["look: ", noise(2, 48, 24), "what is it?"],
+            [noise(3, 16, 40), "and", wide, noise(4), "or", wide, "?"],
+            ["no picture at all"],
+        ],
+    )
+
+
+def new_tower(model, mesh, kept_tokens=10_000):
+    return Tower(model, mesh.device, PictureProcessor(model).pixels, kept_tokens)
+
+
+def seeing_trainer(
+    folder, mesh, optim=None, dtype="auto", train_vision=False, lora=None, kept_tokens=10_000, train=(), **options
+):
+    """The trainer, and its tower."""
+    from spmd_rl.trainer.megatron import Trainer
+
+    model = find_model(ModelConfig(str(folder), dtype=dtype, train_vision=train_vision), lora=lora)
+    tower = new_tower(model, mesh, kept_tokens)
+    config = TrainConfig(**{"micro_batch_tokens": 256} | dict(train))
+    return Trainer(model, config, optim or OptimConfig(lr=0.0), mesh, tower=tower, **options), tower
+
+
+def sample_chats(generator, chats, new_tokens=12):
+    """The sampled batch, and the generator's flat logprobs."""
+    requests = [Request(chat.prompt, new_tokens, seed, pictures=chat.pictures) for seed, chat in enumerate(chats)]
+    done = dict(generator.generate(requests, Sampling()))
+    sequences = [Sequence.of(chat.prompt, done[at].tokens, chat.pictures) for at, chat in enumerate(chats)]
+    return Batch(tuple(sequences)), np.concatenate([done[at].logprobs for at in range(len(chats))])
