@@ -7,13 +7,17 @@ import time
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from spmd_rl import report
+from spmd_rl.batch import Picture, Sequence
+from spmd_rl.data.picture_files import read_picture
 from spmd_rl.errors import UsageError
 from spmd_rl.monitor import live_report
 from spmd_rl.monitor.html import history, write_report
 from spmd_rl.monitor.html.charts import line_charts
 from spmd_rl.monitor.html.hints import hints
+from spmd_rl.monitor.thumbnails import write_thumbnails
 
 from support import runs, tiny
 from support.ranks import on_ranks
@@ -70,6 +74,20 @@ def test_a_run_ends_with_a_report_of_its_curves_and_groups(browser, checkpoint, 
     assert page.locator(".completion").all_text_contents() == [
         x["completion"] for x in samples + held_out if x["step"] == 3
     ]
+
+
+def test_thumbnails_stand_beside_their_groups_and_their_samples(browser, tmp_path):
+    sizes = [(600, 300), (40, 50)]
+    asked, returned = (Picture("", 1, read_picture(Image.new("RGBA", size))) for size in sizes)
+    keys = [[asked.source.key], [asked.source.key, returned.source.key, f"../{ATTACK}"]]
+    samples = [{"step": 1, "row": 0, "group": 0, "prompt": "a", "completion": "b", "pictures": each} for each in keys]
+    run = write_run(tmp_path / "run", [{}], samples)
+    write_thumbnails(run, [Sequence.of([1], [2], (asked, returned))])
+    page = open_page(browser, write_report([run]))
+    measure = "images => images.map(image => [image.naturalWidth, image.naturalHeight])"
+    assert page.locator("article > .pictures img").evaluate_all(measure) == [[192, 96]]
+    assert [each.locator("img").evaluate_all(measure) for each in page.locator(".sample").all()] == [[], [[40, 50]]]
+    assert "is not in this page" in page.locator(".sample").last.inner_text()
 
 
 def test_runs_stand_side_by_side_groups_are_filtered_and_text_stays_text(browser, tmp_path):

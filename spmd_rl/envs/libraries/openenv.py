@@ -162,10 +162,13 @@ def _describe(result: StepResult) -> str:
     return json.dumps(shown, ensure_ascii=False)
 
 
-def _describe_tool_result(observation: Fields) -> str:
+def _describe_tool_result(observation: Fields) -> str | list[Fields]:
     if observation.get("error"):
         return f"Error: {observation['error']['message']}"
     result = observation.get("result")
     if isinstance(result, dict) and isinstance(result.get("content"), list):  # MCP's form
+        if any(part.get("type") == "image" for part in result["content"]):
+            parts = [part for part in result["content"] if "text" in part or part.get("type") == "image"]
+            return [{"type": "text", "text": part["text"]} if "text" in part else part for part in parts]
         return "\n".join(part["text"] for part in result["content"] if "text" in part)
     return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
