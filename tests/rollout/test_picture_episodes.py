@@ -106,7 +106,9 @@ def test_a_tools_picture_is_shown_and_one_that_it_only_names_is_text(model):
     (sample,) = play(model, [{"question": "a"}], options, replies, f"{CODE}:shades_shown")
     (picture,) = sample.sequence.pictures
     assert picture.source.key == read_picture(tile(9)).key
-    shown = AutoProcessor.from_pretrained(model).tokenizer.decode(sample.sequence.tokens.clip(max=62))
+    processor = AutoProcessor.from_pretrained(model)
+    tokens = sample.sequence.tokens
+    shown = processor.tokenizer.decode(np.where(tokens >= FIRST_PICTURE_ID, processor.image_token_id, tokens))
     assert "<tool_response><|vision_start|>" + "<|image_pad|>" * 6 + "<|vision_end|></tool_response>" in shown
     assert "127.0.0.1:9/a.png" in shown
     assert sample.score.total == 1
