@@ -81,16 +81,38 @@ def test_features_work_together(case, checkpoint, reward_model, tmp_path):
     assert_validation_equals_eval(case, steps[-1], tmp_path)
 
 
+def rehearse_case(case, options):
+    combined_runs.train(combined_runs.class_of(case, []), options | {"rehearse": [], "plan.gpus": 4})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", QUICK, ids=lambda case: features.name_of(case.items()))
+def test_every_feature_can_be_rehearsed_but_lag(case, checkpoint, reward_model, tmp_path):
+    options = combined_runs.options_of(case, tmp_path, checkpoint, reward_model)
+    if case["lag"]:
+        with pytest.raises(UsageError, match=r"--rehearse cannot go with --rollout\.max-lag"):
+            rehearse_case(case, options)
+        del options["rollout.max-lag"]
+    on_ranks(1, rehearse_case, case, options)
+    assert {path.name for path in (tmp_path / "run").iterdir()} == {"logs", "rehearsal.json"}
+    measured = json.loads((tmp_path / "run" / "rehearsal.json").read_text())["measured"]
+    trained = {"policy": True, "critic": case["algorithm"] == "ppo", "helper": case["own model"] == "trained"}
+    assert measured["parameter_bytes"].keys() == {role for role, is_trained in trained.items() if is_trained}
+    assert measured["seconds_by_phase"]["train"] > 0
+    assert ("generate" in measured["seconds_by_phase"]) == (case["algorithm"] not in features.SUPERVISED)
+    assert any(exchange["kind"] == "reduce_scatter" for exchange in measured["exchanges"])
+
+
 def tools_shown_to_the_reward_model(case, options):
     from spmd_rl.rewards.model import RewardReader
 
     read = RewardReader.sequence
     shown = []
 
-    def note(reader, question, reply, place):
+    def note(reader, question, reply, *more):
         if not isinstance(reply, str):  # an episode, and not the trial of a row
             shown.append([tool["function"]["name"] for tool in question.tools])
-        return read(reader, question, reply, place)
+        return read(reader, question, reply, *more)
 
     RewardReader.sequence = note
     algorithm = combined_runs.class_of(case, [])
