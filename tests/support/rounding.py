@@ -33,6 +33,12 @@ def fp8(values, amax):
     return nearest(values.float() * (448 / amax), E4M3) * (1 / (448 / amax))
 
 
+def fp8_by_row(values):
+    """Each row under the least power of two that brings it within FP8's range."""
+    scale = 2 ** (values.double().abs().amax(-1, keepdim=True) / 448).log2().ceil().clamp(min=-100)
+    return (nearest((values / scale).float(), E4M3) * scale).float()
+
+
 def int4(values, _):
     scales = [7 / block.abs().amax(1, keepdim=True) for block in values.float().split(128, 1)]
     return torch.cat([(x * scale).round() / scale for x, scale in zip(values.split(128, 1), scales, strict=True)], 1)
