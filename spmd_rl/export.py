@@ -22,7 +22,7 @@ from spmd_rl.model.adapter_files import PEFT_CONFIG, write_peft
 from spmd_rl.model.families import find_model
 from spmd_rl.model.merge import merge_adapter
 from spmd_rl.model.names import SCORE
-from spmd_rl.model.pretrained import Pretrained
+from spmd_rl.model.pretrained import DTYPES, Pretrained
 from spmd_rl.model.read import cast
 from spmd_rl.model.write import as_in_files, write_config, write_weights
 from spmd_rl.run import cli
@@ -84,7 +84,9 @@ def _check_folders(config: ExportConfig, source: Path, target: Path, checkpoint:
 def _write_folder(model: Pretrained, config: ExportConfig, model_files: Path, folder: Path) -> None:
     """`model_files` is the folder with the config.json that the weights were trained with."""
     trained_dtype = _read_dtype(model_files)
-    dtype = {"auto": trained_dtype, "bf16": torch.bfloat16, "fp32": torch.float32}[config.dtype]
+    if model.adapter is not None and model_files == model.folder and trained_dtype == torch.float16:
+        trained_dtype = torch.bfloat16  # that file is the base's own, and does not say how the adapter was trained
+    dtype = DTYPES.get(config.dtype, trained_dtype)
     contents = _choose_contents(model, config, trained_dtype, dtype)
 
     tokenizer = None if needs_own_code(model_files) else Tokenizer(model)
@@ -112,9 +114,8 @@ def _write_folder(model: Pretrained, config: ExportConfig, model_files: Path, fo
 
 def _read_dtype(model_files: Path) -> torch.dtype:
     settings = json.loads((model_files / "config.json").read_bytes())
-    if settings.get("dtype", settings.get("torch_dtype")) == "float32":
-        return torch.float32
-    return torch.bfloat16
+    name = settings.get("dtype", settings.get("torch_dtype"))
+    return {"float32": torch.float32, "float16": torch.float16}.get(name, torch.bfloat16)
 
 
 def _choose_contents(

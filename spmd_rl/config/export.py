@@ -14,7 +14,7 @@ class ExportConfig(Section):
     """A checkpoint such as RUN/checkpoints/best, a quantized RUN/hf, an adapter, or RUN for its newest checkpoint."""
     output_dir: str
     """The folder to create."""
-    dtype: Literal["auto", "bf16", "fp32"] = "auto"
+    dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     """The dtype of the weights. auto is the one that they were trained in; fp32 gives the master weights."""
     weights: Literal["auto", "packed", "rounded", "original", "adapter"] = "auto"
     """Which weights to write. A quantized run has packed (auto), rounded for Q(W) in plain floats, and original for W.

@@ -56,7 +56,7 @@ class MismatchConfig(Section):
     section_name = "mismatch"
 
     warn: float | None = bounded(None, ge=1)
-    """Warn above this. Unset: 1.05, or 1.15 where inputs or the KV cache are quantized."""
+    """Warn above this. Unset: 1.05, or 1.15 where inputs or the KV cache are quantized, or products are fp8."""
     stop: float | None = bounded(2.0, ge=1)
     """Stop the run above this. None: never."""
 

@@ -38,8 +38,9 @@ class ModelConfig(Section):
     """A Jinja file that replaces the tokenizer's chat template, in the exported model too."""
     random_init: bool = False
     """Start from random weights; the model then needs only a config.json."""
-    dtype: Literal["auto", "bf16", "fp32"] = "auto"
-    """The dtype of weights and activations; auto is bf16 on a GPU and fp32 on a CPU. Gradients and Adam are fp32."""
+    dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    """The dtype of weights and activations; auto is bf16 on a GPU and fp32 on a CPU. Gradients and Adam are fp32.
+    fp16 has a far smaller mismatch than bf16, but some models overflow it."""
     trust_remote_code: bool = False
     """Run the tokenizer's custom code. A model's own code is never needed, and never run."""
     router_aux_coef: float = bounded(0.0, ge=0)
@@ -141,12 +142,12 @@ class OptimConfig(Section):
     max_skips: int = bounded(3, ge=0)
     """An update whose gradient is not finite is skipped. More than this many in a row stop the run."""
     dither: bool = True
-    """In bf16, start each fp32 master weight at a random value that rounds to its weight, so small updates count."""
+    """In 16 bits, start each fp32 master at a random value that rounds to its weight, so that small updates count."""
 
 
 @dataclass(frozen=True)
 class TrainConfig(Section):
-    """How a batch goes through the trainer. Apart from a batch size, these change only time and memory."""
+    """How a batch goes through the trainer. All but a batch size and `products` change only time and memory."""
 
     section_name = "train"
 
@@ -160,6 +161,11 @@ class TrainConfig(Section):
     """The number of tokens whose logits are computed at once."""
     keep_logits: bool | None = None
     """Keep all logits for the backward pass, which otherwise computes them again. Unset: planned from free memory."""
+    products: Literal["model", "fp8"] = "model"
+    """The type in which the dense projections of the policy and its reference multiply. fp8 is faster, needs an H100
+    or a later GPU, and raises the mismatch."""
+    keep_fp8_weights: bool | None = None
+    """With fp8 products, round the weights once for all micro-batches. Unset: planned from free memory."""
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.model.targets import choose_adapter
 from spmd_rl.model.tower import check_tower_weights
 from spmd_rl.plan.footprint import ExtraModel
+from spmd_rl.plan.fp8_products import check_fp8_products
 from spmd_rl.plan.hardware import check_driver, device_type, model_options, rank_count
 from spmd_rl.plan.layout import check_layout, layout_of_extra_model
 
@@ -106,6 +107,7 @@ def _find_policy(config: AlgorithmConfig) -> Pretrained:
             "--quant.format cannot go with an adapter (--lora.rank, --lora.adapter): the sum of rounded weights and "
             "an adapter is no quantized model. Train the adapter first, and then its merged hf/ with --quant.format"
         )
+    check_fp8_products(config, policy)
     return policy
 
 

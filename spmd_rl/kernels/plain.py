@@ -73,6 +73,15 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.addmm_(left.to(total.dtype), right.to(total.dtype))
 
 
+def added_to_buffer(weight: Tensor) -> Tensor:
+    """Return the gradient for a weight whose real one has been added to its fp32 buffer: zeros that take no memory.
+
+    They tell the weight's hooks that its gradient is ready. Megatron's then adds nothing, where it finds this mark.
+    """
+    weight.grad_added_to_main_grad = True  # type: ignore[attr-defined]
+    return torch._efficientzerotensor(weight.shape, dtype=weight.dtype, device=weight.device)
+
+
 def adapted_product(inputs: Tensor, weight: Tensor, inner: Tensor, second: Tensor, scale: float) -> Tensor:
     """Compute `inputs @ weight + scale * inner @ second`, whose last term may be far below the first's rounding.
 

@@ -50,6 +50,7 @@ class Architecture:
     allows_windows: ClassVar[bool] = False  # if not, a configuration that asks for sliding windows is refused
     without_context_parallelism: ClassVar[str | None] = None  # the layers that cannot have it, in words
     modules_without_peft_support: ClassVar[tuple[str, ...]] = ()  # the modules whose adapters PEFT does not load
+    overflows_fp16: ClassVar[bool] = False  # the published models do
     has_packed_form: ClassVar[bool] = True  # in which a quantized run's export can be served
     gpu_packages: ClassVar[tuple[str, ...]] = ()  # the optional packages that it needs on a GPU
 
@@ -140,9 +141,6 @@ class Architecture:
         """Yield what the configuration asks for that we would compute wrongly."""
         config = self.config
         attention = self.attention
-        quantization = getattr(config, "quantization_config", None)
-        if quantization and quantization.get("quant_method", "") != self.unpacks:
-            yield "quantized weights"
         if any(attention.windows) and not self.allows_windows:
             yield "sliding-window attention"
 

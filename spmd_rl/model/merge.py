@@ -1,6 +1,7 @@
 """Adds an adapter to the weights, for those who want one plain model."""
 
 import functools
+import math
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -28,19 +29,25 @@ def merge_weight(name: str, weight: Tensor, factors: Mapping[str, Tensor], scale
     total = torch.addmm(weight.float(), b, a, alpha=scale)
     if weight.dtype == torch.float32:
         return total
-    return _round_stochastically(total, name)
+    return _round_stochastically(total, name, weight.dtype)
 
 
-def _round_stochastically(total: Tensor, name: str) -> Tensor:
-    """Round to bf16, up or down with the odds that keep the mean. It overwrites `total`, and is the same each time.
+def dropped_bits(dtype: torch.dtype) -> int:
+    """Count the last bits of an fp32 number that a 16-bit type has no room for."""
+    return int(math.log2(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps))
 
-    Most of an adapter's changes are smaller than half a step of bf16's grid, and the nearest value would drop them.
+
+def _round_stochastically(total: Tensor, name: str, dtype: torch.dtype) -> Tensor:
+    """Round to 16 bits, up or down with the odds that keep the mean. It overwrites `total`, and is the same each time.
+
+    Most of an adapter's changes are smaller than half a step of that grid, and the nearest value would drop them.
     """
-    noise = _noise(total.device).roll(zlib.crc32(name.encode()) % _NOISE_LENGTH)
+    step = 2 ** dropped_bits(dtype)
+    noise = _noise(total.device).roll(zlib.crc32(name.encode()) % _NOISE_LENGTH) % step
     for bits in total.view(-1).view(torch.int32).split(_NOISE_LENGTH):
         bits.add_(noise[: len(bits)])
-        bits.bitwise_and_(-(2**16))  # bf16 is the upper half of fp32
-    return total.bfloat16()
+        bits.bitwise_and_(-step)
+    return total.to(dtype)
 
 
 @functools.cache

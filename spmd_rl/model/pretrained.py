@@ -18,6 +18,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from spmd_rl.config import ModelConfig
 from spmd_rl.config.models import SOURCE_TEACHER
 from spmd_rl.errors import UsageError
+from spmd_rl.model import block_fp8
 from spmd_rl.model.adapter import Adapter
 from spmd_rl.model.architecture import Architecture
 from spmd_rl.model.merge import merge_weight
@@ -26,6 +27,7 @@ from spmd_rl.model.read import StoredWeights, cast
 from spmd_rl.model.vision import TRAINED_TOWER, Vision
 from spmd_rl.storage.checkpoints import QUANTIZERS, UNTRAINED, Checkpoint
 
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}  # by their names in the options
 FAMILIES: dict[str, type["Pretrained"]] = {}  # by their model type
 CLASSIFIER_SUFFIX = "ForSequenceClassification"  # of an architecture's name
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
@@ -159,10 +161,37 @@ class Pretrained(Architecture):
 
     @property
     def dtype(self) -> torch.dtype:
-        choice = self.options.dtype
-        if choice == "bf16" or (choice == "auto" and torch.cuda.is_available()):
-            return torch.bfloat16
-        return torch.float32
+        if self.options.dtype != "auto":
+            return DTYPES[self.options.dtype]
+        return torch.bfloat16 if torch.cuda.is_available() else torch.float32
+
+    def describe_overflow(self) -> str:
+        return (
+            f"{self.flag}: the activations of {self.options.name} overflow fp16, whose largest number is 65,504; "
+            "use --model.dtype bf16"
+        )
+
+    def unsupported(self) -> Iterator[str]:
+        quantization = self._quantization
+        is_unpacked = block_fp8.block_shape(quantization) or quantization.get("quant_method", "") == self.unpacks
+        if quantization and not is_unpacked:
+            yield "quantized weights"
+        yield from super().unsupported()
+
+    @property
+    def _quantization(self) -> dict[str, object]:
+        """How the files' weights are quantized. A model with a vision tower may say so for the whole."""
+        for config in (self.config, self.whole_config):
+            if getattr(config, "quantization_config", None):
+                return config.quantization_config
+        return {}
+
+    def _open(self, files: list[Path]) -> StoredWeights:
+        stored = StoredWeights.of_files(files)
+        block = block_fp8.block_shape(self._quantization)
+        if block is None:
+            return stored
+        return block_fp8.unpacked(stored, block, f"{self.flag}: {self.options.name}")
 
     @property
     def quantizers_file(self) -> Path | None:
@@ -244,7 +273,7 @@ class Pretrained(Architecture):
             if self.checkpoint is not None:
                 stored = StoredWeights.of_checkpoint(self.checkpoint.state)
                 return stored.chosen(lambda name: not name.startswith(TRAINED_TOWER))
-            stored = StoredWeights.of_files(self.weight_files)
+            stored = self._open(self.weight_files)
             trained = stored.chosen(lambda name: not name.startswith(self.untrained_prefixes))
         return self.from_files(trained)
 
@@ -252,7 +281,7 @@ class Pretrained(Architecture):
         """Return the tensors outside the text model, such as a vision tower's, under their names in the files."""
         with self._reading():
             files = list(self.checkpoint.state.glob(UNTRAINED)) if self.checkpoint else self.weight_files
-            return StoredWeights.of_files(files).chosen(lambda name: name.startswith(self.untrained_prefixes))
+            return self._open(files).chosen(lambda name: name.startswith(self.untrained_prefixes))
 
     def trained_tower(self) -> StoredWeights:
         """Return the vision tower's weights, in fp32, if this is a checkpoint of a run that trained them."""

@@ -21,7 +21,7 @@ _LORA = LoraConfig(rank=32)
 _SHORTEST_LIMIT = 256  # in tokens
 _PLAN_OPTIONS = {  # those that override the plan, by their section
     "memory": ("kv_cache_gib", "sleep", "release_grads", "offload_optimizer"),
-    "train": ("micro_batch_tokens", "recompute", "keep_logits"),
+    "train": ("micro_batch_tokens", "recompute", "keep_logits", "keep_fp8_weights"),
     "rollout": ("tp",),
 }
 

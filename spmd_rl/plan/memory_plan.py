@@ -34,6 +34,7 @@ class MemoryPlan:
     keeps_logits: bool = False
     state_copy_bytes: int = 0  # on the host while a checkpoint is written. With 0, the next update waits for the disk
     fullest_micro_batch: int = 0  # the tokens that one may really have
+    keeps_fp8_weights: bool = False
     usage_by_phase: Mapping[Phase, Usage] = field(default_factory=dict, compare=False)  # at each one's fullest
 
     def describe(self, in_use: int = 0) -> str:

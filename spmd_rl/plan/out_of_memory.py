@@ -27,6 +27,8 @@ def next_saving(config: TrainConfig, user_config: TrainConfig, longest: int, tra
 
     if trains and user_config.keep_logits is None and config.keep_logits:
         return Saving(replace(config, keep_logits=False), "no logits kept")
+    if user_config.keep_fp8_weights is None and config.keep_fp8_weights:
+        return Saving(replace(config, keep_fp8_weights=False), "no FP8 weights kept")
     smaller = halve_micro_batch(FEWEST_TOKENS)
     if smaller is not None:
         return smaller

@@ -27,6 +27,7 @@ _SHARE_OF_BANDWIDTH = 0.85
 _KERNEL_SECONDS = 4e-6  # in which a kernel of a decode step starts and ends, while the memory idles
 
 _KERNELS_IN_A_BLOCK = 4  # a norm, two products, and attention or an activation between them
+_SAVED_BY_FP8 = 0.3  # of a dense product's time, once its factors are rounded
 _FP32 = 4  # bytes
 
 
@@ -175,6 +176,8 @@ class _Passes:
         tp = self._parallel.tp
         experts_share = model.chosen_share * self._expert_load
         weights = max((rank.split + rank.experts * experts_share) / tp + rank.unsplit for rank in self._counts.by_rank)
+        if self._request.config.train.products == "fp8" and model.role == "model":
+            weights -= _SAVED_BY_FP8 * max(rank.split for rank in self._counts.by_rank) / tp
         queries = model.attention.heads * model.attention.head_dim / tp
         attention = 2 * queries * _attended_tokens(model, self._context) / self._parallel.pp
         return _product_seconds(self._card, self._tokens * (weights + attention))

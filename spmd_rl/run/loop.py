@@ -182,7 +182,8 @@ class _Loop:
         for role in self._algorithm.models.trained:
             skipped += metrics.get(f"{role}/skipped_updates", 0)
         if skipped:
-            say(f"warning: skipped {skipped:.0f} update(s) whose gradient was not finite")
+            remedy = "; the loss scale is now lower" if metrics.get("loss_scale", 1) > 1 else ""
+            say(f"warning: skipped {skipped:.0f} update(s) whose gradient was not finite{remedy}")
 
     def _validate_step(self) -> None:
         self._owes_validation = True

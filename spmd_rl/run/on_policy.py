@@ -208,6 +208,7 @@ class OnPolicy[C: OnPolicyConfig](Algorithm[C, PromptInputs]):
         if not self._guard.step_measures.compared_tokens and not self.config.rollout.max_lag:
             say("warning: this step's mismatch is not measured, since no batch had fresh `sampled_logprobs`")
         has_rounded_inputs = self.config.rollout.kv_dtype == "fp8" or self.inputs.quantizes_inputs
+        has_rounded_inputs |= self.config.train.products == "fp8"
         limit = self.config.mismatch.warn or usual_mismatch(has_rounded_inputs)
         if self._guard.step_measures.compared_tokens and (error > limit or math.isnan(error)):
             say(f"warning: the trainer/generator mismatch is {error:.6g}, above --mismatch.warn {limit}")

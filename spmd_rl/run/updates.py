@@ -47,7 +47,7 @@ class UpdateMetrics:
         values = self._values[name]
         if name == "skipped_updates":
             return sum(values)
-        if name == "lr":
+        if name in ("lr", "loss_scale"):
             return values[-1]
         if name == "grad_norm":
             return fmean(values)

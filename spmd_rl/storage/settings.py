@@ -17,7 +17,7 @@ _HARMLESS = re.compile(
     r"--(steps|epochs|output-dir|dry-run|profile)"
     r"|--(log|hub|plan|memory|parallel|mismatch)\..*"
     r"|--checkpoint\.(every|keep|time-limit)"
-    r"|--train\.(micro-batch-tokens|share-prompts|recompute|logprob-chunk-tokens|keep-logits)"
+    r"|--train\.(micro-batch-tokens|share-prompts|recompute|logprob-chunk-tokens|keep-logits|keep-fp8-weights)"
     r"|--rollout\.(cuda-graphs|tp|weights)"
     r"|--(reward|env)\.(workers|concurrency|retries)"
     r"|--env\.(episodes-per-process|python)"

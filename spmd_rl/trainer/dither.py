@@ -1,6 +1,6 @@
-"""Starts each fp32 master weight at a random point among those that round to its bf16 weight.
+"""Starts each fp32 master weight at a random point among those that round to its 16-bit weight.
 
-A master that starts on bf16's grid must move half a step of it before the model changes at all, which takes many
+A master that starts on the weights' grid must move half a step of it before the model changes at all, which takes many
 updates at RL's learning rates. From a random point, a weight's expected change is its master's from the first update.
 """
 
@@ -9,6 +9,7 @@ import hashlib
 import torch
 from torch import Tensor
 
+from spmd_rl.model.merge import dropped_bits
 from spmd_rl.trainer.slices import Box
 
 _CHUNK = 2**22  # values at a time; each takes a few int64 temporaries
@@ -19,11 +20,13 @@ _FIRST_FACTOR = 0xBF58476D1CE4E5B9 - 2**64
 _SECOND_FACTOR = 0x94D049BB133111EB - 2**64
 
 
-def dither(master: Tensor, box: Box, seed: int, device: torch.device | None = None) -> None:
+def dither(
+    master: Tensor, box: Box, seed: int, device: torch.device | None = None, dtype: torch.dtype = torch.bfloat16
+) -> None:
     """Add a random offset, in place, to each value of `master`, which holds the `box` of a tensor. Zeros stay zero.
 
     An offset follows from the seed, the tensor's name and the value's index in it, so every layout gets the same.
-    bf16 is the upper half of fp32, so any offset of less than 2**15 on the bits rounds back.
+    The weights' `dtype` lacks fp32's last n bits, so any offset of less than 2**(n - 1) on the bits rounds back.
     The offsets are computed on the `device`, wherever the master lies.
     """
     key = int.from_bytes(hashlib.sha256(f"{seed}/{box.name}".encode()).digest()[:8], signed=True)
@@ -31,16 +34,16 @@ def dither(master: Tensor, box: Box, seed: int, device: torch.device | None = No
         chunk = master.view(-1)[start : start + _CHUNK]
         values = chunk.to(device)
         indices = box.places(torch.arange(start, start + len(chunk), device=values.device))
-        bits = values.view(torch.int32) + _random_offsets(indices, key) * (values != 0)
+        bits = values.view(torch.int32) + _random_offsets(indices, key, dropped_bits(dtype)) * (values != 0)
         chunk.copy_(bits.view(torch.float32))
 
 
-def _random_offsets(indices: Tensor, key: int) -> Tensor:
-    """Return the top 16 bits of SplitMix64 at these indices, which are the same on every device."""
+def _random_offsets(indices: Tensor, key: int, bits: int) -> Tensor:
+    """Return the top `bits` of SplitMix64 at these indices, which are the same on every device."""
     state = indices * _GOLDEN_GAMMA + key
     state = (state ^ _shift_right_unsigned(state, 30)) * _FIRST_FACTOR
     state = (state ^ _shift_right_unsigned(state, 27)) * _SECOND_FACTOR
-    return (state >> 48).clamp(min=1 - 2**15).int()  # -2**15 would be a tie
+    return (state >> (64 - bits)).clamp(min=1 - 2 ** (bits - 1)).int()  # the lowest would be a tie
 
 
 def _shift_right_unsigned(values: Tensor, bits: int) -> Tensor:

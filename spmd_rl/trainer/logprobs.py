@@ -16,7 +16,7 @@ from torch import Tensor
 
 from spmd_rl.batch import Sampling
 from spmd_rl.kernels import softmax
-from spmd_rl.kernels.plain import add_product, fp32_product
+from spmd_rl.kernels.plain import add_product, added_to_buffer, fp32_product
 from spmd_rl.kernels.softmax import EXCLUDED, FARTHEST, StoredLogits
 from spmd_rl.trainer.masks import MaskTable
 
@@ -191,9 +191,9 @@ class _TokenLogprobs(torch.autograd.Function):
             del logits, d_logits  # or they would live beside the next chunk's
 
         head.all_reduce(d_hidden)
-        if head.grad_buffer is not None:  # a zero still tells the weight's hooks that its gradient is ready
-            d_weight = head.weight.new_zeros(()).expand_as(head.weight)
-        if d_weight is not None:
+        if head.grad_buffer is not None:
+            d_weight = added_to_buffer(head.weight)
+        elif d_weight is not None:
             d_weight = d_weight.to(head.weight.dtype)
         return d_hidden, d_weight, None, None, None
 

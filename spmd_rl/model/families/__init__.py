@@ -148,6 +148,8 @@ def _read_model(
     model = replace(model, is_scorer=is_scorer)
     _refuse_unsupported(model, config, adapter_has_head)
     _refuse_router_options_without_experts(model)
+    if model.overflows_fp16 and options.dtype == "fp16":
+        raise UsageError(model.describe_overflow())
     return model
 
 

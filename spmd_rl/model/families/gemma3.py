@@ -19,6 +19,7 @@ class Gemma3Text(Pretrained):
     norm_offset = 1
     has_output_norms = True
     allows_windows = True
+    overflows_fp16 = True
     stored_paths = served_paths = Paths(second_norm="pre_feedforward_layernorm")
 
     @property

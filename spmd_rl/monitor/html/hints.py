@@ -99,6 +99,7 @@ def _check_mismatch(run: History) -> Iterator[str]:
     first = fmean(errors[:third])
     last = fmean(errors[-third:])
     is_rounded = bool(run.options.get("--quant.format")) or run.options.get("--rollout.kv-dtype") == "fp8"
+    is_rounded |= run.options.get("--train.products") == "fp8"
     if last > 1.01 and last - 1 > 2 * (first - 1):
         yield (
             f"The mismatch between trainer and generator is rising, from {first:.4g} to {last:.4g}, where 1 is "

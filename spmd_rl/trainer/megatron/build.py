@@ -78,6 +78,7 @@ def _settings(
         "perform_initialization": model.options.random_init,
         "use_cpu_initialization": mesh.device.type == "cpu",
         "bf16": model.dtype == torch.bfloat16,
+        "fp16": model.dtype == torch.float16,
         "params_dtype": model.dtype,
         "pipeline_dtype": model.dtype,
         "autocast_dtype": model.dtype,

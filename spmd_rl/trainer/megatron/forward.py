@@ -1,5 +1,6 @@
 """The one forward path: micro-batches through Megatron's schedule and our head, into a function of the logprobs."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -24,6 +25,7 @@ from spmd_rl.trainer.logprobs import Head, likeliest_ids, token_logprobs
 from spmd_rl.trainer.masks import MaskTable
 from spmd_rl.trainer.megatron.attention import Rope
 from spmd_rl.trainer.megatron.convert import Chunk, MegatronModule
+from spmd_rl.trainer.megatron.fp8_products import Fp8Products
 from spmd_rl.trainer.megatron.pictures import PicturedParams, PictureInputs
 from spmd_rl.trainer.microbatch import MicroBatch
 
@@ -43,6 +45,10 @@ class Forward:
         self._device = mesh.device
         self._vocab_size = vocab_size
         self._gives_values = model.has_score
+        self._fp8 = None
+        # A frozen copy of the policy has its role, and rounds as it does. Or the two would differ before any update.
+        if config.products == "fp8" and model.role == "model":
+            self._fp8 = Fp8Products(model, chunks, mesh.parallel.tp)
         self._rope = Rope(model, mesh.device)
         self._cp_group = parallel_state.get_context_parallel_group()
         self._sequence_parallel = has_sequence_parallelism(model, mesh.parallel)
@@ -88,7 +94,8 @@ class Forward:
             micro_batch = next(remaining).padded(self._token_multiple)
             return self._run_chunk(chunk, micro_batch, sampling, ids), finish
 
-        with torch.set_grad_enabled(backward), progress("training" if backward else "scoring") as report:
+        products = self._fp8.in_a_pass(bool(self.config.keep_fp8_weights)) if self._fp8 else contextlib.nullcontext()
+        with products, torch.set_grad_enabled(backward), progress("training" if backward else "scoring") as report:
             return get_forward_backward_func()(
                 forward_step_func=step,
                 data_iterator=[iter(micro_batches) for _ in self._chunks],

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import parallel_state
 from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
 from torch import Tensor
 
@@ -21,7 +21,7 @@ from spmd_rl.model.sites import Site
 from spmd_rl.trainer.megatron.convert import Chunk, MegatronModule, MegatronParameter, Shard, named_weights
 from spmd_rl.trainer.megatron.experts import StackedLinear, grouped_product
 from spmd_rl.trainer.megatron.groups import tensor_group
-from spmd_rl.trainer.megatron.products import Product, swap_product
+from spmd_rl.trainer.megatron.products import LocalProduct, Product, swap_product
 
 
 class Adapters:
@@ -129,7 +129,7 @@ class Adapters:
         return complete
 
 
-class _LowRankProduct(Product):
+class _LowRankProduct(LocalProduct):
     """x (W + scale * B A)^T for one projection."""
 
     def __init__(self, model: Pretrained, adapter: Adapter, site: Site, factors: Factors) -> None:
@@ -143,25 +143,13 @@ class _LowRankProduct(Product):
 
     def linear(self, module: MegatronModule, inputs: Tensor, **_: object) -> tuple[Tensor, Tensor | None]:
         if self.factors is None:
-            return super().linear(module, inputs)
-        site = self._site
-        group = module.tp_group
-        if not site.is_output and module.sequence_parallel:
-            inputs = tensor_parallel.gather_from_sequence_parallel_region(inputs, group=group)
-        elif not site.is_output:
-            inputs = tensor_parallel.copy_to_tensor_model_parallel_region(inputs, group)
+            return Product.linear(self, module, inputs)
+        return super().linear(module, inputs)
 
-        first, second = self._adapter.joined(site, self.factors, self._tp, self._row_groups)
-        output = _AdaptedLinear.apply(inputs.flatten(0, 1), module.weight, first, second, self._adapter.scale)
-        output = output.unsqueeze(1)
-
-        if site.is_output and module.sequence_parallel:
-            output = tensor_parallel.reduce_scatter_to_sequence_parallel_region(output, group)
-        elif site.is_output:
-            output = tensor_parallel.reduce_from_tensor_model_parallel_region(output, group)
-        if module.bias is not None:
-            output = output + module.bias
-        return output, None
+    def local(self, module: MegatronModule, inputs: Tensor) -> Tensor:
+        assert self.factors is not None
+        first, second = self._adapter.joined(self._site, self.factors, self._tp, self._row_groups)
+        return _AdaptedLinear.apply(inputs, module.weight, first, second, self._adapter.scale)
 
     def grouped(self, module: StackedLinear, rows: Tensor, ends: Tensor) -> Tensor:
         output = super().grouped(module, rows, ends)

@@ -32,6 +32,7 @@ from spmd_rl.trainer.megatron.build import build_model, recomputing
 from spmd_rl.trainer.megatron.convert import named_weights
 from spmd_rl.trainer.megatron.forward import Forward, Terms
 from spmd_rl.trainer.megatron.one_rank import OneRankForward
+from spmd_rl.trainer.megatron.overflow import OverflowWatch
 from spmd_rl.trainer.megatron.pictures import TrainedTower
 from spmd_rl.trainer.microbatch import MicroBatch, filler, micro_batches
 from spmd_rl.trainer.offload import Offload
@@ -106,6 +107,7 @@ class MegatronModel:
             self._forward = Forward(model, self._chunks, config, mesh, vocab_size)
         if tower is not None:
             self._forward.see_with(tower)
+        self._overflow = OverflowWatch(model, self._chunks, mesh)
         self._round_size = mesh.parallel.pp if mesh.parallel.vpp > 1 else 1  # virtual stages work in rounds
 
     def logprobs(self, batch: Batch) -> Tensor:
@@ -200,6 +202,7 @@ class MegatronModel:
 
     def _end_pass(self, loss_pass: LossPass, terms: list[Terms]) -> Metrics:
         """Collective. Return the pass's metrics. A term of the loss wins over a measurement of the same name."""
+        self._overflow.check()
         totals = self._sum_terms(terms)
         if loss_pass.meter is None:
             return totals
@@ -241,6 +244,7 @@ class MegatronModel:
 
             self._forward(self._share(batch, range(len(batch))), batch.sampling, record, likeliest_count)
             torch.get_device_module(self._mesh.device).synchronize()  # for the copies to the host
+            self._overflow.check()
             return parts
 
         return self._retry_out_of_memory(run_pass, batch)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 import torch
@@ -18,6 +18,7 @@ from torch.nn import Parameter
 from spmd_rl.batch import Metrics
 from spmd_rl.config import OptimConfig
 from spmd_rl.errors import RunError
+from spmd_rl.trainer.loss_scale import LossScale
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 STATE_KINDS = ("weight", *_MOMENTS)  # the fp32 tensors that a parameter has: its master weight, and Adam's moments
@@ -42,7 +43,8 @@ class Counts:
 
     updates: int = 0  # the schedule's, skipped ones included
     adam_steps: int = 0
-    skips_in_a_row: int = 0
+    skips_in_a_row: int = 0  # but for those that a smaller loss scale may mend
+    loss_scale: LossScale = field(default_factory=LossScale)  # only in fp16
 
 
 class Optimizer(ABC):
@@ -78,18 +80,24 @@ class Optimizer(ABC):
         self._schedule.step(counts.updates - self._schedule.num_steps)
         lr = float(self._schedule.get_lr({}))
         grad_norm = float(self._gradient_norm())
-        if math.isfinite(grad_norm):
+        is_finite = math.isfinite(grad_norm)
+        if is_finite:
             self._update(lr, grad_norm)
             counts.adam_steps += 1
             counts.skips_in_a_row = 0
-        else:
+        elif not counts.loss_scale.can_shrink:
             counts.skips_in_a_row += 1
         if counts.skips_in_a_row > self._config.max_skips:
+            other_type = ", or --model.dtype bf16" if counts.loss_scale.value else ""
             raise RunError(
                 f"the gradient of update {counts.updates} is not finite, which makes {counts.skips_in_a_row} in a row "
-                f"(--optim.max-skips {self._config.max_skips}); try a lower --optim.lr"
+                f"(--optim.max-skips {self._config.max_skips}); try a lower --optim.lr{other_type}"
             )
-        return {"grad_norm": grad_norm, "lr": lr, "skipped_updates": float(counts.skips_in_a_row > 0)}
+        metrics = {"grad_norm": grad_norm, "lr": lr, "skipped_updates": float(not is_finite)}
+        if counts.loss_scale.value:
+            metrics["loss_scale"] = counts.loss_scale.value
+            counts.loss_scale.note_update(is_finite)
+        return metrics
 
     def resume(self, counts: Counts) -> None:
         """Collective. Go on from the state that a checkpoint has been read into `slices`."""

@@ -3,8 +3,10 @@
 import functools
 
 import torch
+from megatron.core import tensor_parallel
 from torch import Tensor
 
+from spmd_rl.trainer.megatron.convert import MegatronModule
 from spmd_rl.trainer.megatron.experts import StackedLinear
 
 
@@ -21,6 +23,32 @@ class Product:
     def grouped(self, module: StackedLinear, rows: Tensor, ends: Tensor) -> Tensor:
         """Compute one projection of this rank's experts. The `rows` of each expert end at its entry in `ends`."""
         return StackedLinear.forward(module, rows, ends)
+
+
+class LocalProduct(Product):
+    """A product that computes only this rank's part of a linear layer, between the layer's usual exchanges."""
+
+    def local(self, module: MegatronModule, inputs: Tensor) -> Tensor:
+        """Return `inputs` [tokens, width] times this rank's part of the weight, with no bias."""
+        raise NotImplementedError
+
+    def linear(self, module: MegatronModule, inputs: Tensor, **_: object) -> tuple[Tensor, Tensor | None]:
+        group = module.tp_group
+        is_output = isinstance(module, tensor_parallel.RowParallelLinear)
+        if not is_output and module.sequence_parallel:
+            inputs = tensor_parallel.gather_from_sequence_parallel_region(inputs, group=group)
+        elif not is_output:
+            inputs = tensor_parallel.copy_to_tensor_model_parallel_region(inputs, group)
+
+        output = self.local(module, inputs.flatten(0, 1)).unsqueeze(1)
+
+        if is_output and module.sequence_parallel:
+            output = tensor_parallel.reduce_scatter_to_sequence_parallel_region(output, group)
+        elif is_output:
+            output = tensor_parallel.reduce_from_tensor_model_parallel_region(output, group)
+        if module.bias is not None:
+            output = output + module.bias
+        return output, None
 
 
 def swap_product(module: torch.nn.Module, product: Product) -> None:

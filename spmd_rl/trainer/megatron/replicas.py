@@ -25,16 +25,25 @@ class Replicas:
         self.has_grads = False
         self._reduction_started = False
         self._reduction_finished = False
+        self._loss_scale = 1.0  # by which the buffers' gradients are too large
         if self._overlaps:
             for chunk in chunks:
                 _await_weights_used_directly(chunk)
 
     @contextlib.contextmanager
-    def accumulating(self, last: bool) -> Iterator[None]:
-        """Wrap backward passes. If they are an update's `last`, the final one starts the reduction."""
+    def accumulating(self, last: bool, loss_scale: float = 1.0) -> Iterator[None]:
+        """Wrap backward passes. If they are an update's `last`, the final one starts the reduction.
+
+        Their loss is multiplied by `loss_scale`, which must be the same in all of an update. The reduction undoes that.
+        """
         if self._reduction_started:
             raise RuntimeError("the gradients are already being reduced; call optim_step first")
         model_config = get_model_config(self._chunks[0])
+        self._loss_scale = loss_scale
+        if loss_scale != 1:
+            model_config.grad_scale_func = lambda loss: loss * loss_scale
+        else:
+            model_config.grad_scale_func = None
         if last:
             model_config.no_sync_func = self._no_reduction  # Megatron's schedule leaves it for the final pass
             yield
@@ -55,6 +64,9 @@ class Replicas:
             for chunk in self._chunks:
                 chunk.start_grad_sync()
         finalize_model_grads(self._chunks)
+        if self._loss_scale != 1:
+            for chunk in self._chunks:
+                chunk.scale_gradients(torch.tensor(1 / self._loss_scale))
         self._reduction_started = True
         self._reduction_finished = True
 

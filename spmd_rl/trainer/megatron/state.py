@@ -19,6 +19,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from spmd_rl.compat.writer_lets_go import as_own_storage
 from spmd_rl.errors import RunError
 from spmd_rl.model.pretrained import Pretrained
+from spmd_rl.trainer.loss_scale import LossScale
 from spmd_rl.trainer.megatron.convert import Shard
 from spmd_rl.trainer.megatron.optimizer import STATE_KINDS, Counts, Optimizer, Slice
 from spmd_rl.trainer.megatron.placement import locate_slices
@@ -40,7 +41,8 @@ def load(model: Pretrained, shards: list[Shard], optimizer: Optimizer, folder: P
     """Collective. Read the state into the optimizer's slices, and return the counts that go with it."""
     try:
         dist_checkpointing.load(_sharded_state(model, shards, optimizer), str(folder), validate_access_integrity=False)
-        return Counts(**json.loads((folder / _COUNTS).read_bytes()))
+        stored = json.loads((folder / _COUNTS).read_bytes())
+        return Counts(loss_scale=LossScale(**stored.pop("loss_scale", {})), **stored)
     except (CheckpointException, CheckpointingException, OSError, EOFError, ValueError, UnpicklingError) as error:
         cause: BaseException = error
         if isinstance(error, CheckpointException):

@@ -25,6 +25,7 @@ from spmd_rl.quant.scheme import Quantization
 from spmd_rl.storage.checkpoints import QUANTIZERS, UNTRAINED
 from spmd_rl.system.distributed import Mesh
 from spmd_rl.trainer.dither import dither
+from spmd_rl.trainer.loss_scale import LossScale
 from spmd_rl.trainer.megatron import state
 from spmd_rl.trainer.megatron.forward import Terms
 from spmd_rl.trainer.megatron.host_optimizer import HostOptimizer
@@ -80,11 +81,13 @@ class Trainer(MegatronModel):
 
         if saved is not None:
             counts = state.load(model, self._trained_shards, self._optimizer, saved)
+            if model.dtype != torch.float16:  # the run may have begun in it
+                counts.loss_scale = LossScale()
             self._optimizer.resume(counts)
             self._refresh_tower()
-        elif optim.dither and model.dtype == torch.bfloat16:
+        elif optim.dither and model.dtype != torch.float32:
             for box, master in locate_slices(model, self._trained_shards, self._optimizer.slices("weight")):
-                dither(master, box, seed, mesh.device)
+                dither(master, box, seed, mesh.device, model.dtype)
 
         self.quantized: QuantizedLayers | None = None
         if quantization is not None:
@@ -101,6 +104,8 @@ class Trainer(MegatronModel):
         """
         loss_pass = self._begin_pass(batch, loss)
         self.pending_tokens += batch.token_count
+        if self._model.dtype == torch.float16:
+            self._optimizer.counts.loss_scale.begin(batch.token_count)
 
         def train() -> list[Terms]:
             live = self._share_or_fillers(batch, loss_pass.live)
@@ -108,7 +113,7 @@ class Trainer(MegatronModel):
             terms += self._forward(self._share(batch, loss_pass.inert), batch.sampling, loss_pass, loss_pass.ids)
             if self._model.options.router_aux_coef:
                 self._average_router_loss_over(live)
-            with self._replicas.accumulating(last):
+            with self._replicas.accumulating(last, self._loss_scale):
                 return terms + self._forward(live, batch.sampling, loss_pass, loss_pass.ids, backward=True)
 
         if self._replicas.has_grads:  # no retry: a failed pass's gradients could not be told from the earlier ones
@@ -252,6 +257,10 @@ class Trainer(MegatronModel):
         finally:
             self.quantized.round_weights()
 
+    @property
+    def _loss_scale(self) -> float:
+        return self._optimizer.counts.loss_scale.value or 1.0
+
     def _trained_beside_base(self, grads: bool = False) -> Iterator[tuple[str, Tensor]]:
         """Collective, to its end. Yield the adapter's full factors and any score head, or their gradient buffers."""
         assert self.adapters is not None
@@ -329,5 +338,6 @@ class Trainer(MegatronModel):
         """Collective. Megatron weighs a micro-batch's balancing loss by its tokens, and leaves the division to us."""
         local_tokens = sum(len(micro.tokens) for micro in share)
         tokens = sum(self._mesh.gather_objects(local_tokens))
-        scale = torch.full((1,), self._mesh.size / self._mesh.dp / tokens, device=self._mesh.device)
+        factor = self._loss_scale * self._mesh.size / self._mesh.dp / tokens
+        scale = torch.full((1,), factor, device=self._mesh.device)
         get_model_config(self._chunks[0]).moe_grad_scale_func = lambda: scale

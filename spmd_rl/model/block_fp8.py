@@ -1,0 +1,54 @@
+"""Reads checkpoints in block-scaled FP8, the form in which DeepSeek and Qwen publish theirs, as bf16."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from spmd_rl.errors import UsageError
+from spmd_rl.model.read import StoredWeights
+
+_SCALES = "_scale_inv"  # after the name of the tensor that they multiply
+
+
+def block_shape(quantization: Mapping[str, object] | None) -> tuple[int, int] | None:
+    """Return the rows and columns that share a scale, if this `quantization_config` is that of block-scaled FP8."""
+    if not quantization or quantization.get("quant_method") != "fp8":
+        return None
+    if quantization.get("activation_scheme", "dynamic") != "dynamic":  # it would store the inputs' scales too
+        return None
+    match quantization.get("weight_block_size"):
+        case [int(rows), int(columns)] if rows > 0 and columns > 0:
+            return rows, columns
+    return None
+
+
+def unpacked(stored: StoredWeights, block: tuple[int, int], source: str) -> StoredWeights:
+    """Return the weights with their scales applied. `source` names the model in errors."""
+
+    def unpack(name: str, values: Tensor) -> Tensor:
+        if name + _SCALES in stored:
+            return _apply_scales(values, stored[name + _SCALES], block, f"{source}: {name}")
+        if values.is_floating_point() and values.itemsize == 1:
+            raise UsageError(f"{source}: {name} is in FP8, but {name}{_SCALES} is missing")
+        return values
+
+    return stored.chosen(lambda name: not name.endswith(_SCALES)).transformed(unpack)
+
+
+def _apply_scales(values: Tensor, scales: Tensor, block: tuple[int, int], subject: str) -> Tensor:
+    """The blocks lie in the last two dimensions. Those at the edges may be cut short."""
+    *stack, rows, columns = values.shape
+    block_rows, block_columns = block
+    expected = (*stack, -(-rows // block_rows), -(-columns // block_columns))
+    if scales.shape != expected:
+        raise UsageError(f"{subject} has scales of shape {tuple(scales.shape)}, where its blocks need {expected}")
+    if scales.dtype == torch.uint8:  # bare exponents
+        scales = scales.view(torch.float8_e8m0fnu)
+
+    scales = scales.float().repeat_interleave(block_columns, -1)[..., :columns]
+    result = torch.empty_like(values, dtype=torch.bfloat16)
+    for number in range(scales.shape[-2]):  # a band at a time, so that no large tensor is ever in fp32
+        band = slice(number * block_rows, (number + 1) * block_rows)
+        result[..., band, :] = values[..., band, :].float() * scales[..., number, None, :]
+    return result
