@@ -2,16 +2,21 @@
 
 import contextlib
 import functools
+import os
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import cast
+from unittest.mock import patch
 
 import psutil
 import torch
+import torch.distributed as dist
 
 from spmd_rl.batch import Metrics
+from spmd_rl.compat import mirrored_groups
 from spmd_rl.config import AlgorithmConfig, DPOConfig, OnPolicyConfig, PPOConfig, with_horizon
 from spmd_rl.errors import RunError, UsageError
 from spmd_rl.inputs.common import RunInputs
@@ -27,8 +32,9 @@ from spmd_rl.run.rehearsal_report import Measurements, write_and_show
 from spmd_rl.run.step_checks import as_plain_numbers
 from spmd_rl.storage.run_folder import RunFolder
 from spmd_rl.storage.settings import Settings
+from spmd_rl.system import distributed, loopback
 from spmd_rl.system.gc import freeze_live_objects
-from spmd_rl.system.mirror import MirroredMesh, join_alone
+from spmd_rl.system.mirror import Ledger, MirroredMesh
 from spmd_rl.system.terminal import noise_to, say, speaking
 
 
@@ -57,7 +63,7 @@ def rehearse[C: AlgorithmConfig](
             log = folder.log_file(0).with_name("rehearsal.log")
         except OSError as error:
             raise UsageError(f"--output-dir {folder.path}: {error}") from None
-        mesh = stack.enter_context(join_alone(config.parallel, rank_count(config), stage, config.plan.expert_load))
+        mesh = stack.enter_context(_join_alone(config, stage))
         if not config.log.verbose:
             stack.enter_context(noise_to(log))
         say(f"rehearse  {config.plan.steps} steps as rank {mesh.rank} of {mesh.size}; no model is saved")
@@ -82,6 +88,30 @@ def rehearse[C: AlgorithmConfig](
         )
         measurements = _take_steps(make_algorithm(played, run), run, folder)
         write_and_show(name, config, inputs, mesh, measurements, folder)
+
+
+@contextlib.contextmanager
+def _join_alone(config: AlgorithmConfig, stage: int) -> Iterator[MirroredMesh]:
+    """Be the first rank of a pipeline `stage` of the job. Every group made inside is mirrored."""
+    parallel = config.parallel
+    size = rank_count(config)
+    rank = stage * size // parallel.pp
+    ledger = Ledger()
+
+    def make_mesh(device: torch.device) -> MirroredMesh:
+        mirrored_groups.start_world(rank, size, ledger)
+        host_group = cast(dist.ProcessGroup, dist.new_group())
+        load = config.plan.expert_load
+        return MirroredMesh(rank, size, parallel, device, host_group, ledger=ledger, expert_load=load)
+
+    variables = {"RANK": str(rank), "WORLD_SIZE": str(size), "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+    with (
+        patch.dict(os.environ, loopback.ENVIRONMENT | variables),
+        mirrored_groups.applied(ledger),
+        speaking(True),
+        distributed.join(parallel, make_mesh) as mesh,
+    ):
+        yield cast(MirroredMesh, mesh)
 
 
 @dataclass(frozen=True)
