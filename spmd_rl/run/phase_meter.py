@@ -23,7 +23,8 @@ class PhaseMeter(Clock):
         self._open = [OTHER]
         self.peaks = defaultdict[str, int](int)  # in bytes
         self.traffic = defaultdict[str, Traffic](Traffic)
-        _take_peak(mesh.device)
+        self._take_peak = _GpuPeak(mesh.device).take if mesh.device.type == "cuda" else _take_process_peak
+        self._take_peak()
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -38,18 +39,33 @@ class PhaseMeter(Clock):
 
     def _record(self) -> None:
         name = self._open[-1]
-        self.peaks[name] = max(self.peaks[name], _take_peak(self._device))
+        self.peaks[name] = max(self.peaks[name], self._take_peak())
         self.traffic[name].add(self._ledger.traffic)
         self._ledger.traffic = Traffic()
 
 
-def _take_peak(device: torch.device) -> int:
-    """Return the most bytes that were in use since the last call: on a GPU the driver's, else the process's."""
-    if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        given_back = torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
-        torch.cuda.reset_peak_memory_stats(device)
-        return total - free + given_back
+class _GpuPeak:
+    """The driver's count of a GPU's memory at its highest, of which torch has followed its own part."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._beside_torch = 0  # at the last call. A sleeping engine makes it less, since torch counts its cache
+
+    def take(self) -> int:
+        """Return the most bytes that were in use since the last call.
+
+        torch's peak never meets a cache that has woken or gone to sleep since: it gives way before, or grows after.
+        """
+        free, total = torch.cuda.mem_get_info(self._device)
+        beside_torch = total - free - torch.cuda.memory_reserved(self._device)
+        at_torchs_peak = torch.cuda.max_memory_reserved(self._device) + min(beside_torch, self._beside_torch)
+        torch.cuda.reset_peak_memory_stats(self._device)
+        self._beside_torch = beside_torch
+        return max(total - free, at_torchs_peak)
+
+
+def _take_process_peak() -> int:
+    """Return the most bytes that this process has held since the last call."""
     (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     with contextlib.suppress(OSError):  # where the kernel does not let it start anew, it is the peak so far
         Path("/proc/self/clear_refs").write_text("5")
