@@ -4,7 +4,7 @@
     .venv/bin/python benchmarks/run.py A -- --memory.sleep True   flags after `--` go to spmd_rl.grpo
 
 Each workload is one run of the real program, in a process of its own. A figure is the median over the steps
-after the first.
+after the first. The estimate is that of a dry run with the same flags.
 """
 
 import argparse
@@ -51,6 +51,7 @@ SHAPES = {  # the sizes above, then the vocabulary
     "qwen3-32b": (64, 5120, 25600, 64, 8, 151936),
     "qwen2.5-1.5b": (28, 1536, 8960, 12, 2, 151936),
     "qwen3.5-2b": (24, 2048, 6144, 8, 2, 248320),
+    "gemma-3-1b": (26, 1152, 6912, 4, 1, 262144),
     "moe-2b": (8, 2048, 768, 32, 4, 151936),
     "tiny": (2, 64, 128, 2, 2, 512),
 }
@@ -75,13 +76,19 @@ def write_model(folder: Path, shape: str) -> int:
         config |= routing | {"model_type": "qwen3_moe", "moe_intermediate_size": config["intermediate_size"]}
     if shape.startswith("qwen3.5"):  # three of four layers are delta nets
         config |= {"model_type": "qwen3_5_text", "head_dim": 256, "linear_num_value_heads": 16}
+    if shape.startswith("gemma-3"):  # five of six layers have a window
+        config |= {"model_type": "gemma3_text", "head_dim": 256, "sliding_window": 512}
     (folder / "config.json").write_text(json.dumps(config))
+    write_tokenizer(folder, vocab_size)
+    return vocab_size
+
+
+def write_tokenizer(folder: Path, vocab_size: int) -> None:
     words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(vocab_size)}, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     (folder / "words").mkdir()
     words.save(str(folder / "words" / "tokenizer.json"))
     (folder / "words" / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
-    return vocab_size
 
 
 def arguments(workload: Workload, shape: str, steps: int, folder: Path) -> list[str]:
@@ -153,6 +160,21 @@ def measure(workload: Workload, command: list[str], folder: Path) -> dict[str, s
     }
 
 
+def estimate(workload: Workload, command: list[str], folder: Path) -> str:
+    """Return the seconds of a step by a dry run of the same command. A long tail has its second step's lengths."""
+    flags = ["--dry-run", "--plan.gpus", "1", "--output-dir", str(folder / "dry-run")]
+    if workload.long_tail:
+        from steps import long_tail_lengths  # noqa: PLC0415  # it imports torch
+
+        groups = long_tail_lengths(2, workload.prompts, workload.samples)
+        flags += ["--plan.lengths", *(str(min(length, workload.new_tokens)) for group in groups for length in group)]
+    result = subprocess.run([sys.executable, *command, *flags], capture_output=True, text=True)
+    found = re.search(r"^time .* about (\S+) s a step", result.stdout, re.MULTILINE)
+    if result.returncode:
+        print(result.stderr, file=sys.stderr)
+    return found[1] if found else "none"
+
+
 def print_table(title: str, columns: dict[str, dict[str, str]]) -> None:
     print(f"\n{title:22}" + "".join(f"{name:>22}" for name in columns))
     for figure in next(iter(columns.values()), ()):
@@ -181,7 +203,7 @@ def main() -> None:
             figures = measure(WORKLOADS[name], command, folder)
             if figures is None:
                 sys.exit(f"workload {name} failed")
-            results[name] = figures
+            results[name] = {"estimated step, s": estimate(WORKLOADS[name], command, folder)} | figures
     print_table(args.shape, results)
 
 

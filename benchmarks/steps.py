@@ -23,20 +23,28 @@ BETWEEN_GROUPS = 0.7  # the standard deviation of the length's logarithm
 WITHIN_A_GROUP = 0.5
 
 
+def long_tail_lengths(step: int, groups: int, size: int) -> list[list[int]]:
+    """Return log-normal lengths for the samples of each group, from a generator seeded with the step's number."""
+    rng = random.Random(step)
+    difficulties = [rng.gauss(0, BETWEEN_GROUPS) for _ in range(groups)]
+    lengths = []
+    for difficulty in difficulties:
+        drawn = [round(MEDIAN * math.exp(difficulty + rng.gauss(0, WITHIN_A_GROUP))) for _ in range(size)]
+        lengths.append([max(length, SHORTEST) for length in drawn])
+    return lengths
+
+
 def use_long_tail() -> None:
-    """Give the samples log-normal lengths, cut at the limit, from a generator seeded with the step's number."""
+    """Give the samples log-normal lengths, cut at the limit."""
     start_equally_long = Rollouts.start_samples
 
     def start_samples(
         rollouts: Rollouts, prompts: dict[int, Prompt], size: int, stream: SeedStream
     ) -> dict[int, list[Sample]]:
         groups = start_equally_long(rollouts, prompts, size, stream)
-        rng = random.Random(stream.step)
-        difficulties = [rng.gauss(0, BETWEEN_GROUPS) for _ in range(max(prompts) + 1)]
-        for index, difficulty in enumerate(difficulties):
-            lengths = [round(MEDIAN * math.exp(difficulty + rng.gauss(0, WITHIN_A_GROUP))) for _ in range(size)]
+        for index, lengths in enumerate(long_tail_lengths(stream.step, max(prompts) + 1, size)):
             for sample, length in zip(groups.get(index, []), lengths, strict=False):
-                sample.max_new_tokens = min(max(length, SHORTEST), sample.max_new_tokens)
+                sample.max_new_tokens = min(length, sample.max_new_tokens)
         return groups
 
     Rollouts.start_samples = start_samples

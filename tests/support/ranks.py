@@ -57,15 +57,15 @@ def printed():
     return "".join(_printed)
 
 
-def on_gpus(count, function, *args, **kwargs):
+def on_gpus(count, function, *args, alone=False, **kwargs):
     """The same over NCCL. With too few GPUs the ranks take turns on the first, which shows nothing about speed."""
     if len(GPUS) >= count:
-        return _on_gpus([{"CUDA_VISIBLE_DEVICES": ",".join(GPUS)}] * count, (function, args, kwargs))
+        return _on_gpus([{"CUDA_VISIBLE_DEVICES": ",".join(GPUS)}] * count, (function, args, kwargs), alone)
     # NCCL refuses two ranks on one GPU of one host. So each is a host of its own, and they talk over the loopback.
     node = {"CUDA_VISIBLE_DEVICES": GPUS[0], "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "GLOO_SOCKET_IFNAME": "lo"}
     node |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1, "NCCL_RAS_ENABLE": 0, "VLLM_ALLREDUCE_USE_SYMM_MEM": 0}
     nodes = [node | {"NCCL_HOSTID": uuid.uuid4().hex} for _ in range(count)]
-    return _on_gpus(nodes, (_without_peers, (pickle.dumps((function, args, kwargs)),), {}))
+    return _on_gpus(nodes, (_without_peers, (pickle.dumps((function, args, kwargs)),), {}), alone)
 
 
 def on_gpu(function, *args, alone=False):
