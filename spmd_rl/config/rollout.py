@@ -24,8 +24,8 @@ class SamplerConfig(Section):
     """Decode with CUDA graphs on a GPU. Without them a run starts sooner and generates more slowly."""
     stop: tuple[str, ...] = ()
     """Texts that end a completion or a turn. It keeps the token that completes one."""
-    kv_dtype: Literal["auto", "fp8"] = "auto"
-    """The KV cache's type. auto is the model's. fp8 halves the cache and its reading, and raises the mismatch."""
+    kv_dtype: Literal["auto", "model", "int8", "fp8"] = "auto"
+    """The KV cache's type. On a GPU, auto is int8 if a trial shows that it adds little mismatch, else the model's."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,8 @@ class RolloutConfig(SamplerConfig):
     """Tensor-parallel size of the generator. Unset: the trainer's, which sharing the weights needs."""
     weights: Literal["auto", "shared", "streamed"] = "auto"
     """The generator reads the trainer's tensors, or is sent a copy. auto shares wherever the layouts agree."""
+    weight_dtype: Literal["model", "int8"] = "model"
+    """int8 gives the decode steps of few sequences a copy of the weights to read. Validation never uses it."""
     max_lag: int = bounded(0, ge=0)
     """Steps that a sample may be trained later than the one that started it. 0 is strictly on-policy."""
 

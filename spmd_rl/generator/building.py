@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
@@ -19,20 +20,22 @@ from spmd_rl.compat.triton_compiles_ahead import compiling_only
 from spmd_rl.compat.vllm import (
     keeps_process_groups,
     lone_engine,
+    more_graphs,
     narrow_routers,
     quick_start,
     sleep_beside_others,
-    window_schedule,
 )
 from spmd_rl.compat.vllm.engine_groups import rank_within_group
 from spmd_rl.errors import RunError
-from spmd_rl.generator import decode_attention, decode_pass, fused_heads, offset_norms, one_pass_sampler, strides
+from spmd_rl.generator import attention, decode_pass, fused_heads, offset_norms, one_pass_sampler, strides
+from spmd_rl.generator.cache_type import CacheType
+from spmd_rl.generator.int8_weights import Int8Weights
 from spmd_rl.generator.lean_decode import LeanScheduler, hash_each_prompt_once
 from spmd_rl.generator.sharing import SharedWeights
 from spmd_rl.generator.streaming import StreamedWeights
 from spmd_rl.model.architecture import KV_BLOCK_TOKENS
 from spmd_rl.model.pretrained import Pretrained
-from spmd_rl.plan.fast_paths import FastPath, FastPaths, flash_attention_obstacle
+from spmd_rl.plan.fast_paths import FastPath, FastPaths
 from spmd_rl.plan.footprint import Workload
 from spmd_rl.plan.memory import MemoryPlan, prefill_tokens
 from spmd_rl.plan.residents import SLEEP
@@ -49,16 +52,20 @@ _LOAD_FORMAT = "spmd_rl"
 type ModelChange = Callable[[torch.nn.Module], None]  # gets vLLM's model with its weights, before any graph is captured
 
 
-def build_engine(
-    model: Pretrained,
-    weights: SharedWeights | StreamedWeights,
-    mesh: Mesh,
-    workload: Workload,
-    plan: MemoryPlan,
-    fast_paths: FastPaths,
-    additions: list[ModelChange],
-) -> LLMEngine:
-    """Collective over all ranks. Build an engine with the `additions` and with all of the generator's `fast_paths`."""
+@dataclass(frozen=True)
+class Fittings:
+    """What goes into an engine as it is built."""
+
+    weights: SharedWeights | StreamedWeights
+    additions: list[ModelChange]
+    fast_paths: FastPaths
+    cache_type: CacheType
+    int8_weights: Int8Weights | None
+
+
+def build_engine(model: Pretrained, mesh: Mesh, workload: Workload, plan: MemoryPlan, fittings: Fittings) -> LLMEngine:
+    """Collective over all ranks. Build an engine with all of its `fittings`."""
+    fast_paths = fittings.fast_paths
     if isinstance(mesh, MirroredMesh):
         mesh.parting.enter_context(lone_engine.applied(mesh.ledger, mesh.device.type == "cuda"))
     mesh.parting.callback(_forget_engine)
@@ -66,23 +73,23 @@ def build_engine(
     assert layout is not None
     is_gpu = mesh.device.type == "cuda"
     # vLLM refuses to capture a graph for more sequences than the cache has room for.
-    _, sequence_bytes = layout.cache_bytes(model)
+    _, sequence_bytes = layout.cache_bytes(model, mesh.device.type)
     concurrent = max(min(workload.concurrent, plan.kv_cache_bytes // sequence_bytes - 1), 1)
 
     # Given the class itself, vLLM does not start a second Python just to inspect it.
     ModelRegistry.register_model(model.architecture, resolve_name(f"vllm.model_executor.models.{model.vllm_class}"))
-    _register_loader(weights, [*additions, functools.partial(_install_model_paths, model, fast_paths, concurrent)])
+    install_paths = functools.partial(_install_model_paths, model, fittings, concurrent)
+    _register_loader(fittings.weights, [*fittings.additions, install_paths])
     if SLEEP in plan.savings:
         sleep_beside_others.apply()
-    if is_gpu:
-        window_schedule.apply()
     if is_gpu and model.experts:
         narrow_routers.apply()
 
     with rank_within_group(layout.tp * layout.engines_in_step):
-        arguments = _engine_arguments(model, mesh, workload, plan, concurrent, FastPath.DECODE_GRAPHS in fast_paths)
+        arguments = _engine_arguments(model, mesh, workload, plan, concurrent, fast_paths)
         settings = EngineArgs(**arguments).create_engine_config()
-    with quick_start.applied(functools.partial(_start_compiling, fast_paths, concurrent)):
+    prepare_capture = functools.partial(_prepare_capture, model, fast_paths, concurrent)
+    with quick_start.applied(fittings.cache_type.settle, prepare_capture):
         engine = LLMEngine.from_vllm_config(settings, disable_log_stats=True)
     keeps_process_groups.apply(engine)
     core = engine.engine_core.engine_core
@@ -94,24 +101,25 @@ def build_engine(
     return engine
 
 
-def _install_model_paths(
-    model: Pretrained, fast_paths: FastPaths, concurrent: int, vllm_model: torch.nn.Module
-) -> None:
+def _install_model_paths(model: Pretrained, fittings: Fittings, concurrent: int, vllm_model: torch.nn.Module) -> None:
     """Install the fast paths that change the model's layers, and so precede the capture of graphs."""
-    if FastPath.DECODE_ATTENTION in fast_paths:
-        decode_attention.install(vllm_model, model, concurrent)
-    if FastPath.GENERATOR_NORMS in fast_paths:
+    if FastPath.GENERATOR_NORMS in fittings.fast_paths:
         offset_norms.install(vllm_model)
-    if FastPath.GENERATOR_HEADS in fast_paths:
+    if FastPath.GENERATOR_HEADS in fittings.fast_paths:
         fused_heads.install(vllm_model, model)
-    if FastPath.DECODE_PASS in fast_paths:
-        decode_pass.install(vllm_model, model, concurrent)
+    if FastPath.DECODE_PASS in fittings.fast_paths:
+        decode_pass.install(vllm_model, model, concurrent, fittings.int8_weights)
 
 
-def _start_compiling(fast_paths: FastPaths, concurrent: int, runner: GPUModelRunner) -> None:
-    """Have the decode pass's kernels for all graphs compile side by side. Nothing reads the steps' results."""
-    if FastPath.DECODE_PASS in fast_paths:
+def _prepare_capture(model: Pretrained, fast_paths: FastPaths, concurrent: int, runner: GPUModelRunner) -> None:
+    """Add the graphs for prompts, and have our kernels for all graphs compile side by side."""
+    prompt_sizes = _prompt_graph_sizes(concurrent, runner.max_num_tokens)
+    if FastPath.PROMPT_GRAPHS in fast_paths:
+        more_graphs.add_prompt_graphs(runner, prompt_sizes)
+    if FastPath.DECODE_PASS in fast_paths and not model.experts:  # these passes compute nonsense, which routers read
         with compiling_only():
+            for size in prompt_sizes[:1]:
+                runner._dummy_run(size, skip_eplb=True)
             for size in reversed(_graph_sizes(concurrent)):  # the order of the captures
                 runner._dummy_run(size, uniform_decode=True, skip_eplb=True)
 
@@ -125,7 +133,7 @@ def _install_runner_paths(
         if not runner.cudagraph_manager.graphs:
             raise RunError("vLLM captured no CUDA graph of a decode step; pass --rollout.no-cuda-graphs")
         core.scheduler.admit_in_batches()
-    if FastPath.DECODE_ATTENTION in fast_paths:
+    if FastPath.PAGED_ATTENTION in fast_paths:
         core.scheduler.order_by_prompt()
     if FastPath.ONE_PASS_SAMPLER in fast_paths:
         one_pass_sampler.install(runner.sampler)
@@ -136,11 +144,12 @@ def _install_runner_paths(
 
 
 def _engine_arguments(
-    model: Pretrained, mesh: Mesh, workload: Workload, plan: MemoryPlan, concurrent: int, has_graphs: bool
+    model: Pretrained, mesh: Mesh, workload: Workload, plan: MemoryPlan, concurrent: int, fast_paths: FastPaths
 ) -> dict[str, object]:
     layout = workload.engine
     assert layout is not None
     is_gpu = mesh.device.type == "cuda"
+    has_graphs = FastPath.DECODE_GRAPHS in fast_paths
     arguments: dict[str, object] = {
         "model": str(model.folder),
         "hf_overrides": functools.partial(_text_config, _config_changes(model)),
@@ -162,7 +171,7 @@ def _engine_arguments(
         "block_size": KV_BLOCK_TOKENS,
         "enable_prefix_caching": model.caches_prompts,  # a group's prompt is computed and stored once
         "kv_cache_memory_bytes": plan.kv_cache_bytes,
-        "kv_cache_dtype": layout.kv_dtype,
+        "kv_cache_dtype": "fp8" if layout.kv_dtype == "fp8" else "auto",  # `CacheType` sees to int8
         "gpu_memory_utilization": 0.01,  # only checked against free memory, since the cache's size is given
         "enable_sleep_mode": SLEEP in plan.savings,
         "enforce_eager": not has_graphs,
@@ -180,9 +189,10 @@ def _engine_arguments(
     if model.experts and is_gpu:
         arguments["moe_backend"] = "triton"  # the others rearrange the weights
         arguments["all2all_backend"] = "allgather_reducescatter"  # a GB200 would get FlashInfer's, which needs nvcc
-    if is_gpu:
-        major_capability, _ = torch.cuda.get_device_capability(mesh.device)
-        arguments["attention_backend"] = attention_backend(model, major_capability)
+    if FastPath.PAGED_ATTENTION in fast_paths:
+        arguments["attention_backend"] = attention.Backend.get_name()
+    elif is_gpu:  # vLLM's own choice is often FlashInfer, which needs nvcc
+        arguments["attention_backend"] = "TRITON_ATTN"
     if has_graphs:  # of complete decode steps over vLLM's own fused kernels, which needs no compilation
         arguments["compilation_config"] = {
             "mode": 0,
@@ -190,15 +200,6 @@ def _engine_arguments(
             "decode_cudagraph_capture_request_sizes": _graph_sizes(concurrent),
         }
     return arguments
-
-
-def attention_backend(model: Pretrained, major_capability: int) -> str:
-    """Choose vLLM's attention kernels. Its own choice is often FlashInfer, which needs nvcc to compile them."""
-    if flash_attention_obstacle(model) is not None:
-        return "TRITON_ATTN"
-    if model.attention.has_sinks and major_capability not in (9, 10):  # only FlashAttention 3 and 4 have sinks
-        return "TRITON_ATTN"
-    return "FLASH_ATTN"
 
 
 def _config_changes(model: Pretrained) -> dict[str, object]:
@@ -248,3 +249,10 @@ def _graph_sizes(largest: int) -> list[int]:
     """Return the batch sizes to capture. Padding to the next costs little, since decoding is bound by memory."""
     sizes = [1, 2, 4, 8, 16, 32, 48, *range(64, 256, 32), *range(256, largest, 64)]
     return [size for size in sizes if size < largest] + [largest]
+
+
+def _prompt_graph_sizes(concurrent: int, most_tokens: int) -> list[int]:
+    """Return the numbers of tokens to capture with prompts. For a longer pass, the host is as quick as the GPU."""
+    step = 256
+    first = (concurrent // step + 1) * step
+    return [size for size in range(first, first + 8 * step, step) if size <= most_tokens]

@@ -1,7 +1,8 @@
 """The model's pass for a decode step, in kernels that each start while the one before ends.
 
 A step of few tokens, as in a long tail, reads every weight for very little arithmetic. What counts is then that the
-memory does not stand idle within a kernel or between two.
+memory does not stand idle within a kernel or between two. A projection with an adapter, a quantizer or a sum over
+ranks, and a block of experts, stay vLLM's, between our kernels.
 """
 
 from __future__ import annotations
@@ -11,34 +12,36 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from torch import Tensor
+from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 
 from spmd_rl.errors import RunError
+from spmd_rl.generator.int8_weights import Int8Weights
 from spmd_rl.generator.products import has_plain_product
 from spmd_rl.kernels import vector_products
+from spmd_rl.kernels.int8_weights import Int8Weight
 from spmd_rl.kernels.narrow_products import project, project_in_parts
 from spmd_rl.kernels.norm import add_and_normalize
+from spmd_rl.kernels.swiglu import chained_swiglu
 from spmd_rl.model.architecture import Architecture
 
 if TYPE_CHECKING:
-    from vllm.model_executor.models.llama import LlamaForCausalLM, LlamaModel
+    from vllm.model_executor.models.llama import LlamaDecoderLayer, LlamaForCausalLM, LlamaModel
 
 
-def install(vllm_model: LlamaForCausalLM, model: Architecture, most_tokens: int) -> None:
+def install(
+    vllm_model: LlamaForCausalLM, model: Architecture, most_tokens: int, int8_weights: Int8Weights | None = None
+) -> None:
     """Take over the passes of up to `most_tokens`, of a model with Llama's parts. `fused_heads` must come first."""
     for number, layer in enumerate(vllm_model.model.layers):
-        attention = layer.self_attn
-        if not hasattr(attention, "attend"):
+        if not hasattr(layer.self_attn, "attend"):
             raise RunError(f"cannot install the decode pass: layer {number} lacks the fused heads")
-        for projection in (attention.qkv_proj, attention.o_proj, layer.mlp.gate_up_proj, layer.mlp.down_proj):
-            if projection.tp_size > 1 or not has_plain_product(projection):  # the pass would use only its bare weight
-                raise RunError(f"cannot install the decode pass: {projection.prefix} is no plain product on one rank")
-    vllm_model.forward = functools.partial(_forward, vllm_model.forward, vllm_model.model, model.norm_eps, most_tokens)
+    decode_pass = _DecodePass(vllm_model.model, model, int8_weights)
+    vllm_model.forward = functools.partial(_forward, vllm_model.forward, decode_pass, most_tokens)
 
 
 def _forward(
     vllms_forward: Callable[..., Tensor],
-    body: LlamaModel,
-    eps: float,
+    decode_pass: _DecodePass,
     most_tokens: int,
     input_ids: Tensor,
     positions: Tensor,
@@ -46,38 +49,91 @@ def _forward(
 ) -> Tensor:
     if len(input_ids) > most_tokens:
         return vllms_forward(input_ids, positions, **options)
-    stream = body.embed_tokens(input_ids)  # [tokens, hidden] the residual stream, to which the kernels add in place
-    if len(input_ids) == 1:
-        return _run_one_token(body, eps, stream, positions)
-    return _run_several_tokens(body, eps, stream, positions)
+    return decode_pass.run(input_ids, positions)
 
 
-def _run_one_token(body: LlamaModel, eps: float, stream: Tensor, positions: Tensor) -> Tensor:
-    """A block's first product normalizes the stream on the way, and its last adds to it."""
-    for layer in body.layers:
-        attention = layer.self_attn
-        qkv = attention.qkv_proj
-        mixed = vector_products.project(stream, layer.input_layernorm.weight, eps, qkv.weight, qkv.bias)
-        vector_products.add_projection(stream, attention.attend(positions, mixed), attention.o_proj.weight)
+class _DecodePass:
+    def __init__(self, body: LlamaModel, model: Architecture, int8_weights: Int8Weights | None) -> None:
+        self._body = body
+        self._eps = model.norm_eps
+        self._int8_weights = int8_weights
+        projections = [projection for layer in body.layers for projection in _projections(layer)]
+        self._is_all_ours = not model.experts and all(map(_needs_only_its_weight, projections))
+        if int8_weights is not None:
+            for projection in filter(_needs_only_its_weight, projections):
+                int8_weights.add(projection)
 
-        mlp = layer.mlp
-        norm = layer.post_attention_layernorm.weight
-        inner = vector_products.project(stream, norm, eps, mlp.gate_up_proj.weight, is_gated=True)
-        vector_products.add_projection(stream, inner, mlp.down_proj.weight)
-    return body.norm(stream)
+    def run(self, input_ids: Tensor, positions: Tensor) -> Tensor:
+        stream = self._body.embed_tokens(input_ids)  # [tokens, hidden] the residual stream; the kernels add in place
+        reads_int8 = self._int8_weights is not None and self._int8_weights.serves(len(stream))
+        if len(stream) == 1 and self._is_all_ours and not reads_int8:
+            return self._run_one_token(stream, positions)
+        return self._run_several_tokens(stream, positions)
+
+    def _run_one_token(self, stream: Tensor, positions: Tensor) -> Tensor:
+        """A block's first product normalizes the stream on the way, and its last adds to it."""
+        for layer in self._body.layers:
+            attention = layer.self_attn
+            qkv = attention.qkv_proj
+            mixed = vector_products.project(stream, layer.input_layernorm.weight, self._eps, qkv.weight, qkv.bias)
+            vector_products.add_projection(stream, attention.attend(positions, mixed), attention.o_proj.weight)
+
+            mlp = layer.mlp
+            norm = layer.post_attention_layernorm.weight
+            inner = vector_products.project(stream, norm, self._eps, mlp.gate_up_proj.weight, is_gated=True)
+            vector_products.add_projection(stream, inner, mlp.down_proj.weight)
+        return self._body.norm(stream)
+
+    def _run_several_tokens(self, stream: Tensor, positions: Tensor) -> Tensor:
+        """A block's last product comes in parts, which the next norm adds to the stream."""
+        layers = self._body.layers
+        norms = [layer.input_layernorm for layer in layers] + [self._body.norm]
+        inputs = norms[0](stream)
+        for layer, next_norm in zip(layers, norms[1:], strict=True):
+            attention = layer.self_attn
+            attended = attention.attend(positions, self._project(attention.qkv_proj, inputs))
+            parts = self._project_in_parts(attention.o_proj, attended)
+            inputs = add_and_normalize(stream, parts, layer.post_attention_layernorm.weight, self._eps)
+
+            if _has_experts(layer):
+                parts = layer.mlp(inputs).contiguous()[None]
+            else:
+                inner = self._project(layer.mlp.gate_up_proj, inputs, is_gated=True)
+                parts = self._project_in_parts(layer.mlp.down_proj, inner)
+            inputs = add_and_normalize(stream, parts, next_norm.weight, self._eps)
+        return inputs
+
+    def _project(self, layer: LinearBase, inputs: Tensor, is_gated: bool = False) -> Tensor:
+        if _needs_only_its_weight(layer):
+            return project(inputs, self._weight_of(layer, len(inputs)), layer.bias, is_gated)
+        product, _ = layer(inputs)
+        return chained_swiglu(product) if is_gated else product
+
+    def _project_in_parts(self, layer: RowParallelLinear, inputs: Tensor) -> Tensor:
+        if _needs_only_its_weight(layer):
+            return project_in_parts(inputs, self._weight_of(layer, len(inputs)))
+        product, _ = layer(inputs)
+        return product[None]
+
+    def _weight_of(self, layer: LinearBase, tokens: int) -> Tensor | Int8Weight:
+        if self._int8_weights is None:
+            return layer.weight
+        return self._int8_weights.weight_of(layer, tokens)
 
 
-def _run_several_tokens(body: LlamaModel, eps: float, stream: Tensor, positions: Tensor) -> Tensor:
-    """A block's last product comes in parts, which the next norm adds to the stream."""
-    norms = [layer.input_layernorm for layer in body.layers] + [body.norm]
-    inputs = norms[0](stream)
-    for layer, next_norm in zip(body.layers, norms[1:], strict=True):
-        attention = layer.self_attn
-        attended = attention.attend(positions, project(inputs, attention.qkv_proj.weight, attention.qkv_proj.bias))
-        parts = project_in_parts(attended, attention.o_proj.weight)
-        inputs = add_and_normalize(stream, parts, layer.post_attention_layernorm.weight, eps)
+def _has_experts(layer: LlamaDecoderLayer) -> bool:
+    return hasattr(layer.mlp, "experts")
 
-        mlp = layer.mlp
-        parts = project_in_parts(project(inputs, mlp.gate_up_proj.weight, is_gated=True), mlp.down_proj.weight)
-        inputs = add_and_normalize(stream, parts, next_norm.weight, eps)
-    return inputs
+
+def _projections(layer: LlamaDecoderLayer) -> list[LinearBase]:
+    projections = [layer.self_attn.qkv_proj, layer.self_attn.o_proj]
+    if not _has_experts(layer):
+        projections += [layer.mlp.gate_up_proj, layer.mlp.down_proj]
+    return projections
+
+
+def _needs_only_its_weight(layer: LinearBase) -> bool:
+    """Whether our kernels can compute it. Those that end a block add no bias, and do not sum over ranks."""
+    if isinstance(layer, RowParallelLinear) and (layer.tp_size > 1 or layer.bias is not None):
+        return False
+    return has_plain_product(layer)

@@ -3,14 +3,17 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
 
 import torch
 from vllm.config import set_current_vllm_config
 
 from spmd_rl.batch import Completion, Request, Sampling
 from spmd_rl.generator import constrained
-from spmd_rl.generator.building import build_engine
+from spmd_rl.generator.building import Fittings, build_engine
+from spmd_rl.generator.cache_type import CacheType
 from spmd_rl.generator.engine import Engine, EngineParts
+from spmd_rl.generator.int8_weights import Int8Weights
 from spmd_rl.generator.lora import ServedAdapter
 from spmd_rl.generator.pictures import PictureFeed
 from spmd_rl.generator.quantized import InputQuantizers, quantize_inputs
@@ -26,6 +29,9 @@ from spmd_rl.plan.memory import MemoryPlan
 from spmd_rl.plan.residents import SLEEP
 from spmd_rl.system.distributed import Mesh
 from spmd_rl.system.gc import collection_paused
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 
 class Generator:
@@ -51,6 +57,7 @@ class Generator:
         assert workload.engine is not None
         self._weights = weights
         self._adapter = adapter
+        self._int8_weights = Int8Weights() if workload.engine.weight_dtype == "int8" else None
         self._may_sleep = SLEEP in plan.savings
         self._is_asleep = False
 
@@ -67,12 +74,16 @@ class Generator:
         if tower is not None:
             pictures = PictureFeed(model, tower, mesh.device)
             additions.append(pictures.attach)
-        fast_paths = choose_fast_paths(model, mesh.device.type, workload.engine, cuda_graphs, bool(quantizers))
-        self._vllm = build_engine(model, weights, mesh, workload, plan, fast_paths, additions)
+        fast_paths = choose_fast_paths(model, mesh.device.type, workload.engine, cuda_graphs, tower is not None)
+        cache_type = CacheType(workload.engine.kv_dtype, model, mesh, workload.trial_tokens, self._load_weights)
+        fittings = Fittings(weights, additions, fast_paths, cache_type, self._int8_weights)
+        self._vllm = build_engine(model, mesh, workload, plan, fittings)
 
         core = self._vllm.engine_core.engine_core
         self.scheduler = core.scheduler
         self.runner = core.model_executor.driver_worker.model_runner
+        if self._int8_weights is not None:
+            self._int8_weights.start(self.runner)
         if routes is not None:
             routes.follow(self.scheduler)
         if pictures is not None:
@@ -128,12 +139,15 @@ class Generator:
         Streaming is over, and its buffers are free, before the cache takes its room.
         """
         self._allocate("weights")
-        with set_current_vllm_config(self._vllm.vllm_config):
-            self._weights.refresh(self.module, self._vllm.model_config)
-        if self._adapter is not None:
-            self._adapter.refresh()
+        self._load_weights(self.runner)
         self._allocate("kv_cache")
         self._is_asleep = False
+
+    def exact_weights(self, is_wanted: bool = True) -> contextlib.AbstractContextManager[None]:
+        """Return the context for a validation, in which no pass reads a copy of the weights in int8."""
+        if self._int8_weights is None or not is_wanted:
+            return contextlib.nullcontext()
+        return self._int8_weights.left_aside()
 
     def shared_fraction(self) -> float:
         """The share of the engine's weight bytes that are the trainer's own. Raises, naming any that is not."""
@@ -143,6 +157,14 @@ class Generator:
     def module(self) -> torch.nn.Module:
         """vLLM's model."""
         return self.runner.get_model()
+
+    def _load_weights(self, runner: "GPUModelRunner") -> None:
+        with set_current_vllm_config(runner.vllm_config):
+            self._weights.refresh(runner.get_model(), runner.model_config)
+        if self._adapter is not None:
+            self._adapter.refresh()
+        if self._int8_weights is not None:
+            self._int8_weights.refresh()
 
     def _allocate(self, part: str) -> None:
         if self._is_asleep:

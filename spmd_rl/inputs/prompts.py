@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from spmd_rl.batch import FIRST_PICTURE_ID, concatenate_ids
 from spmd_rl.config import DataConfig, OnPolicyConfig
 from spmd_rl.config.models import REWARD
 from spmd_rl.data.chat import Malformed
@@ -22,12 +23,15 @@ from spmd_rl.inputs.quantization import check_quantization, with_quantized_layou
 from spmd_rl.inputs.towers import check_tower_options
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.footprint import InputLimits, Workload
-from spmd_rl.plan.hardware import check_cache_type, rank_count
+from spmd_rl.plan.hardware import rank_count
 from spmd_rl.plan.layout import EngineLayout, engine_layout
+from spmd_rl.plan.number_types import check_number_types
 from spmd_rl.rewards.model import RewardReader
 from spmd_rl.rewards.scorer import Scorer
 
 _ENV_PROMPT_TOKENS = 2048  # the default limit on first messages that an environment writes, which cannot be measured
+_TRIAL_ROWS = 32
+_TRIAL_TOKENS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +50,7 @@ def prepare_prompts(config: OnPolicyConfig) -> Iterator[PromptInputs]:
     """
     models = check_models(config)
     reward_reader = _make_reward_reader(models, config.data.max_pixels)
-    check_cache_type(config, models.policy)
+    check_number_types(config, models.policy)
     engine = engine_layout(models.policy, config.parallel, config.rollout, rank_count(config))
     with contextlib.ExitStack() as stack:
         reward = replace(config.reward, fn=config.reward_functions)
@@ -207,7 +211,13 @@ def _size_workload(
     picture_tokens = most_picture_tokens(train, val)
     if config.env.flags and models.policy.sees_pictures:  # any turn may be answered with pictures
         picture_tokens = workload.longest
-    workload = replace(workload, picture_tokens=picture_tokens)
+    workload = replace(workload, picture_tokens=picture_tokens, trial_tokens=_trial_tokens(train, workload.longest))
     if config.env.is_agent:
         return replace(workload, episode_tokens=config.env.episode_tokens(workload.longest))
     return workload
+
+
+def _trial_tokens(rows: Dataset[Prompt], longest: int) -> tuple[int, ...]:
+    """Join the text of the first prompts, to no more than the run's `longest` sequence."""
+    ids = concatenate_ids(rows[index].ids for index in range(min(len(rows), _TRIAL_ROWS)))
+    return tuple(ids[ids < FIRST_PICTURE_ID][: min(longest, _TRIAL_TOKENS)].tolist())

@@ -11,10 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from spmd_rl.kernels.cache import Cache, rotate_halves, store_in_cache
 from spmd_rl.kernels.chaining import chaining_options, take_over
 from spmd_rl.kernels.plain import AutogradContext
 
 _VALUES = 2048  # of half heads, in one block of threads
+_ROTATED_VALUES = 512  # the same for an int8 cache, where a thread has more to do for each
 _TOKENS = 16  # over which such a block sums the norms' gradients
 
 
@@ -29,7 +31,7 @@ class HeadNorms(NamedTuple):
 class CacheSlots(NamedTuple):
     """Where the keys and values are to be cached."""
 
-    cache: Tensor  # [blocks, groups, tokens, key and value]
+    cache: Cache
     slots: Tensor  # of the first tokens; -1 for a token that has none
 
 
@@ -43,22 +45,61 @@ def split_heads(
     norms: HeadNorms | None,
     positions: Tensor | None = None,
     into: CacheSlots | None = None,
+    is_by_group: bool = True,
 ) -> tuple[Tensor, ...]:
-    """Return the queries, keys and values, each [tokens, heads, size].
+    """Return the queries, keys and values, each [tokens, heads, size]. With `into`, only the queries are written.
 
     A row of `table` has cosines and then sines. There is a row for each position, or without `positions` each token.
+    Unless `mixed` `is_by_group`, it has all queries, then all keys, then all values.
     """
-    ordered = torch.empty_like(mixed)
-    parts, sizes = _sizes(mixed, groups, table)
-    cache_arguments: tuple[Tensor | int | None, ...] = (None, None, 0, 0, 0, 0, 0)
+    size = table.shape[1]
+    queries = mixed.shape[1] // (groups * size) - 2
+    if is_by_group:
+        heads = mixed.view(len(mixed), groups, -1).split([queries * size, size, size], 2)
+    else:
+        heads = tuple(
+            part.unflatten(1, (groups, -1)) for part in mixed.split([groups * queries * size, *[groups * size] * 2], 1)
+        )
+    return _launch(heads, table, norms, positions, into)
+
+
+def cache_heads(query: Tensor, key: Tensor, value: Tensor, into: CacheSlots) -> Tensor:
+    """Write finished keys and values into the cache, and return the queries. All are [tokens, heads, size].
+
+    For an int8 cache, the queries come back rotated and in fp16.
+    """
+    by_group = query.reshape(len(query), key.shape[1], -1)
+    return _launch((by_group, key, value), None, None, None, into)[0]
+
+
+def _launch(
+    heads: tuple[Tensor, ...],
+    table: Tensor | None,
+    norms: HeadNorms | None,
+    positions: Tensor | None,
+    into: CacheSlots | None,
+) -> tuple[Tensor, ...]:
+    """The `heads` are the queries, keys and values, each [tokens, groups, the group's columns]."""
+    query, key, value = heads
+    count, groups, size = key.shape
+    queries = query.shape[2] // size
+    dtype = query.dtype
+    values = _VALUES
+    cache_arguments: tuple[object, ...] = (None, None, None, 0, None)
     if into is not None:
         cache, slots = into
-        cache_arguments = (cache, slots, len(slots), *cache.stride()[:3], cache.shape[2])
-    chaining = chaining_options(mixed.device, positions is not None)  # a table by token may only just have been written
-    _forward[len(mixed), parts](
-        mixed, ordered, positions, table, *(norms or _NO_NORMS), *cache_arguments, **sizes, **chaining
+        cache_arguments = (*cache, slots, len(slots), cache.layout)
+        if cache.scales is not None:
+            dtype = torch.float16
+            values = _ROTATED_VALUES
+    parts, sizes = _sizes(groups, queries, size, values)
+    ordered = query.new_empty(count, groups * (queries + 2), size, dtype=dtype)
+    strides = (*query.stride()[:2], *key.stride()[:2], *value.stride()[:2])
+    chaining = chaining_options(query.device, positions is not None)  # a table by token may only just have been written
+    _forward[count, parts](
+        *heads, ordered, positions, table, *(norms or _NO_NORMS), *cache_arguments, strides, **sizes, **chaining
     )
-    return ordered.view(len(mixed), -1, table.shape[1]).split([groups * sizes["QUERIES"], groups, groups], 1)
+    return ordered.split([groups * queries, groups, groups], 1)
 
 
 def split_heads_with_gradients(
@@ -80,7 +121,7 @@ class _SplitHeads(torch.autograd.Function):
         eps: float,
     ) -> tuple[Tensor, ...]:
         ctx.eps = eps
-        ctx.parts, ctx.sizes = _sizes(mixed, groups, table)
+        ctx.parts, ctx.sizes = _sizes(groups, mixed.shape[1] // (groups * table.shape[1]) - 2, table.shape[1])
         if query_norm is None or key_norm is None:  # only the norms' gradients need `mixed`
             ctx.save_for_backward(None, table, None, None)
             return split_heads(mixed, groups, table, None)
@@ -106,13 +147,12 @@ class _SplitHeads(torch.autograd.Function):
         return d_mixed, None, None, d_query_norm, d_key_norm, None
 
 
-def _sizes(mixed: Tensor, groups: int, table: Tensor) -> tuple[int, dict[str, int]]:
+def _sizes(groups: int, queries: int, size: int, values: int = _VALUES) -> tuple[int, dict[str, int]]:
     """Return into how many blocks of threads a token's heads are cut, and the kernels' constants."""
-    heads = mixed.shape[1] // table.shape[1]
-    half = table.shape[1] // 2
-    columns = triton.next_power_of_2(half)
-    rows = min(triton.next_power_of_2(heads), _VALUES // columns)
-    sizes = {"GROUPS": groups, "QUERIES": heads // groups - 2, "HALF": half, "ROWS": rows, "COLUMNS": columns}
+    heads = groups * (queries + 2)
+    columns = triton.next_power_of_2(size // 2)
+    rows = min(triton.next_power_of_2(heads), values // columns)
+    sizes = {"GROUPS": groups, "QUERIES": queries, "HALF": size // 2, "ROWS": rows, "COLUMNS": columns}
     return triton.cdiv(heads, rows), sizes
 
 
@@ -122,20 +162,21 @@ def _sizes(mixed: Tensor, groups: int, table: Tensor) -> tuple[int, dict[str, in
 
 @triton.jit(do_not_specialize=["slot_count"])
 def _forward(
-    mixed: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
     ordered: tl.tensor,
     positions: tl.tensor,
     table: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     EPS: tl.constexpr,
-    cache: tl.tensor,
+    entries: tl.tensor,
+    scales: tl.tensor,
     slots: tl.tensor,
     slot_count: tl.int32,
-    BLOCK_STRIDE: tl.constexpr,
-    GROUP_STRIDE: tl.constexpr,
-    TOKEN_STRIDE: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    STRIDES: tl.constexpr,
     GROUPS: tl.constexpr,
     QUERIES: tl.constexpr,
     HALF: tl.constexpr,
@@ -143,33 +184,43 @@ def _forward(
     COLUMNS: tl.constexpr,
     IS_CHAINED: tl.constexpr,
 ) -> None:
+    """`STRIDES` has those of a token and of a group, in `query`, `key` and `value`."""
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     group = head // (QUERIES + 2)
     kind = head % (QUERIES + 2) - QUERIES
     column = tl.arange(0, COLUMNS)[None, :]
     is_valid = (group < GROUPS) & (column < HALF)
-    start = token * GROUPS * (QUERIES + 2)
-    cos, sin = _angles(table, token if positions is None else tl.load(positions + token), column, kind, HALF)
+    query += token * STRIDES[0] + group * STRIDES[1] + (QUERIES + kind) * 2 * HALF
+    key += token * STRIDES[2] + group * STRIDES[3]
+    value += token * STRIDES[4] + group * STRIDES[5]
+    source = tl.where(kind < 0, query, tl.where(kind == 0, key, value))
+    if table is not None:
+        cos, sin = _angles(table, token if positions is None else tl.load(positions + token), column, kind, HALF)
     if query_norm is not None:
         first_weights = _weights(query_norm, key_norm, column, kind, column < HALF)
         second_weights = _weights(query_norm, key_norm, column + HALF, kind, column < HALF)
-    if cache is not None:
+    if entries is not None:
         slot = tl.load(slots + token, token < slot_count, -1)
     take_over(IS_CHAINED, "before")
-    first, second = _halves(mixed + (start + head) * 2 * HALF + column, is_valid, HALF)
+    first, second = _halves(source + column, is_valid, HALF)
     if query_norm is not None:
         scale = _scale(first, second, kind, EPS, HALF)
         first = first * scale * first_weights
         second = second * scale * second_weights
-    first, second = first * cos - second * sin, second * cos + first * sin
+    if table is not None:
+        first, second = first * cos - second * sin, second * cos + first * sin
+    if scales is not None:
+        first, second = rotate_halves(first, second)
 
     place = tl.where(kind < 0, (group + 1) * QUERIES + kind, (QUERIES + kind) * GROUPS + group)
-    _store(ordered + (start + place) * 2 * HALF + column, first, second, is_valid, HALF)
-    if cache is not None:
-        entry = cache + slot // BLOCK_TOKENS * BLOCK_STRIDE + slot % BLOCK_TOKENS * TOKEN_STRIDE
-        is_cached = is_valid & (kind >= 0) & (slot >= 0)
-        _store(entry + group * GROUP_STRIDE + kind * 2 * HALF + column, first, second, is_cached, HALF)
+    target = ordered + (token * GROUPS * (QUERIES + 2) + place) * 2 * HALF + column
+    if entries is None:
+        _store(target, first, second, is_valid, HALF)
+    else:
+        _store(target, first, second, is_valid & (kind < 0), HALF)
+        is_cached = (group < GROUPS) & (kind >= 0) & (slot >= 0)
+        store_in_cache(entries, scales, slot, group, kind, first, second, is_cached, LAYOUT, HALF)
 
 
 @triton.jit(do_not_specialize=["count"])

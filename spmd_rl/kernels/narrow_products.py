@@ -13,10 +13,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from spmd_rl.kernels.chaining import announce, chaining_options, take_over
+from spmd_rl.kernels.int8 import widen
+from spmd_rl.kernels.int8_weights import RUN, Int8Weight
 from spmd_rl.kernels.swiglu import chained_swiglu
 
 MOST_TOKENS = 32
-_ENOUGH_BLOCKS = 128
+MOST_INT8_TOKENS = 32
 _MOST_PARTS = 8
 
 
@@ -24,46 +26,65 @@ class Tiling(NamedTuple):
     columns: int  # of the result, in one block of threads
     step: int  # of the depth, at one time
     stages: int
+    warps: int = 4
+    blocks: int = 128  # of threads, which a product in parts aims at
 
 
 # Tuned on an H100, and within any card's shared memory.
 _PLAIN = Tiling(columns=32, step=128, stages=6)
 _GATED = Tiling(columns=32, step=128, stages=4)
 _IN_PARTS = Tiling(columns=64, step=128, stages=5)
+_INT8_PLAIN = Tiling(columns=32, step=RUN, stages=8)
+_INT8_GATED = Tiling(columns=32, step=RUN, stages=6)
+_INT8_IN_PARTS = Tiling(columns=64, step=RUN, stages=6)
 
 
-def project(inputs: Tensor, weight: Tensor, bias: Tensor | None = None, is_gated: bool = False) -> Tensor:
+def project(inputs: Tensor, weight: Tensor | Int8Weight, bias: Tensor | None = None, is_gated: bool = False) -> Tensor:
     """Return `inputs @ weight.T + bias`, or if `is_gated`, the SiLU of that product's first half times its second."""
-    if len(inputs) > MOST_TOKENS:
+    if isinstance(weight, Int8Weight):
+        tiling = _INT8_GATED if is_gated else _INT8_PLAIN
+        matrix, scales = weight
+    elif len(inputs) <= MOST_TOKENS:
+        tiling = _GATED if is_gated else _PLAIN
+        matrix = weight
+        scales = None
+    else:
         product = functional.linear(inputs, weight, bias)
         return chained_swiglu(product) if is_gated else product
-    if is_gated:
-        output = _launch(_GATED, weight.new_empty(1, len(inputs), len(weight) // 2), inputs, weight, bias)
-    else:
-        output = _launch(_PLAIN, weight.new_empty(1, len(inputs), len(weight)), inputs, weight, bias)
-    return output[0]
+    output = inputs.new_empty(1, len(inputs), len(matrix) // 2 if is_gated else len(matrix))
+    return _launch(tiling, output, inputs, matrix, scales, bias)[0]
 
 
-def project_in_parts(inputs: Tensor, weight: Tensor) -> Tensor:
+def project_in_parts(inputs: Tensor, weight: Tensor | Int8Weight) -> Tensor:
     """Return [parts, tokens, width], whose sum over the parts is `inputs @ weight.T`."""
-    if len(inputs) > MOST_TOKENS:
+    if isinstance(weight, Int8Weight):
+        tiling = _INT8_IN_PARTS
+        matrix, scales = weight
+    elif len(inputs) <= MOST_TOKENS:
+        tiling = _IN_PARTS
+        matrix = weight
+        scales = None
+    else:
         return functional.linear(inputs, weight)[None]
-    tiling = _IN_PARTS
-    width, depth = weight.shape
-    parts = min(triton.cdiv(_ENOUGH_BLOCKS * tiling.columns, width), triton.cdiv(depth, tiling.step), _MOST_PARTS)
-    return _launch(tiling, inputs.new_empty(parts, len(inputs), width, dtype=torch.float32), inputs, weight, None)
+    width = len(matrix)
+    depth = inputs.shape[1]
+    parts = min(triton.cdiv(tiling.blocks * tiling.columns, width), triton.cdiv(depth, tiling.step), _MOST_PARTS)
+    output = inputs.new_empty(parts, len(inputs), width, dtype=torch.float32)
+    return _launch(tiling, output, inputs, matrix, scales, None)
 
 
-def _launch(tiling: Tiling, output: Tensor, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _launch(
+    tiling: Tiling, output: Tensor, inputs: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None
+) -> Tensor:
     parts, count, width = output.shape
-    depth = weight.shape[1]
+    depth = inputs.shape[1]
     halves = len(weight) // width  # 2 if the product is gated
     share = triton.cdiv(depth, parts * tiling.step) * tiling.step
     swaps = tiling.columns * halves >= 64  # the left factor of Hopper's own products has that many rows
     rows = max(triton.next_power_of_2(count), 8 if swaps else 16)
-    sizes = width, depth, halves, share, rows, tiling.columns, tiling.step, swaps
+    sizes = width, depth, halves, share, rows, tiling.columns, tiling.step, tiling.stages, swaps
     _product[triton.cdiv(width, tiling.columns), parts](
-        output, inputs, weight, bias, count, *sizes, num_stages=tiling.stages, **chaining_options(output.device)
+        output, inputs, weight, scales, bias, count, *sizes, num_warps=tiling.warps, **chaining_options(output.device)
     )
     return output
 
@@ -73,6 +94,7 @@ def _product(
     output: tl.tensor,
     inputs: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor,
     bias: tl.tensor,
     count: tl.int32,
     WIDTH: tl.constexpr,
@@ -82,21 +104,37 @@ def _product(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
+    STAGES: tl.constexpr,
     SWAPS: tl.constexpr,
     IS_CHAINED: tl.constexpr,
 ) -> None:
-    """A part has a `SHARE` of the depth. If it `SWAPS`, the weight is the left factor."""
+    """A part has a `SHARE` of the depth. If it `SWAPS`, the weight is the left factor. A `STEP` has one scale."""
     row = tl.arange(0, ROWS)[:, None]
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     part = tl.program_id(1)
     source = weight_rows(WIDTH, COLUMNS, HALVES)
     take_over(IS_CHAINED, "later" if HALVES == 2 else "after")
     total = tl.zeros([COLUMNS * HALVES, ROWS] if SWAPS else [ROWS, COLUMNS * HALVES], tl.float32)
-    for offset in range(0, SHARE, STEP):
-        inner = part * SHARE + offset + tl.arange(0, STEP)[None, :]
-        left = tl.load(inputs + row * DEPTH + inner, (row < count) & (inner < DEPTH), 0)
-        right = tl.load(weight + source[:, None] * DEPTH + inner, inner < DEPTH, 0)
-        total = tl.dot(right, left.T, total) if SWAPS else tl.dot(left, right.T, total)
+    for offset in tl.range(0, SHARE, STEP, num_stages=STAGES):
+        start = part * SHARE + offset
+        if scales is None:
+            inner = start + tl.arange(0, STEP)[None, :]
+            left = tl.load(inputs + row * DEPTH + inner, (row < count) & (inner < DEPTH), 0)
+            right = tl.load(weight + source[:, None] * DEPTH + inner, inner < DEPTH, 0)
+            total = tl.dot(right, left.T, total) if SWAPS else tl.dot(left, right.T, total)
+        else:
+            place = tl.arange(0, STEP // 2)[None, :]
+            row_words: tl.constexpr = (DEPTH + STEP - 1) // STEP * STEP // 2
+            run = start // STEP
+            words = tl.load(weight + source[:, None] * row_words + run * (STEP // 2) + place, start < DEPTH, 0)
+            scale = tl.load(scales + run * WIDTH * HALVES + source, start < DEPTH, 0)
+            sums = tl.zeros_like(total)
+            for byte in tl.static_range(2):
+                inner = start + byte * (STEP // 2) + place
+                left = tl.load(inputs + row * DEPTH + inner, (row < count) & (inner < DEPTH), 0)
+                right = widen(words, byte, left.dtype)
+                sums = tl.dot(right, left.T, sums) if SWAPS else tl.dot(left, right.T, sums)
+            total += sums * (scale[:, None] if SWAPS else scale[None, :])
     announce(IS_CHAINED)
 
     result = total.T if SWAPS else total

@@ -3,10 +3,10 @@
 A run of neighbouring sequences reads the blocks that it shares once, as one span of keys, and each sequence has a span
 for the rest. All spans are cut into tiles, and every block of threads takes equally many of those. A last kernel merges
 each sequence's parts. The spans are found on the device, so a captured graph follows as sequences come and go.
+A sequence that is longer than the layer's window shares nothing, and its one span is the window.
 """
 
 import functools
-import math
 from dataclasses import dataclass
 
 import torch
@@ -14,9 +14,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from spmd_rl.kernels.cache import LOG2_E, Cache, attend_to_cache, rotate
 from spmd_rl.kernels.chaining import chaining_options, is_hopper, take_over
 
-_LOG2_E = math.log2(math.e)
 _REGISTERS = 2**16  # of a processor
 _COMPARED = 256  # blocks, at one time
 
@@ -32,12 +32,13 @@ class Tiling:
     merge_warps: int = 2
 
 
-def _tiling(cache: Tensor, count: int) -> Tiling:
+def _tiling(cache: Cache, count: int) -> Tiling:
     """Choose the tiling for a step of `count` sequences. These were tuned for heads of 128, and the first for 64."""
-    is_fp8 = cache.itemsize == 1
-    if not is_hopper(cache.device) or cache.shape[3] > 2 * 128:
+    is_fp8 = cache.entries.itemsize == 1
+    groups = cache.entries.shape[1]
+    if not is_hopper(cache.entries.device) or cache.head_size > 128:
         return Tiling()
-    if cache.shape[3] <= 2 * 64 and not is_fp8 and (count > 32 or cache.shape[1] >= 16):  # few parts to merge
+    if cache.head_size <= 64 and not is_fp8 and (count > 32 or groups >= 16):  # few parts to merge
         return Tiling(tokens=32, per_processor=8, warps=1, merged=8, merge_warps=1)
     if count > 32:
         return Tiling(per_processor=4, warps=2, stages=5 if is_fp8 else 3, merged=8, merge_warps=1)
@@ -57,11 +58,14 @@ class Spans:
     prefixes: Tensor  # [sequences] in tokens
     bounds: Tensor  # [2 x the most sequences + 1] in tiles
     rows: int
+    window: int | None
     tiling: Tiling
 
 
-def find_spans(table: Tensor, lengths: Tensor, cache: Tensor, queries: int, most: int) -> Spans:
-    """Find the spans for all layers of a step.
+def find_spans(
+    table: Tensor, lengths: Tensor, cache: Cache, queries: int, most: int, window: int | None = None
+) -> Spans:
+    """Find the spans for all layers of a step that have this `table` and `window`.
 
     A key/value head has `queries` query heads, and no step has more than `most` sequences.
     """
@@ -73,24 +77,31 @@ def find_spans(table: Tensor, lengths: Tensor, cache: Tensor, queries: int, most
     prefixes = lengths.new_empty(count)
     bounds = lengths.new_empty(2 * most + 1)
     rows = max(tiling.rows, triton.next_power_of_2(queries))
-    _compare[(count,)](shared, table, lengths, table.stride(0), cache.shape[2], _COMPARED)
+    block_tokens = cache.entries.shape[2]
+    _compare[(count,)](shared, table, lengths, table.stride(0), block_tokens, window, _COMPARED)
     _lay_out[(1,)](
-        leaders, prefixes, bounds, shared, lengths, count, rows // queries, cache.shape[2], tiling.tokens, most
+        leaders, prefixes, bounds, shared, lengths, count, rows // queries, block_tokens, window, tiling.tokens, most
     )
-    return Spans(lengths, leaders, prefixes, bounds, rows, tiling)
+    return Spans(lengths, leaders, prefixes, bounds, rows, window, tiling)
 
 
 def paged_attention(
-    query: Tensor, cache: Tensor, table: Tensor, spans: Spans, scale: float, output: Tensor, are_new: bool = True
+    query: Tensor,
+    cache: Cache,
+    table: Tensor,
+    spans: Spans,
+    scale: float,
+    sinks: Tensor | None,
+    output: Tensor,
+    are_new: bool = True,
 ) -> None:
     """Write the attention of each sequence's one `query` into `output`. Both are [sequences, heads, size].
 
-    `cache` is [blocks, groups, tokens, key and value], and `table` has each sequence's blocks.
-    Unless the spans `are_new`, they are read while the kernel before this one ends.
+    `table` has each sequence's blocks. Unless the spans `are_new`, they are read while the kernel before this one ends.
     """
     count = len(spans.lengths)
     _, heads, size = query.shape
-    groups = cache.shape[1]
+    groups = cache.entries.shape[1]
     tiling = spans.tiling
     workers = max(_processors(query.device) * tiling.per_processor // groups, 1)  # for each group
     # A worker's part of a span has the sum of their numbers, which no other part has.
@@ -101,25 +112,32 @@ def paged_attention(
     _attend[groups, workers](
         *common,
         query,
-        cache,
+        *cache,
         table,
         spans.lengths,
         spans.prefixes,
-        scale * _LOG2_E,
+        scale,
+        spans.window,
         query.stride(0),
         table.stride(0),
-        *cache.stride()[:3],
-        cache.shape[2],
+        cache.layout,
         len(spans.bounds) - 1,
         tiling.tokens,
+        tiling.stages,
         *sizes,
         num_warps=tiling.warps,
-        num_stages=tiling.stages,
         maxnreg=min(_REGISTERS // (32 * tiling.warps * tiling.per_processor) // 8 * 8, 255),  # so that all run at once
         **chaining_options(query.device, not are_new),
     )
     _merge[count, heads](
-        *common, output, tiling.merged, *sizes, num_warps=tiling.merge_warps, **chaining_options(query.device)
+        *common,
+        output,
+        sinks,
+        cache.scales is not None,
+        tiling.merged,
+        *sizes,
+        num_warps=tiling.merge_warps,
+        **chaining_options(query.device),
     )
 
 
@@ -137,12 +155,16 @@ def _compare(
     lengths: tl.tensor,
     STRIDE: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
+    WINDOW: tl.constexpr,
     COMPARED: tl.constexpr,
 ) -> None:
     """Count the leading blocks that each sequence shares with the one before it. Its newest token is never in one."""
     sequence = tl.program_id(0)
-    shorter = tl.minimum(tl.load(lengths + sequence), tl.load(lengths + sequence - 1, sequence > 0, 0))
-    same = tl.maximum(shorter - 1, 0) // BLOCK_TOKENS
+    length = tl.load(lengths + sequence)
+    length_before = tl.load(lengths + sequence - 1, sequence > 0, 0)
+    same = tl.maximum(tl.minimum(length, length_before) - 1, 0) // BLOCK_TOKENS
+    if WINDOW is not None:
+        same = tl.where(tl.maximum(length, length_before) > WINDOW, 0, same)
     start = 0
     while start < same:
         column = start + tl.arange(0, COMPARED)
@@ -163,6 +185,7 @@ def _lay_out(
     count: tl.int32,
     LONGEST_RUN: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
+    WINDOW: tl.constexpr,
     TILE: tl.constexpr,
     MOST: tl.constexpr,
 ) -> None:
@@ -173,7 +196,8 @@ def _lay_out(
     prefix = tl.maximum(joint, _joint(shared, sequence + 1, count)) * BLOCK_TOKENS
     first = tl.associative_scan(tl.where(joint == 0, sequence, 0), 0, _larger)
     leader = sequence - (sequence - first) % LONGEST_RUN
-    rest_tiles = tl.cdiv(tl.load(lengths + sequence, is_valid, 0) - prefix, TILE)
+    length = tl.load(lengths + sequence, is_valid, 0)
+    rest_tiles = tl.cdiv(length - _start_of_rest(prefix, length, WINDOW), TILE)
     ends = tl.cumsum(tl.where(leader == sequence, tl.cdiv(prefix, TILE), 0) + rest_tiles, 0)
     tl.store(leaders + sequence, leader, is_valid)
     tl.store(prefixes + sequence, prefix, is_valid)
@@ -195,6 +219,14 @@ def _joint(shared: tl.tensor, sequence: tl.tensor, count: tl.int32) -> tl.tensor
 
 
 @triton.jit
+def _start_of_rest(prefix: tl.tensor, length: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    start = prefix
+    if WINDOW is not None:
+        start = tl.maximum(prefix, length - WINDOW)
+    return start
+
+
+@triton.jit
 def _larger(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     return tl.maximum(left, right)
 
@@ -207,19 +239,19 @@ def _attend(
     leaders: tl.tensor,
     count: tl.int32,
     query: tl.tensor,
-    cache: tl.tensor,
+    entries: tl.tensor,
+    scales: tl.tensor,
     table: tl.tensor,
     lengths: tl.tensor,
     prefixes: tl.tensor,
     SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
     QUERY_STRIDE: tl.constexpr,
     TABLE_STRIDE: tl.constexpr,
-    BLOCK_STRIDE: tl.constexpr,
-    GROUP_STRIDE: tl.constexpr,
-    TOKEN_STRIDE: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
+    LAYOUT: tl.constexpr,
     SPANS: tl.constexpr,
     TILE: tl.constexpr,
+    STAGES: tl.constexpr,
     WORKERS: tl.constexpr,
     GROUPS: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -244,59 +276,22 @@ def _attend(
         next_tile = tl.minimum(tl.load(bounds + span + 1), last)
         prefix = tl.load(prefixes + sequence)
         length = tl.load(lengths + sequence)
-        start = tl.where(is_rest, prefix, 0) + (tile - tl.load(bounds + span)) * TILE
+        start = tl.where(is_rest, _start_of_rest(prefix, length, WINDOW), 0) + (tile - tl.load(bounds + span)) * TILE
         end = tl.minimum(start + (next_tile - tile) * TILE, tl.where(is_rest, length, prefix))
         member = sequence + row // QUERIES
         is_asking = tl.where(is_rest, row < QUERIES, tl.load(leaders + member, member < count, -1) == sequence)
         heads = member * QUERY_STRIDE + (group * QUERIES + row % QUERIES) * SIZE
         take_over(IS_CHAINED)
         queries = tl.load(query + heads[:, None] + column, (member < count)[:, None] & (column < SIZE), 0)
-        source = cache + group * GROUP_STRIDE, table + sequence * TABLE_STRIDE, start, end
-        mean, normalizer = _walk(queries, *source, SCALE, BLOCK_STRIDE, TOKEN_STRIDE, BLOCK_TOKENS, TILE, SIZE)
+        blocks = table + sequence * TABLE_STRIDE
+        mean, normalizer = attend_to_cache(
+            queries, entries, scales, blocks, group, start, end, None, None, SCALE, LAYOUT, TILE, SIZE, STAGES
+        )
         part = ((span + worker) * GROUPS + group) * ROWS + row
         tl.store(parts + part[:, None] * SIZE + column, mean, is_asking[:, None] & (column < SIZE))
         tl.store(normalizers + part, normalizer, is_asking)
         tile = next_tile
     take_over(IS_CHAINED)  # in case it had no tile
-
-
-@triton.jit
-def _walk(
-    queries: tl.tensor,
-    cache: tl.tensor,
-    blocks: tl.tensor,
-    start: tl.tensor,
-    end: tl.tensor,
-    SCALE: tl.constexpr,
-    BLOCK_STRIDE: tl.constexpr,
-    TOKEN_STRIDE: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
-    TILE: tl.constexpr,
-    SIZE: tl.constexpr,
-) -> tl.tuple:
-    """Return the weighted mean of these tokens' values, and their normalizer: the log2 of their weights' sum."""
-    if cache.dtype.element_ty.is_fp8():  # which widens to fp16 in one instruction
-        queries = queries.to(tl.float16)
-    peak = tl.full([queries.shape[0]], float("-inf"), tl.float32)
-    mass = tl.zeros([queries.shape[0]], tl.float32)
-    total = tl.zeros(queries.shape, tl.float32)
-    column = tl.arange(0, queries.shape[1])[None, :]
-    for tile_start in range(start, end, TILE):
-        token = tile_start + tl.arange(0, TILE)
-        block = tl.load(blocks + token // BLOCK_TOKENS, token < end, 0).to(tl.int64)
-        entry = block * BLOCK_STRIDE + token % BLOCK_TOKENS * TOKEN_STRIDE
-        source = cache + entry[:, None] + column
-        is_written = (token < end)[:, None] & (column < SIZE)
-        keys = tl.load(source, is_written, 0.0)
-        values = tl.load(source + SIZE, is_written, 0.0)
-        logits = tl.where((token < end)[None, :], tl.dot(queries, keys.to(queries.dtype).T) * SCALE, float("-inf"))
-        higher = tl.maximum(peak, tl.max(logits, 1))
-        weights = tl.exp2(logits - higher[:, None])
-        fading = tl.exp2(peak - higher)
-        total = tl.dot(weights.to(queries.dtype), values.to(queries.dtype), total * fading[:, None])
-        peak = higher
-        mass = mass * fading + tl.sum(weights, 1)
-    return total / mass[:, None], peak + tl.log2(mass)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -307,6 +302,8 @@ def _merge(
     leaders: tl.tensor,
     count: tl.int32,
     output: tl.tensor,
+    sinks: tl.tensor,
+    IS_ROTATED: tl.constexpr,
     MERGED: tl.constexpr,
     WORKERS: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -324,9 +321,12 @@ def _merge(
     share = tl.maximum(tl.cdiv(tl.load(bounds + 2 * count), WORKERS), 1)
     first_shared, shared_parts = _parts(bounds, 2 * leader, share)
     first_rest, rest_parts = _parts(bounds, 2 * sequence + 1, share)
-    take_over(IS_CHAINED, "before")
     peak = float("-inf")
     mass = 0.0
+    if sinks is not None:
+        peak = tl.load(sinks + head).to(tl.float32) * LOG2_E
+        mass = 1.0
+    take_over(IS_CHAINED, "before")
     total = tl.zeros([PADDED], tl.float32)
     for start in range(0, shared_parts + rest_parts, MERGED):
         index = start + tl.arange(0, MERGED)
@@ -343,6 +343,8 @@ def _merge(
         total = total * fading + tl.sum(values * weights[:, None], 0)
         peak = higher
         mass = mass * fading + tl.sum(weights)
+    if IS_ROTATED:
+        total = tl.reshape(rotate(total[None, :]), [PADDED])
     target = output + (sequence * GROUPS * QUERIES + head) * SIZE + column
     tl.store(target, total / tl.where(mass == 0, 1.0, mass), column < SIZE)
 

@@ -28,7 +28,8 @@ class FastPath(enum.Enum):
     # The generator's, in `generator/`
     DECODE_GRAPHS = "decode graphs"  # a CUDA graph for each decode step
     STRIDES = "strides"  # several decode steps for one pass through vLLM's scheduler
-    DECODE_ATTENTION = "decode attention"  # reads a shared prefix once, in the layers that have no window
+    PROMPT_GRAPHS = "prompt graphs"  # CUDA graphs for the short passes that have prompts in them
+    PAGED_ATTENTION = "paged attention"  # reads a shared prefix once, from a cache of any type
     GENERATOR_HEADS = "generator's fused heads"  # the trainer's kernel, which here also writes the KV cache
     GENERATOR_NORMS = "generator's fused norms"  # only for weights with an offset; vLLM fuses the others itself
     DECODE_PASS = "decode pass"  # the complete decode step in our kernels
@@ -66,7 +67,7 @@ def choose_fast_paths(
     device_type: str,
     engine: EngineLayout | None = None,
     cuda_graphs: bool = True,
-    quantizes_inputs: bool = False,
+    reads_pictures: bool = False,
     has_trainer: bool = True,
 ) -> FastPaths:
     """Choose the trainer's fast paths, and with the layout of an `engine`, the generator's."""
@@ -74,7 +75,7 @@ def choose_fast_paths(
     if has_trainer:
         candidates |= _trainer_obstacles(model)
     if engine is not None:
-        candidates |= _generator_obstacles(model, engine, cuda_graphs, quantizes_inputs)
+        candidates |= _generator_obstacles(model, engine, cuda_graphs, reads_pictures)
         if model.norm_offset:
             candidates[FastPath.GENERATOR_NORMS] = None
     if device_type != "cuda":
@@ -83,28 +84,12 @@ def choose_fast_paths(
     return FastPaths(frozenset(candidates.keys() - obstacles.keys()), obstacles)
 
 
-def flash_attention_obstacle(model: Pretrained) -> str | None:
-    """Say why vLLM cannot run FlashAttention for this model on any GPU."""
-    head_dim = model.attention.head_dim
-    if model.dtype != torch.bfloat16:
-        return "the model is not in bf16"
-    if head_dim % 8 or head_dim > 256:
-        return f"FlashAttention has no heads of size {head_dim}"
-    return None
-
-
-def layers_without_window(model: Pretrained) -> list[int]:
-    """Return the numbers of the layers that attend to the complete context."""
-    windows = model.attention.windows
-    return [layer for layer in model.layers_with("attention") if not windows[layer]]
-
-
 # Each function below says what stands in the way of a path on a GPU, or gives None if nothing does.
 
 
 def _trainer_obstacles(model: Pretrained) -> dict[FastPath, str | None]:
     return {
-        FastPath.TRAINER_ATTENTION: _packed_attention_obstacle(model),
+        FastPath.TRAINER_ATTENTION: _fp32_obstacle(model),
         FastPath.TRAINER_HEADS: _heads_kernel_obstacle(model),
         FastPath.TRAINER_NORMS: _norms_obstacle(model),
         FastPath.TRAINER_SWIGLU: _swiglu_obstacle(model),
@@ -112,23 +97,24 @@ def _trainer_obstacles(model: Pretrained) -> dict[FastPath, str | None]:
 
 
 def _generator_obstacles(
-    model: Pretrained, engine: EngineLayout, cuda_graphs: bool, quantizes_inputs: bool
+    model: Pretrained, engine: EngineLayout, cuda_graphs: bool, reads_pictures: bool
 ) -> dict[FastPath, str | None]:
     graphs_obstacle = None if cuda_graphs else "--rollout.no-cuda-graphs"
-    heads_obstacle = _generator_heads_obstacle(model, engine)
+    heads_obstacle = _generator_heads_obstacle(model)
     return {
         FastPath.DECODE_GRAPHS: graphs_obstacle,
         FastPath.STRIDES: graphs_obstacle,
-        FastPath.DECODE_ATTENTION: _decode_attention_obstacle(model),
+        FastPath.PROMPT_GRAPHS: graphs_obstacle or _prompt_graphs_obstacle(model, engine, reads_pictures),
+        FastPath.PAGED_ATTENTION: _paged_attention_obstacle(model),
         FastPath.GENERATOR_HEADS: heads_obstacle,
-        FastPath.DECODE_PASS: heads_obstacle or _decode_pass_obstacle(model, engine, quantizes_inputs),
+        FastPath.DECODE_PASS: heads_obstacle or _decode_pass_obstacle(model),
         FastPath.ONE_PASS_SAMPLER: None,
     }
 
 
-def _packed_attention_obstacle(model: Pretrained) -> str | None:
-    if model.dtype != torch.bfloat16:
-        return "the model is not in bf16"
+def _fp32_obstacle(model: Pretrained) -> str | None:
+    if model.dtype == torch.float32:
+        return "the model is in fp32"
     return None
 
 
@@ -154,17 +140,24 @@ def _swiglu_obstacle(model: Pretrained) -> str | None:
     return None
 
 
-def _decode_attention_obstacle(model: Pretrained) -> str | None:
-    if model.attention.has_sinks:
-        return "attention has sinks"
-    if not layers_without_window(model):
-        return "no layer attends to the complete context"
-    return flash_attention_obstacle(model)  # the kernel reads FlashAttention's cache
+def _prompt_graphs_obstacle(model: Pretrained, engine: EngineLayout, reads_pictures: bool) -> str | None:
+    if model.mixer is not None:
+        return "a recurrent layer plans its prompts on the host"
+    if engine.engines_in_step > 1:
+        return "engines that share experts would all be padded to the longest pass"
+    if reads_pictures:
+        return "a prompt's pictures come from the host"
+    return _paged_attention_obstacle(model)
 
 
-def _generator_heads_obstacle(model: Pretrained, engine: EngineLayout) -> str | None:
-    if not engine.shared:  # the kernel takes the QKV rows in Megatron's order
-        return "the weights are streamed"
+def _paged_attention_obstacle(model: Pretrained) -> str | None:
+    head_dim = model.attention.head_dim
+    if head_dim % 8 or head_dim > 256:
+        return f"the heads have the size {head_dim}"
+    return _fp32_obstacle(model)
+
+
+def _generator_heads_obstacle(model: Pretrained) -> str | None:
     if not model.attention.ropes:
         return "attention has no RoPE"
     if model.attention.has_sinks:
@@ -172,18 +165,9 @@ def _generator_heads_obstacle(model: Pretrained, engine: EngineLayout) -> str | 
     return _heads_kernel_obstacle(model)
 
 
-def _decode_pass_obstacle(model: Pretrained, engine: EngineLayout, quantizes_inputs: bool) -> str | None:
-    """The pass multiplies by the bare weights, so every projection must have the plain product, on one rank."""
-    if set(model.layers) != {("attention", "mlp")}:
-        return "not every layer is attention and an MLP"
+def _decode_pass_obstacle(model: Pretrained) -> str | None:
+    if not set(model.layers) <= {("attention", "mlp"), ("attention", "moe")}:
+        return "not every layer has attention and an MLP or experts"
     if model.activation != "swiglu":
         return f"the activation is {model.activation}"
-    if model.dtype != torch.bfloat16:
-        return "the model is not in bf16"
-    if engine.tp > 1:
-        return f"the generator has TP {engine.tp}"
-    if model.adapter is not None:
-        return "the model has a LoRA adapter"
-    if quantizes_inputs:
-        return "the projections' inputs are quantized"
-    return None
+    return _fp32_obstacle(model)

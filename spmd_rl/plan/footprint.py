@@ -57,6 +57,7 @@ class Workload:
     episode_tokens: int = 0  # in all of an agent's conversations
     limits: InputLimits = InputLimits()
     picture_tokens: int = 0  # the most in one row; 0 for a run that cannot meet pictures
+    trial_tokens: tuple[int, ...] = ()  # some prompts' text, on which the engine tries an int8 cache
 
     @property
     def longest(self) -> int:
@@ -184,6 +185,7 @@ class Footprint:
         self.kv_per_token = 0
         self.kv_per_sequence = 0
         self.served_adapter = 0  # the generator's copy of the adapter
+        self.int8_weights = 0  # its copy of the projections
         self.streamed = 0  # its copy of the weights, where it cannot share the trainer's
         self.streaming_buffers = 0  # through which that copy is filled
         engine = self._workload.engine
@@ -200,11 +202,13 @@ class Footprint:
         self.working_memory += self.engine_communicators
         # The fp32 logits, and the sampler's copies of them.
         self.working_memory += self._workload.concurrent * model.padded_vocab_size * _FP32 * 3
-        self.kv_per_token, self.kv_per_sequence = engine.cache_bytes(model)
+        self.kv_per_token, self.kv_per_sequence = engine.cache_bytes(model, self._device)
         if model.adapter is not None:
             all_layers = list(range(len(counts.layers)))
             joined = count_adapter(model.adapter, engine.tp, engine.ep, all_layers).joined
             self.served_adapter = joined * self._value_bytes
+        if engine.weight_dtype == "int8":  # with four bytes of scale for 128 values
+            self.int8_weights = sum(counts.layers, Counts()).split * 132 // 128 // engine.tp
         if not engine.shared:
             total = sum(counts.layers, Counts())
             self.streamed = (total.split + counts.tables * counts.embedding) * self._value_bytes // engine.tp

@@ -9,9 +9,8 @@ import psutil
 import pynvml
 import torch
 
-from spmd_rl.config import ModelConfig, OnPolicyConfig, RunConfig
+from spmd_rl.config import ModelConfig, RunConfig
 from spmd_rl.errors import UsageError
-from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.cards import CARDS
 from spmd_rl.plan.footprint import GIB
 from spmd_rl.system.distributed import Mesh
@@ -47,20 +46,20 @@ def rank_count(config: RunConfig) -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
 
 
-def _plans_for_other_gpus(config: RunConfig) -> bool:
+def plans_for_other_gpus(config: RunConfig) -> bool:
     """A rehearsal has the --plan options too, but runs on this machine's device."""
     return config.dry_run and config.plan.is_set
 
 
 def device_type(config: RunConfig) -> str:
-    if _plans_for_other_gpus(config) or torch.cuda.is_available():
+    if plans_for_other_gpus(config) or torch.cuda.is_available():
         return "cuda"
     return "cpu"
 
 
 def model_options(config: RunConfig) -> ModelConfig:
     """Return the --model options, with the dtype that the planned GPUs would choose."""
-    if _plans_for_other_gpus(config) and config.model.dtype == "auto":
+    if plans_for_other_gpus(config) and config.model.dtype == "auto":
         return replace(config.model, dtype="bf16")
     return config.model
 
@@ -74,7 +73,7 @@ def total_bytes(config: RunConfig) -> int:
     if torch.cuda.is_available():
         _, total = torch.cuda.mem_get_info()
         return total
-    if _plans_for_other_gpus(config):
+    if plans_for_other_gpus(config):
         return _USUAL_GPU_GIB * GIB
     return psutil.virtual_memory().total
 
@@ -111,26 +110,6 @@ def measure_memory(mesh: Mesh) -> Memory:
         in_use=max(memory.in_use for memory in by_rank),
         host=max(min(memory.host for memory in by_rank), 0),
     )
-
-
-def check_cache_type(config: OnPolicyConfig, model: Pretrained) -> None:
-    """Refuse an FP8 cache where it cannot work. It needs FlashAttention 3 or 4."""
-    if config.rollout.kv_dtype == "auto":
-        return
-    flag = f"--rollout.kv-dtype {config.rollout.kv_dtype}"
-    if not (_plans_for_other_gpus(config) or _has_hopper_or_blackwell()):
-        raise UsageError(f"{flag} needs a GPU such as the H100, H200 or B200")
-    if model.dtype != torch.bfloat16:
-        raise UsageError(f"{flag} needs --model.dtype bf16")
-    if model.count("attention") != len(model.layers):
-        raise UsageError(f"{flag} needs attention in every layer, which {model.options.name} lacks")
-
-
-def _has_hopper_or_blackwell() -> bool:
-    if not torch.cuda.is_available():
-        return False
-    major, _ = torch.cuda.get_device_capability()
-    return major in (9, 10)
 
 
 def check_driver() -> None:

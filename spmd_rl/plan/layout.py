@@ -10,6 +10,7 @@ from spmd_rl.config.models import REFERENCE
 from spmd_rl.errors import UsageError
 from spmd_rl.model.pretrained import Pretrained
 
+INT8_SCALE_BYTES = 4  # in an int8 cache, for a head's key and value together
 _EXPERT_ALIGNMENT = 8  # a grouped product needs rows of a multiple of 16 bytes
 
 
@@ -21,6 +22,7 @@ class EngineLayout:
     ep: int = 1  # neighbouring ranks that hold a layer's experts between them; their engines step together
     why_streamed: str | None = None  # None if the weights are shared
     kv_dtype: str = "auto"
+    weight_dtype: str = "model"
 
     @property
     def shared(self) -> bool:
@@ -31,8 +33,15 @@ class EngineLayout:
         """The number of engines that share experts, and so run each step together."""
         return max(self.ep // self.tp, 1)
 
-    def cache_bytes(self, model: Pretrained) -> tuple[int, int]:
-        """Return the bytes that a rank's cache takes for each token, and those for each sequence."""
+    def cache_bytes(self, model: Pretrained, device_type: str = "cuda") -> tuple[int, int]:
+        """Return the bytes that a rank's cache takes for each token, and those for each sequence.
+
+        `auto` needs room for the model's type, in case the trial speaks against int8. A CPU only rounds as int8 does.
+        """
+        if self.kv_dtype == "int8" and device_type == "cuda":
+            entry = 2 * model.attention.head_dim
+            per_token, per_sequence = model.cache_bytes(self.tp, 1)
+            return per_token // entry * (entry + INT8_SCALE_BYTES), per_sequence // entry * (entry + INT8_SCALE_BYTES)
         value_bytes = 1 if self.kv_dtype == "fp8" else model.dtype.itemsize
         return model.cache_bytes(self.tp, value_bytes)
 
@@ -102,7 +111,7 @@ def engine_layout(model: Pretrained, parallel: ParallelConfig, rollout: RolloutC
         raise UsageError(f"--rollout.tp {tp} does not divide the number of ranks, {ranks}")
     reason = _why_streamed(model, parallel, rollout, tp, ep)
     if reason is None:
-        return EngineLayout(tp, ep, None, rollout.kv_dtype)
+        return EngineLayout(tp, ep, None, rollout.kv_dtype, rollout.weight_dtype)
     if rollout.weights == "shared":
         raise UsageError(f"--rollout.weights shared is impossible, because {reason}")
 
@@ -115,7 +124,7 @@ def engine_layout(model: Pretrained, parallel: ParallelConfig, rollout: RolloutC
     problems = list(_tp_problems(model, "--rollout.tp", tp, ranks_per_expert))
     if problems:
         raise UsageError("\n".join(problems))
-    return EngineLayout(tp, ep, reason, rollout.kv_dtype)
+    return EngineLayout(tp, ep, reason, rollout.kv_dtype, rollout.weight_dtype)
 
 
 def _why_streamed(model: Pretrained, parallel: ParallelConfig, rollout: RolloutConfig, tp: int, ep: int) -> str | None:

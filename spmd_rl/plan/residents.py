@@ -73,6 +73,7 @@ class Residents:
         self._allocations.append(Allocation("streamed copy", policy.streamed, SLEEP, ("generate",)))
         self._allocations.append(Allocation("generator's adapter", policy.served_adapter, SLEEP, ("generate",)))
         self._add_towers(TowerFootprint(policy.model, workload, config, ranks, device))
+        self._allocations.append(Allocation("int8 weights", policy.int8_weights, SLEEP, ("generate",)))
         for extra in workload.extra_models:
             footprint = Footprint(extra.model, workload, replace(config, parallel=extra.parallel), ranks, device)
             if extra.trains:

@@ -128,7 +128,7 @@ class Rollouts:
         prompts = {index: rows[index] for index in range(len(rows))}
         samples = self.start_samples(prompts, self._config.val.samples_per_prompt, _VALIDATION)
         groups = [Group(index, 0, prompt, samples[index]) for index, prompt in prompts.items()]
-        self._sampler.roll_out(groups, rows, sampling, steps_done)
+        self._sampler.roll_out(groups, rows, sampling, steps_done, is_validation=True)
         return self._assemble(groups, sampling)
 
     def end_step(self) -> None:

@@ -60,10 +60,11 @@ class Sampler:
         sampling: Sampling,
         steps_done: int,
         quota: Quota | None = None,
+        is_validation: bool = False,
     ) -> None:
         """Collective. Sample the groups in place, to their ends or until the `quota` is met, and score the complete."""
         group_size = len(groups[0].samples)
-        share, driver = self._share_out(groups, quota)
+        share, driver = self._share_out(groups, is_validation)
         finished_count = itertools.count(1)
         store = RolloutStore(self._mesh)
         pending: dict[int, PendingScores] = {}  # of the groups that this rank has scored, by their index
@@ -77,7 +78,7 @@ class Sampler:
             report(min(next(finished_count) / max(len(share), 1), 1))
             score_if_complete(index // group_size)
 
-        with self._generating() as generator, progress("generating") as report:
+        with self._generating() as generator, generator.exact_weights(is_validation), progress("generating") as report:
             if driver is None:
                 failure = None
                 single_turns = SingleTurns(groups, quota, self._rank, store, on_finish)
@@ -97,17 +98,16 @@ class Sampler:
                     score_if_complete(group_index)
         self._gather_scores(groups, pending, failure)
 
-    def _share_out(self, groups: list[Group], quota: Quota | None) -> tuple[list[int], EpisodeDriver | None]:
+    def _share_out(self, groups: list[Group], is_validation: bool) -> tuple[list[int], EpisodeDriver | None]:
         """The indices of this engine's unfinished samples and, if they are episodes, the driver that plays them.
 
         An episode's process cannot move, so each engine plays its share and no more, and keeps what it has begun.
         """
         samples = samples_of(groups)
         unfinished = [index for index, sample in enumerate(samples) if sample.finish is None]
-        new = [index for index in unfinished if samples[index].seed not in self._begun]
-        if self._lagging is None or (quota is None and new == unfinished):
-            # As in a validation, during which the episodes of earlier steps wait.
+        if self._lagging is None or is_validation:  # during which the episodes of earlier steps wait
             return self._rank.share_of(unfinished), self._new_driver()
+        new = [index for index in unfinished if samples[index].seed not in self._begun]
         own_new = set(self._rank.share_of(new))
         for index in new:
             self._begun[samples[index].seed] = index in own_new

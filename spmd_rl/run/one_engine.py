@@ -43,9 +43,10 @@ class OneEngineSampler(Sampler):
         sampling: Sampling,
         steps_done: int,
         quota: Quota | None = None,
+        is_validation: bool = False,
     ) -> None:
         played = self._own_share(groups)
-        super().roll_out(played, source, sampling, steps_done)
+        super().roll_out(played, source, sampling, steps_done, is_validation=is_validation)
 
         lenders = [(group, sample) for group in played for sample in group.samples]
         for group_index, group in enumerate(groups):

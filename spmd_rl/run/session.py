@@ -316,7 +316,7 @@ class Session:
             self._mesh.device.type,
             inputs.workload.engine,
             options.cuda_graphs,
-            quantizes_inputs=bool(policy.input_quantizers),
+            reads_pictures=inputs.workload.picture_tokens > 0,
             has_trainer=POLICY in self.trained,
         )
         say(fast_paths.describe())

@@ -115,7 +115,7 @@ def show_plan(config: AlgorithmConfig, inputs: RunInputs, reserved: int = 0) -> 
         device,
         inputs.workload.engine,
         cuda_graphs=sampling is not None and sampling.cuda_graphs,
-        quantizes_inputs=inputs.quantizes_inputs,
+        reads_pictures=inputs.workload.picture_tokens > 0,
         has_trainer=config.trains_policy,
     )
     say(fast_paths.describe())

@@ -30,7 +30,7 @@ def build_a_runner_and_capture(folder):
         sampled.clear()
         given = []
         gc.freeze()
-        with quick_start.applied(given.append):
+        with quick_start.applied(print, given.append):
             runner.profile_run()
             found["graph_bytes"] = GPUModelRunner.capture_model(runner)
             gc.unfreeze()

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 
 from spmd_rl.batch import Batch, Sampling, Sequence
 from spmd_rl.config import ModelConfig
@@ -18,11 +17,12 @@ from spmd_rl.system.distributed import join
 
 from support import oracle
 from support.fast_paths import watch_paths
+from support.int8_cache import logprobs_with_int8_cache
 from support.ranks import on_ranks
 from support.runs import new_generator, sample
 from support.training import actual, expected, new_trainer
 
-NEED_A_GPU = {FastPath.DECODE_GRAPHS, FastPath.STRIDES}
+NEED_A_GPU = {FastPath.DECODE_GRAPHS, FastPath.STRIDES, FastPath.PROMPT_GRAPHS}
 SHARING_A_PROMPT = Batch((Sequence.of([1, 7, 8], [9, 10]), Sequence.of([1, 7, 8], [11])))
 
 
@@ -33,29 +33,15 @@ def choose_as_on_a_gpu(model, _device_type, *args, **kwargs):
 
 
 def use_the_gpus_paths():
-    """vLLM's attention on a CPU takes FlashAttention's place, and reads a cache that is in FlashAttention's order."""
-    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
+    """vLLM's platform for CPUs would take its own attention, whatever it is told."""
+    from vllm.platforms.cpu import CpuPlatform
 
-    from spmd_rl.generator import decode_attention, fused_heads
+    from spmd_rl.generator.attention import Backend
 
     for name, module in list(sys.modules.items()):
         if name.startswith("spmd_rl.") and vars(module).get("choose_fast_paths") is choose_fast_paths:
             module.choose_fast_paths = choose_as_on_a_gpu
-    decode_attention.FlashAttentionImpl = fused_heads.FlashAttentionImpl = CPUAttentionBackendImpl
-    read = CPUAttentionBackendImpl.forward
-
-    def write_cache(_impl, _layer, key, value, cache, slots):
-        has_slot = slots >= 0
-        size = cache.shape[2]
-        cache[slots[has_slot] // size, :, slots[has_slot] % size] = torch.cat([key, value], 2)[: len(slots)][has_slot]
-
-    def read_cache(impl, layer, query, key, value, cache, step, output, **options):
-        if step is not None:
-            cache = torch.cat(cache.chunk(2, 3), 2).view(cache.shape)
-        return read(impl, layer, query, key, value, cache, step, output, **options)
-
-    CPUAttentionBackendImpl.do_kv_cache_update = write_cache
-    CPUAttentionBackendImpl.forward = read_cache
+    CpuPlatform.get_attn_backend_cls = lambda *_, **__: ".".join(Backend.full_cls_name())
 
 
 def train_and_sample(folder):
@@ -79,23 +65,39 @@ def test_exactly_the_promised_paths_run_and_compute_as_hugging_face_does(checkpo
     oracle.assert_same_gradients(gradients, expected(folder, SHARING_A_PROMPT)[2])
 
 
+def decode_under_each_option(folder):
+    from spmd_rl.generator import attention, cache_trial
+
+    use_the_gpus_paths()
+    cache_trial.round_as_int8 = attention.use_int8_cache
+    with join() as mesh:
+        options = {"samples": 2, "weights": "streamed", "kv_dtype": "int8", "weight_dtype": "int8"}
+        generator = new_generator(folder, new_trainer(folder, mesh), mesh, **options)
+        rounded = sample(generator, [[1, 7, 8]], Sampling(), 2)[:2]
+        with generator.exact_weights():
+            return rounded, sample(generator, [[1, 7, 8]], Sampling(), 2)[:2]
+
+
+def test_the_kernels_read_an_int8_cache_and_int8_weights_which_a_validation_leaves_aside(checkpoint):
+    folder = checkpoint("qwen3")
+    ((rounded, exact),) = on_ranks(1, decode_under_each_option, folder)
+    gaps = [np.abs(sampled - logprobs_with_int8_cache(folder, batch)) for batch, sampled in (rounded, exact)]
+    assert gaps[0][0] < 2e-3 < gaps[0][1] < 0.1  # the prompt's pass is too long for the copy
+    assert gaps[1].max() < 2e-3  # the queries and attention's weights are in fp16
+
+
 def install_what_does_not_fit(folder):
-    from spmd_rl.generator import decode_attention, decode_pass, fused_heads
+    from spmd_rl.generator import decode_pass
     from spmd_rl.generator.products import Product, swap_product
 
     model = find_model(ModelConfig(str(folder)))
     with join() as mesh:
         vllm_model = new_generator(folder, new_trainer(folder, mesh), mesh).module
-        with pytest.raises(RunError, match=r"decode attention: 2 layers should have FlashAttention .* in vLLM 0 do"):
-            decode_attention.install(vllm_model, model, 4)
         with pytest.raises(RunError, match="decode pass: layer 0 lacks the fused heads"):
             decode_pass.install(vllm_model, model, 4)
 
-        fused_heads.install(vllm_model, model)
         site = sites_of(model)[-1]
         swap_product(vllm_model, site, Product())
-        with pytest.raises(RunError, match=r"decode pass: model\.layers\.1\.mlp\.down_proj is no plain product"):
-            decode_pass.install(vllm_model, model, 4)
         with pytest.raises(ValueError, match="has a swapped product already"):
             swap_product(vllm_model, site, Product())
 

@@ -155,12 +155,12 @@ def test_cuda_graphs_follow_the_weights_through_sleeps_and_updates(checkpoint):
 
 
 def decode_groups(folder, kv_dtype):
-    from spmd_rl.generator import decode_attention, decode_pass
+    from spmd_rl.generator import attention, decode_pass
     from spmd_rl.kernels import vector_products
 
     called, rng = set(), np.random.default_rng(0)
     for module, name in (
-        (decode_attention, "find_spans"),
+        (attention, "find_spans"),
         (decode_pass, "add_and_normalize"),
         (vector_products, "project"),
     ):
@@ -183,7 +183,9 @@ def noting(called, function, *args, **kwargs):
 
 
 # FP8 keeps 4 bits where bf16 keeps 8, but only of the keys and values.
-@pytest.mark.parametrize(("kv_dtype", "mean", "worst"), [("auto", 0.02, 0.15), ("fp8", 0.16, 1.2)])
+@pytest.mark.parametrize(
+    ("kv_dtype", "mean", "worst"), [("model", 0.02, 0.15), ("int8", 0.04, 0.3), ("fp8", 0.16, 1.2)]
+)
 def test_decoding_with_shared_prefixes_matches_hugging_face_as_groups_thin_out(checkpoint, kv_dtype, mean, worst):
     batch, logprobs, called = on_gpu(decode_groups, checkpoint("qwen3-wide-heads"), kv_dtype)
     gaps = np.abs(logprobs - oracle.scores(oracle.load(checkpoint("qwen3-wide-heads")), batch)[0].detach().numpy())
@@ -203,7 +205,7 @@ def train_watching_paths(flags):
     ("options", "missing"),
     [
         ([], []),
-        (["--lora.rank", 4, "--rollout.no-cuda-graphs"], ["DECODE_GRAPHS", "STRIDES", "DECODE_PASS"]),
+        (["--lora.rank", 4, "--rollout.no-cuda-graphs"], ["DECODE_GRAPHS", "STRIDES", "PROMPT_GRAPHS"]),
     ],
 )
 def test_the_fast_paths_that_a_run_prints_are_the_ones_in_effect(checkpoint, tmp_path, options, missing):

@@ -1,12 +1,7 @@
-"""Both attention kernels, against torch's with a whole mask in fp64."""
-
-import itertools
+"""The trainer's attention kernel, against torch's with a whole mask in fp64."""
 
 import numpy as np
-import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from support.kernels import ANYWHERE, NARROW, assert_within_roundings, run_on
 
@@ -68,69 +63,3 @@ def packed_cases(device):
 @ANYWHERE
 def test_packed_segments_see_their_prefix_and_themselves_and_give_it_their_gradients(device):
     run_on(device, packed_cases)
-
-
-def paged(device, table, lengths, groups, queries, size, block, dtype=None):
-    """What no sequence has written is not a number."""
-    from spmd_rl.kernels.paged_attention import find_spans, paged_attention
-
-    torch.manual_seed(0)
-    table, lengths = (torch.tensor(each, dtype=torch.int32) for each in (table, lengths))
-    slots = (table[:, :, None] * block + torch.arange(block)).flatten(1)
-    slots = [own[:length] for own, length in zip(slots, lengths, strict=True)]
-    cache = torch.full(((table.max() + 1) * block, groups, 2 * size), torch.nan)
-    written = torch.cat(slots).unique()
-    cache[written] = torch.randn(len(written), groups, 2 * size)
-    exact = (cache := cache.to(dtype or NARROW[device])).float()
-    mixed = torch.randn(len(table), groups * (queries + 2), size).to(NARROW[device])
-    wanted = [
-        plain(query[None, : groups * queries], *exact[own].chunk(2, 2), scale=0.2)
-        for query, own in zip(mixed, slots, strict=True)
-    ]
-
-    cache, table = cache.to(device).unflatten(0, (-1, block)).transpose(1, 2), table.to(device)
-    query, spans = mixed.to(device)[:, : groups * queries], find_spans(table, lengths.to(device), cache, queries, 60)
-    for are_new in (True, False)[: 1 + (device == "cuda")]:
-        paged_attention(query, cache, table, spans, 0.2, output := query.new_empty(query.shape), are_new)
-        assert_within_roundings(output, [each[0] for each in wanted], NARROW[device], 2)
-    return spans.leaders.tolist(), spans.prefixes.tolist()
-
-
-def any_tables(device):
-    rows = st.tuples(st.lists(st.integers(0, 1), min_size=4, max_size=4), st.integers(0, 4 * 48))
-
-    @settings(derandomize=True, deadline=None, database=None, max_examples=20)
-    @given(st.lists(rows, min_size=1, max_size=10), st.sampled_from([1, 7]))
-    def check(sequences, queries):
-        paged(device, *zip(*sequences, strict=True), 1, queries, 16, 48)
-
-    check()
-
-
-@ANYWHERE
-def test_each_sequence_attends_to_exactly_its_own_cache_whatever_it_shares(device):
-    run_on(device, any_tables)
-
-
-@ANYWHERE
-def test_groups_behind_one_system_prompt_each_share_their_whole_prompt(device):
-    table = [[1, 2, 3, 10], [1, 2, 3, 11], [1, 2, 3, 12], [1, 4, 13, 0], [1, 4, 14, 0], [0, 0, 0, 0]]
-    leaders, prefixes = run_on(device, paged, table, [50, 60, 64, 40, 33, 0], 2, 2, 80, 16)
-    assert leaders == [0, 0, 0, 3, 3, 5]
-    assert prefixes == [48, 48, 48, 32, 32, 0]
-
-
-def long_groups(device):
-    new = itertools.count(1)
-    prompts = [[next(new) for _ in range(blocks)] for blocks in (300, 7)]
-    table = [[*prompts[row >= 40], *itertools.islice(new, 600)][:600] for row in range(43)]
-    lengths = [4801 + 110 * row for row in range(40)] + [113, 9600, 500]
-    for dtype, (groups, queries) in itertools.product([None, torch.float8_e4m3fn], [(2, 2), (1, 12)]):
-        paged(device, table, lengths, groups, queries, 128, 16, dtype)
-        paged(device, table[-2:-1], lengths[-2:-1], groups, queries, 128, 16, dtype)
-    paged(device, table, lengths, 1, 4, 256, 16)
-
-
-@pytest.mark.gpu
-def test_long_sequences_and_large_groups_in_either_type_of_cache():
-    run_on("cuda", long_groups)

@@ -24,6 +24,7 @@ def random_table(count, size):
 
 
 def cached_heads(device):
+    from spmd_rl.kernels.cache import Cache
     from spmd_rl.kernels.heads import split_heads
 
     torch.manual_seed(0)
@@ -37,9 +38,12 @@ def cached_heads(device):
 
         cache = torch.zeros(3, 16, groups, 2 * size, dtype=dtype, device=device)
         norms = (*weights.to(device), 0.1) if has_norms else None
-        into = cache.transpose(1, 2), slots.to(device)
-        got = split_heads(mixed.flatten(1).to(device), groups, table.to(device), norms, positions.to(device), into)
-        for ours, theirs in zip((*got, cache), (*wanted, written), strict=True):
+        into = Cache(cache.transpose(1, 2)), slots.to(device)
+        options = groups, table.to(device), norms, positions.to(device)
+        query, _, _ = split_heads(mixed.flatten(1).to(device), *options, into)
+        by_kind = torch.cat([part.flatten(1) for part in mixed.split([queries, 1, 1], 2)], 1)
+        got = split_heads(by_kind.to(device), *options, is_by_group=False)
+        for ours, theirs in zip((query, cache, *got), (wanted[0], written, *wanted), strict=True):
             torch.testing.assert_close(ours.cpu().view(theirs.shape), theirs.to(dtype))
 
 
@@ -145,6 +149,35 @@ def narrow_layer(device):
 @ANYWHERE
 def test_narrow_products_add_normalize_and_gate(device):
     run_on(device, narrow_layer)
+
+
+def int8_products(device):
+    from spmd_rl.kernels.int8_weights import empty_int8_like, round_weight
+    from spmd_rl.kernels.narrow_products import MOST_INT8_TOKENS, project, project_in_parts
+
+    torch.manual_seed(0)
+    for count, width, depth in (1, 80, 200), (MOST_INT8_TOKENS, 136, 384):
+        shapes = (count, depth), (width, depth), width
+        inputs, weight, bias = (torch.randn(shape).to(NARROW[device]) for shape in shapes)
+        weight[3] = 0
+        weight[5, 130] = 900
+        runs = [run.float() for run in weight.split(128, 1)]
+        steps = [run.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127 for run in runs]
+        rounded = torch.cat([(run / step + 0.5).floor() * step for run, step in zip(runs, steps, strict=True)], 1)
+        product = inputs.double() @ rounded.double().T
+        gate, up = product.chunk(2, 1)
+
+        inputs = inputs.to(device)
+        copy = empty_int8_like(weight.to(device))
+        round_weight(weight.to(device), copy)
+        found = project(inputs, copy, bias.to(device)), project(inputs, copy, is_gated=True)
+        wanted = product + bias, torch.nn.functional.silu(gate) * up
+        assert_within_roundings([*found, project_in_parts(inputs, copy).sum(0)], [*wanted, product], NARROW[device], 2)
+
+
+@ANYWHERE
+def test_int8_weights_have_a_scale_for_each_run_of_a_row(device):
+    run_on(device, int8_products)
 
 
 def head_passes(device):

@@ -21,14 +21,14 @@ MISSING_BY_MODEL = {
     "mistral": "",
     "qwen2": "",
     "qwen3": "",
-    "mistral-window": "DECODE_ATTENTION",
-    "moe": "TRAINER_SWIGLU DECODE_PASS",
+    "mistral-window": "",
+    "moe": "TRAINER_SWIGLU",
     "glm": "TRAINER_HEADS GENERATOR_HEADS DECODE_PASS",
     "gemma3": "TRAINER_HEADS TRAINER_NORMS TRAINER_SWIGLU GENERATOR_HEADS DECODE_PASS",
-    "gpt-oss": "TRAINER_SWIGLU DECODE_ATTENTION GENERATOR_HEADS DECODE_PASS",
-    "hybrid": "TRAINER_SWIGLU GENERATOR_HEADS DECODE_PASS",
-    "qwen3.5-text": "TRAINER_HEADS TRAINER_NORMS GENERATOR_HEADS DECODE_PASS",
-    "qwen3.5-moe": "TRAINER_HEADS TRAINER_NORMS GENERATOR_HEADS DECODE_PASS",
+    "gpt-oss": "TRAINER_SWIGLU GENERATOR_HEADS DECODE_PASS",
+    "hybrid": "PROMPT_GRAPHS TRAINER_SWIGLU GENERATOR_HEADS DECODE_PASS",
+    "qwen3.5-text": "PROMPT_GRAPHS TRAINER_HEADS TRAINER_NORMS GENERATOR_HEADS DECODE_PASS",
+    "qwen3.5-moe": "PROMPT_GRAPHS TRAINER_HEADS TRAINER_NORMS GENERATOR_HEADS DECODE_PASS",
 }
 
 
@@ -57,12 +57,10 @@ def test_every_family_is_in_the_table(checkpoint):
 @pytest.mark.parametrize(
     ("options", "missing", "reason"),
     [
-        ({"cuda_graphs": False}, "DECODE_GRAPHS STRIDES", "--rollout.no-cuda-graphs"),
-        ({"dtype": "fp32"}, "TRAINER_ATTENTION DECODE_ATTENTION DECODE_PASS", "not in bf16"),
-        ({"engine": EngineLayout(tp=2)}, "DECODE_PASS", "TP 2"),
-        ({"engine": EngineLayout(why_streamed="of a flag")}, "GENERATOR_HEADS DECODE_PASS", "streamed"),
-        ({"lora": LoraConfig(rank=4)}, "DECODE_PASS", "LoRA"),
-        ({"quantizes_inputs": True}, "DECODE_PASS", "quantized"),
+        ({"cuda_graphs": False}, "DECODE_GRAPHS STRIDES PROMPT_GRAPHS", "--rollout.no-cuda-graphs"),
+        ({"dtype": "fp32"}, "TRAINER_ATTENTION PROMPT_GRAPHS PAGED_ATTENTION DECODE_PASS", "in fp32"),
+        ({"reads_pictures": True}, "PROMPT_GRAPHS", "pictures"),
+        ({"engine": EngineLayout(tp=2, why_streamed="of a flag"), "lora": LoraConfig(rank=4)}, "", ""),
     ],
 )
 def test_an_option_costs_only_its_own_paths_and_is_named(checkpoint, options, missing, reason):
@@ -79,8 +77,9 @@ def test_engines_that_share_experts_have_graphs_and_strides(checkpoint, tp, ep):
 
 
 @pytest.mark.parametrize("head_dim", [12, 264])
-def test_heads_that_flash_attention_lacks_cost_only_the_decode_attention(tmp_path, head_dim):
-    assert choose(tiny.write_model("qwen3", tmp_path, head_dim=head_dim)).active == ALL - {FastPath.DECODE_ATTENTION}
+def test_heads_of_an_odd_size_cost_only_our_attention(tmp_path, head_dim):
+    chosen = choose(tiny.write_model("qwen3", tmp_path, head_dim=head_dim))
+    assert chosen.active == ALL - paths("PAGED_ATTENTION PROMPT_GRAPHS")
 
 
 def test_a_side_that_the_run_lacks_is_not_mentioned(checkpoint):
@@ -91,10 +90,11 @@ def test_a_side_that_the_run_lacks_is_not_mentioned(checkpoint):
 
 
 def test_the_description_gives_each_reason_once(checkpoint):
-    chosen = choose(checkpoint("qwen3"), has_trainer=False, cuda_graphs=False, lora=LoraConfig(rank=4))
+    chosen = choose(checkpoint("gpt-oss"), has_trainer=False, cuda_graphs=False)
     assert chosen.describe().splitlines() == [
-        "fast      decode attention, generator's fused heads, one-pass sampler",
-        "without   decode graphs, strides (--rollout.no-cuda-graphs); decode pass (the model has a LoRA adapter)",
+        "fast      paged attention, one-pass sampler",
+        "without   decode graphs, strides, prompt graphs (--rollout.no-cuda-graphs); "
+        "generator's fused heads, decode pass (attention has sinks)",
     ]
 
 
@@ -110,10 +110,11 @@ def test_no_path_comes_without_the_one_that_it_builds_on(checkpoint):
     engines = st.builds(EngineLayout, sizes, sizes, st.sampled_from([None, "of a flag"]))
 
     @given(st.sampled_from(range(len(models))), engines, st.booleans(), st.booleans())
-    def check(number, engine, cuda_graphs, quantizes_inputs):
-        chosen = choose_fast_paths(models[number], "cuda", engine, cuda_graphs, quantizes_inputs)
+    def check(number, engine, cuda_graphs, reads_pictures):
+        chosen = choose_fast_paths(models[number], "cuda", engine, cuda_graphs, reads_pictures)
         assert (chosen.active ^ set(chosen.obstacles)) - FOR_NORMS_WITH_AN_OFFSET == ALL
         assert FastPath.STRIDES not in chosen or FastPath.DECODE_GRAPHS in chosen
+        assert FastPath.PROMPT_GRAPHS not in chosen or FastPath.PAGED_ATTENTION in chosen
         assert FastPath.DECODE_PASS not in chosen or FastPath.GENERATOR_HEADS in chosen
 
     check()

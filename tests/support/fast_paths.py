@@ -9,7 +9,10 @@ from spmd_rl.plan.fast_paths import FastPath
 
 def watch_paths():
     """Return a set that gains each fast path when it first runs. Call this before any model is built."""
-    from spmd_rl.generator import decode_attention, decode_pass, fused_heads, offset_norms, one_pass_sampler, strides
+    from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+
+    from spmd_rl.generator import attention as paged
+    from spmd_rl.generator import decode_pass, fused_heads, offset_norms, one_pass_sampler, strides
     from spmd_rl.trainer.megatron import attention, layers
 
     used = set()
@@ -30,9 +33,18 @@ def watch_paths():
     watch(layers, "swiglu", FastPath.TRAINER_SWIGLU)
     watch(torch.cuda.CUDAGraph, "replay", FastPath.DECODE_GRAPHS)
     watch(strides, "_sample_stride", FastPath.STRIDES)
-    watch(decode_attention, "paged_attention", FastPath.DECODE_ATTENTION)
+    watch(paged, "paged_attention", FastPath.PAGED_ATTENTION)
     watch(fused_heads, "split_heads", FastPath.GENERATOR_HEADS)
     watch(offset_norms, "offset_norm", FastPath.GENERATOR_NORMS)
     watch(decode_pass, "add_and_normalize", FastPath.DECODE_PASS)
     watch(one_pass_sampler, "draw", FastPath.ONE_PASS_SAMPLER)
+
+    run_graph = CudaGraphManager.run_fullgraph
+
+    def note_prompts(manager, graph):
+        if graph.uniform_token_count is None:
+            used.add(FastPath.PROMPT_GRAPHS)
+        return run_graph(manager, graph)
+
+    CudaGraphManager.run_fullgraph = note_prompts
     return used

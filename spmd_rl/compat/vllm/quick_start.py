@@ -1,7 +1,8 @@
 """While vLLM builds an engine, it spends seconds on two things that a run does not need.
 
 It tries its sampler with every feature, in order to measure the memory, and so compiles a dozen kernels. And it twice
-lets the garbage collector walk all that has been imported. It also has no hook for the moment before it captures.
+lets the garbage collector walk all that has been imported. It also has no hooks for the moments before it lays out
+its cache, and before it captures.
 """
 
 import contextlib
@@ -9,19 +10,30 @@ import gc
 from collections.abc import Callable, Iterator
 from unittest import mock
 
+from vllm.config import set_current_vllm_config
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu_worker import Worker
+
+type Hook = Callable[[GPUModelRunner], None]
 
 
 @contextlib.contextmanager
-def applied(before_capture: Callable[[GPUModelRunner], None]) -> Iterator[None]:
-    """Wrap the building of an engine. Its runner is given to `before_capture`, and then captures its graphs."""
+def applied(before_cache: Hook, before_capture: Hook) -> Iterator[None]:
+    """Wrap the building of an engine. Each hook gets its runner, which by then has the model."""
+    load = Worker.load_model
     capture = GPUModelRunner.capture_model
+
+    def load_and_call(worker: Worker, **options: object) -> None:
+        load(worker, **options)
+        with set_current_vllm_config(worker.vllm_config):
+            before_cache(worker.model_runner)
 
     def call_and_capture(runner: GPUModelRunner, **options: object) -> int:
         before_capture(runner)
         return capture(runner, **options)
 
     with (
+        mock.patch.object(Worker, "load_model", load_and_call),
         mock.patch.object(GPUModelRunner, "capture_model", call_and_capture),
         mock.patch.object(GPUModelRunner, "_dummy_sampler_run", _do_nothing),
         mock.patch.object(gc, "unfreeze", _do_nothing),

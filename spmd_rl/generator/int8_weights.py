@@ -1,0 +1,69 @@
+"""A copy of the projections' weights in int8, for the decode steps of few sequences, which only read their weights."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.linear import LinearBase
+
+from spmd_rl.compat.vllm.more_graphs import capture_again
+from spmd_rl.kernels.int8_weights import Int8Weight, empty_int8_like, round_weight
+from spmd_rl.kernels.narrow_products import MOST_INT8_TOKENS
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+
+class Int8Weights:
+    """The decode pass asks it for each weight. The small steps have two graphs each: with the copy, and without."""
+
+    def __init__(self) -> None:
+        self._copies: dict[LinearBase, Int8Weight] = {}
+        self._is_used = False
+        self._graphs: dict[object, torch.cuda.CUDAGraph] = {}  # the runner's
+        self._other_graphs: dict[object, torch.cuda.CUDAGraph] = {}
+
+    def add(self, layer: LinearBase) -> None:
+        self._copies[layer] = empty_int8_like(layer.weight)
+
+    def start(self, runner: GPUModelRunner) -> None:
+        """Use the copies from now on. The runner has captured any graphs without them."""
+        if runner.cudagraph_manager.graphs:
+            self._is_used = True
+            self._other_graphs = capture_again(runner, MOST_INT8_TOKENS)
+            self._graphs = runner.cudagraph_manager.graphs
+            self._is_used = False
+        self._switch()
+
+    def refresh(self) -> None:
+        """Derive the copies from the present weights, in place."""
+        for layer, copy in self._copies.items():
+            round_weight(layer.weight, copy)
+
+    def serves(self, tokens: int) -> bool:
+        """Whether a pass of this many tokens reads the copies."""
+        return self._is_used and tokens <= MOST_INT8_TOKENS
+
+    def weight_of(self, layer: LinearBase, tokens: int) -> Tensor | Int8Weight:
+        if self.serves(tokens):
+            return self._copies[layer]
+        return layer.weight
+
+    @contextlib.contextmanager
+    def left_aside(self) -> Iterator[None]:
+        """Inside this block, all passes read the model's own weights."""
+        self._switch()
+        try:
+            yield
+        finally:
+            self._switch()
+
+    def _switch(self) -> None:
+        self._is_used = not self._is_used
+        present = {size: self._graphs[size] for size in self._other_graphs}
+        self._graphs.update(self._other_graphs)
+        self._other_graphs = present
