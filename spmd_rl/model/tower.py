@@ -5,7 +5,7 @@ import itertools
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import torch
 from torch import Tensor
@@ -44,6 +44,7 @@ class Tower:
         self._kept: OrderedDict[Picture, Tensor] = OrderedDict()  # the least recently used comes first
         self._expected: OrderedDict[Picture, Future[Pixels] | None] = OrderedDict()  # the first few are being prepared
         self._threads = ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1), "pictures")
+        self._has_prepared = False
 
     @functools.cached_property
     def module(self) -> PreTrainedModel:
@@ -141,7 +142,14 @@ class Tower:
 
     def _prepare_ahead(self) -> None:
         for picture in list(itertools.islice(self._expected, _PREPARED_AHEAD)):
-            self._expected[picture] = self._expected[picture] or self._threads.submit(self._pixels_of, picture)
+            self._expected[picture] = self._expected[picture] or self._start_preparing(picture)
+
+    def _start_preparing(self, picture: Picture) -> Future[Pixels]:
+        future = self._threads.submit(self._pixels_of, picture)
+        if not self._has_prepared:  # the first loads the processor, whose imports cannot run beside others
+            wait([future])
+            self._has_prepared = True
+        return future
 
     def _pixels_of(self, picture: Picture) -> Pixels:
         pixels = self._prepare(picture)
@@ -150,9 +158,7 @@ class Tower:
     def _encode(self, pictures: list[Picture]) -> Tensor:
         """Return the rows of these expected pictures, one picture after another."""
         self._prepare_ahead()
-        futures = [
-            self._expected.pop(picture) or self._threads.submit(self._pixels_of, picture) for picture in pictures
-        ]
+        futures = [self._expected.pop(picture) or self._start_preparing(picture) for picture in pictures]
         self._prepare_ahead()
         prepared = [future.result() for future in futures]
         inputs = {}
