@@ -40,6 +40,7 @@ class Tower:
         self._model = model
         self._device = device
         self._prepare = prepare
+        self._capacity = kept_tokens
         self._room = kept_tokens
         self._kept: OrderedDict[Picture, Tensor] = OrderedDict()  # the least recently used comes first
         self._expected: OrderedDict[Picture, Future[Pixels] | None] = OrderedDict()  # the first few are being prepared
@@ -78,15 +79,35 @@ class Tower:
         self._put_first([picture])
         pictures = self._next_batch(self._expected)
         with torch.inference_mode(False), torch.no_grad():  # vLLM's mode would make tensors that cannot be trained on
-            rows = self._encode(pictures).split([each.tokens for each in pictures])
-            self._kept.update((each, part.clone()) for each, part in zip(pictures, rows, strict=True))
+            self.keep(pictures, self._encode(pictures))
         self.encoded += len(pictures)
-        self._kept.move_to_end(picture)
-        self._room -= sum(each.tokens for each in pictures)
+        return self._kept[picture]
+
+    @property
+    def kept(self) -> list[Picture]:
+        return list(self._kept)
+
+    def lacking(self, pictures: Iterable[Picture]) -> list[Picture]:
+        """Return those of the pictures whose rows are not kept, as many as there is room for beside the rest."""
+        lacking = []
+        room = self._capacity
+        for picture in dict.fromkeys(pictures):
+            room -= picture.tokens
+            if picture in self._kept:
+                self._kept.move_to_end(picture)
+            elif room >= 0:
+                lacking.append(picture)
+        return lacking
+
+    def keep(self, pictures: list[Picture], rows: Tensor) -> None:
+        """Take the rows of new pictures, one picture after another, and drop as many older ones as that needs."""
+        for picture, part in zip(pictures, rows.split([picture.tokens for picture in pictures]), strict=True):
+            self._kept[picture] = part.clone()
+            self._expected.pop(picture, None)
+        self._room -= len(rows)
         while self._room < 0 and len(self._kept) > len(pictures):
             dropped, _ = self._kept.popitem(last=False)
             self._room += dropped.tokens
-        return self._kept[picture]
 
     def rows_at(self, placements: list[Placement]) -> Tensor:
         """Return the rows for all places of the placements, one placement after another."""
@@ -121,7 +142,7 @@ class Tower:
 
     def forget(self) -> None:
         """Drop all rows, since the weights have changed."""
-        self._room += sum(picture.tokens for picture in self._kept)
+        self._room = self._capacity
         self._kept.clear()
 
     def _put_first(self, pictures: list[Picture]) -> None:

@@ -128,6 +128,25 @@ def test_a_frozen_tower_gives_the_same_logprobs_with(seeing_model, ranks, layout
         torch.testing.assert_close(found, logprobs, atol=1e-4, rtol=0)
 
 
+def score_after_encoding_on_one_rank(folder, batch, encoding_rank):
+    with join() as mesh:
+        trainer, tower = seeing.seeing_trainer(folder, mesh)
+        for sequence in batch.sequences if mesh.rank == encoding_rank else ():  # as that rank's generator would
+            for picture in sequence.pictures:
+                tower.rows(picture)
+        return trainer.logprobs(batch), tower.encoded
+
+
+@pytest.mark.slow
+def test_a_picture_that_one_rank_has_encoded_is_sent_to_the_others(seeing_model):
+    folder = seeing_model("qwen3-vl")
+    batch, logprobs, _ = expected(folder)
+    results = on_ranks(3, score_after_encoding_on_one_rank, folder, batch, 1)
+    assert [encoded for _, encoded in results] == [0, 4, 0]
+    for found, _ in results:
+        torch.testing.assert_close(found, logprobs, atol=1e-4, rtol=0)
+
+
 ADAM = {"lr": 1e-2, "eps": 1e-3}
 
 

@@ -28,6 +28,7 @@ from spmd_rl.system.distributed import Mesh
 from spmd_rl.trainer.megatron.convert import TOWER_MODULE, Chunk, MegatronParameter, Shard
 from spmd_rl.trainer.megatron.packed_params import PackedParams
 from spmd_rl.trainer.microbatch import MicroBatch
+from spmd_rl.trainer.picture_exchange import fetch_rows
 
 
 @dataclass(kw_only=True)
@@ -52,8 +53,11 @@ class PictureInputs:
                 self._readers.append(stage)
 
     def expect(self, micro_batches: list[MicroBatch]) -> None:
+        """Collective. Get the rows that other ranks have, and start preparing the remaining pictures."""
         if self._readers:
-            self._tower.expect(picture for micro in micro_batches for picture in micro.pictures)
+            pictures = [picture for micro in micro_batches for picture in micro.pictures]
+            fetch_rows(self._tower, pictures, parallel_state.get_data_parallel_group())
+            self._tower.expect(pictures)
 
     def positions(self, micro: MicroBatch) -> Ints:
         """Return [tokens], or [tokens, 3] where a picture's tokens lie on a grid."""
@@ -80,7 +84,12 @@ class PictureInputs:
         placements = self._own_placements(micro, local)
         places = concatenate_ids(placement.places for placement in placements)
         packed.picture_places = send_to_device(torch.from_numpy(places), self._device)
-        embeddings, *packed.deep_features = self._tower.rows_at(placements).unbind(1)
+        rows = self._tower.rows_at(placements)
+        group = parallel_state.get_tensor_model_parallel_group()
+        if len(rows) and group.size() > 1 and not self._sequence_parallel:
+            # These ranks must compute alike, but their towers may have rounded a picture in different batches.
+            dist.broadcast(rows, group=group, group_src=0)
+        embeddings, *packed.deep_features = rows.unbind(1)
         if not stage.pre_process:
             return None
         if trains:  # also without pictures, since DDP waits for a gradient of each weight
