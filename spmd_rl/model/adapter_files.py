@@ -301,7 +301,7 @@ def _loaded_name(model: Pretrained, stored: str) -> str:
 def _stored_name(model: Pretrained, name: str) -> str:
     """Convert PEFT's name to the stored one. An adapter may be of a multimodal model, or of its text model alone."""
     return re.sub(
-        r"^(language_model\.)?model\.(language_model\.)?",
+        r"^(language_model\.)?model\.(language_model\.|text_model\.)?",
         f"{model.stored_paths.trunk}.",
         name.removeprefix(_PEFT_PREFIX),
     )

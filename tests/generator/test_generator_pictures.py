@@ -1,6 +1,8 @@
 """The generator with pictures, against transformers' complete model from the pixels."""
 
 import functools
+import json
+import shutil
 
 import numpy as np
 import pytest
@@ -84,6 +86,18 @@ def test_logprobs_are_those_of_transformers(seeing_model, name):
 @pytest.mark.parametrize(("name", "layout"), [("qwen3-vl-moe", {"tp": 2}), ("qwen2.5-vl", {"pp": 2})], ids=str)
 def test_so_they_are_under_tp_and_with_streamed_weights(seeing_model, name, layout):
     assert_matches_transformers(seeing_model(name), 2, layout, {})
+
+
+@pytest.mark.slow
+def test_so_they_are_with_qwen25s_configuration_in_its_published_form(seeing_model, tmp_path):
+    folder = shutil.copytree(seeing_model("qwen2.5-vl"), tmp_path / "model")
+    settings = json.loads((folder / "config.json").read_text())
+    text = settings.pop("text_config")
+    rope = text.pop("rope_parameters")
+    del text["head_dim"], text["layer_types"], text["tie_word_embeddings"]
+    text |= {"rope_theta": rope["rope_theta"], "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}
+    (folder / "config.json").write_text(json.dumps(text | settings | {"sliding_window": 32768}))
+    assert_matches_transformers(folder, 1, {}, {})
 
 
 def sample_around_an_update(folder, chats):

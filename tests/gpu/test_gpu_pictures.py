@@ -14,7 +14,7 @@ from support.ranks import on_gpu
 
 pytestmark = pytest.mark.gpu
 WITH_FLA = pytest.mark.skipif(PathFinder.find_spec("fla") is None, reason="needs fla-core")
-NAMES = [pytest.param(name, marks=[WITH_FLA] if name == "qwen3.5" else []) for name in seeing.SEEING]
+NAMES = [pytest.param(name, marks=[WITH_FLA] if name.startswith("qwen3.5") else []) for name in seeing.SEEING]
 
 
 def sample_around_an_update(folder, chats):
@@ -51,5 +51,5 @@ def test_the_generator_and_the_trainer_see_what_transformers_sees(seeing_model, 
     gaps = {"generator": sampled - wanted, "trainer": trained - wanted, "updated": sampled_later - trained_later}
     means = {side: float(np.abs(gap).mean()) for side, gap in gaps.items()}
     print(f"{name}: {means}, and {wrong:.4f} with the wrong picture")
-    assert max(means.values()) < min(0.04, wrong / 2)
+    assert max(means.values()) < min(0.06 if "moe" in name else 0.03, wrong / 4)  # rounding may choose other experts
     assert not torch.equal(rows, rows_later)

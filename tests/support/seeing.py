@@ -33,9 +33,11 @@ _SIGLIP = {
 _QWEN3_VL = {"num_hidden_layers": 4} | _rope("default", mrope_section=[6, 5, 5], mrope_interleaved=True)
 _DEEP_TOWER = _QWEN3S_TOWER | {"deepstack_visual_indexes": [0, 1]}
 _EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+_SHARED_EXPERT = {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 32}
 SEEING = {  # the model type, the text model's settings, and the tower's
     "smolvlm": ("idefics3", {"model_type": "llama", "tie_word_embeddings": False}, _SIGLIP | {"image_size": 16}),
     "qwen3.5": ("qwen3_5", _QWEN35, _QWEN3S_TOWER),
+    "qwen3.5-moe": ("qwen3_5_moe", _QWEN35 | _EXPERTS | _SHARED_EXPERT, _QWEN3S_TOWER),
     "qwen3-vl": ("qwen3_vl", _QWEN3_VL, _DEEP_TOWER),
     "qwen3-vl-moe": ("qwen3_vl_moe", _QWEN3_VL | _EXPERTS | {"tie_word_embeddings": False}, _DEEP_TOWER),
     "qwen2.5-vl": (

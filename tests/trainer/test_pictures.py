@@ -147,6 +147,31 @@ def test_a_picture_that_one_rank_has_encoded_is_sent_to_the_others(seeing_model)
         torch.testing.assert_close(found, logprobs, atol=1e-4, rtol=0)
 
 
+def train_adapter(folder, batch, out):
+    with join() as mesh:
+        trainer, _ = seeing.seeing_trainer(folder, mesh, OptimConfig(lr=1e-2), lora=LoraConfig(rank=4))
+        trainer.forward_backward(batch, WeightedLoss(batch), last=True)
+        trainer.optim_step()
+        trainer.save_adapter(out)
+        reloaded, _ = seeing.seeing_trainer(folder, mesh, lora=LoraConfig(adapter=str(out)))
+        return trainer.logprobs(batch), reloaded.logprobs(batch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3-vl-moe", "qwen2.5-vl"])
+def test_an_adapter_that_has_trained_on_pictures_loads_here_and_in_peft(seeing_model, tmp_path, name):
+    from peft import PeftModel
+
+    folder = seeing_model(name)
+    chats, batch = groups_of(folder)
+    trained, reloaded = on_ranks(1, train_adapter, folder, batch, tmp_path)[0]
+    assert (trained - expected(folder)[1]).abs().max() > 0.01
+    pixels = seeing.Pixels(folder)
+    PeftModel.from_pretrained(pixels.model, tmp_path)  # which changes the model in place
+    for found in (trained, reloaded):
+        torch.testing.assert_close(found, pixels.logprobs(chats, batch).detach(), atol=1e-4, rtol=0)
+
+
 ADAM = {"lr": 1e-2, "eps": 1e-3}
 
 
@@ -183,3 +208,6 @@ def test_a_trained_tower_is_clipped_updated_resumed_in_another_layout_and_export
     exported, report = type(pixels.model).from_pretrained(tmp_path / "second/hf", output_loading_info=True)
     assert not any(report.values())
     torch.testing.assert_close(exported.state_dict(), pixels.model.state_dict(), atol=1e-5, rtol=0)
+    wanted = by_our_names(folder, exported.state_dict())
+    for key, weight in find_model(ModelConfig(str(tmp_path / "second/hf"))).weights().items():
+        assert torch.equal(weight, wanted[key])

@@ -49,6 +49,7 @@ class Qwen3VLMoe(Qwen3VL):
     architecture = "Qwen3MoeForCausalLM"
     whole_architecture = "Qwen3VLMoeForConditionalGeneration"
     vllm_class = "qwen3_moe:Qwen3MoeForCausalLM"
+    modules_without_peft_support = ("experts",)
 
     @property
     def vllm_config(self) -> dict[str, object]:
