@@ -2,6 +2,7 @@
 
     .venv/bin/python benchmarks/run.py                            workloads A and B
     .venv/bin/python benchmarks/run.py A -- --memory.sleep True   flags after `--` go to spmd_rl.grpo
+    .venv/bin/python benchmarks/run.py P T --shape qwen3.5-2b     a picture in each prompt, and as much text
 
 Each workload is one run of the real program, in a process of its own. A figure is the median over the steps
 after the first. The estimate is that of a dry run with the same flags.
@@ -20,6 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pictures
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 HERE = Path(__file__).resolve().parent
@@ -32,14 +34,18 @@ class Workload:
     prompt_tokens: int
     new_tokens: int
     long_tail: bool = False
+    picture_tokens: int = 0  # among the prompt's, of one picture
 
 
 WORKLOADS = {
     "A": Workload(32, 8, 256, 512),
     "B": Workload(16, 16, 1536, 256),
     "C": Workload(32, 8, 256, 8192, long_tail=True),
+    "P": Workload(32, 8, 1088, 512, picture_tokens=1024),
+    "T": Workload(32, 8, 1088, 512),
     "small": Workload(8, 4, 256, 256),
     "smoke": Workload(2, 4, 24, 8),
+    "smoke-pictures": Workload(2, 4, 24, 8, picture_tokens=16),
 }
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 SHAPES = {  # the sizes above, then the vocabulary
@@ -53,6 +59,7 @@ SHAPES = {  # the sizes above, then the vocabulary
     "qwen3.5-2b": (24, 2048, 6144, 8, 2, 248320),
     "gemma-3-1b": (26, 1152, 6912, 4, 1, 262144),
     "moe-2b": (8, 2048, 768, 32, 4, 151936),
+    "qwen3.5-tiny": (4, 64, 128, 2, 2, 512),
     "tiny": (2, 64, 128, 2, 2, 512),
 }
 EXPERTS = {"moe-2b": 40}  # Qwen3-30B-A3B's layer with fewer experts, of which a token takes 8
@@ -94,11 +101,20 @@ def write_tokenizer(folder: Path, vocab_size: int) -> None:
 def arguments(workload: Workload, shape: str, steps: int, folder: Path) -> list[str]:
     """Python's arguments for a run into `folder`/run, on inputs that this writes there."""
     vocab_size = write_model(folder, shape)
+    word_count = workload.prompt_tokens
+    if workload.picture_tokens:
+        pictures.add_tower(folder, shape)
+        vocab_size -= len(pictures.MARKS)
+        word_count -= workload.picture_tokens + 2  # with its start and its end
     rng = random.Random(0)
     with (folder / "prompts.jsonl").open("w") as file:
-        for _ in range(workload.prompts * steps):
-            words = (f"w{rng.randrange(vocab_size)}" for _ in range(workload.prompt_tokens))
-            print(json.dumps({"prompt": " ".join(words)}), file=file)
+        for number in range(workload.prompts * steps):
+            text = " ".join(f"w{rng.randrange(vocab_size)}" for _ in range(word_count))
+            row: dict[str, object] = {"prompt": text}
+            if workload.picture_tokens:
+                pictures.write_picture(folder / f"{number}.jpg", workload.picture_tokens, number)
+                row = {"prompt": [{"role": "user", "content": text}], "image": f"{number}.jpg"}
+            print(json.dumps(row), file=file)
     options = {
         "--model.name": folder,
         "--model.tokenizer": folder / "words",
@@ -193,6 +209,8 @@ def main() -> None:
     args = parser.parse_args(words[:separator])
     if args.steps < 2:
         parser.error("--steps must be at least 2, since the first is not timed")
+    if any(WORKLOADS[name].picture_tokens for name in args.workloads) and args.shape not in pictures.TOWERS:
+        parser.error(f"pictures need a --shape with a vision tower: {' or '.join(pictures.TOWERS)}")
 
     results = {}
     with tempfile.TemporaryDirectory() as scratch:
@@ -205,6 +223,9 @@ def main() -> None:
                 sys.exit(f"workload {name} failed")
             results[name] = {"estimated step, s": estimate(WORKLOADS[name], command, folder)} | figures
     print_table(args.shape, results)
+    if {"P", "T"} <= results.keys():
+        ratio = float(results["P"]["step, s"]) / float(results["T"]["step, s"])
+        print(f"\na step with pictures takes {ratio:.3f} x as long as one with text")
 
 
 if __name__ == "__main__":

@@ -90,3 +90,14 @@ def test_a_rehearsed_recipe_has_the_published_size_and_a_plan(tmp_path, monkeypa
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path))
     assert model.num_parameters() / 1e9 == pytest.approx(billions, rel=2e-3)
+
+
+@pytest.mark.slow
+def test_a_workload_with_pictures_has_prompts_of_its_stated_length(tmp_path):
+    command = [sys.executable, ROOT / "benchmarks" / "run.py", "smoke-pictures", "--shape", "qwen3.5-tiny"]
+    result = subprocess.run([*command, "--steps", "2", "--keep", tmp_path], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "up to 24 tokens" in result.stdout
+    assert "4 pictures in 4 of them, with 64 picture tokens" in result.stdout
+    figures = {line[:22].strip(): line[22:].strip() for line in result.stdout.split("\n\n")[-1].splitlines()}
+    assert float(figures["worst mismatch"]) < 1.001
