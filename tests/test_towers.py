@@ -105,7 +105,7 @@ def test_a_run_on_text_has_no_tower(seeing_model, tmp_path):
     assert_generator_agreed(tmp_path / "run")
 
 
-def test_training_the_tower_is_refused_where_it_cannot_be_done(seeing_model, checkpoint, tmp_path, monkeypatch):
+def test_training_the_tower_is_refused_where_it_cannot_be_done(seeing_model, checkpoint, tmp_path):
     folder = seeing_model("qwen3-vl")
     cases = {
         "needs a model with a vision tower": runs.flags(checkpoint("llama"), tmp_path),
@@ -116,6 +116,22 @@ def test_training_the_tower_is_refused_where_it_cannot_be_done(seeing_model, che
     for message, given in cases.items():
         with pytest.raises(UsageError, match=f"--model.train-vision {message}"):
             runs.train([*given, "--model.train-vision", "--dry-run"])
+
+
+def test_gemmas_pictures_are_refused_where_a_gpu_would_attend_to_them_causally(seeing_model, tmp_path):
+    given = flags(seeing_model("gemma3"), tmp_path, "--dry-run", "--plan.gpus", 1)
+    with pytest.raises(UsageError, match="need the generator's paged attention, but the model is in fp32"):
+        runs.train([*given, "--model.dtype", "fp32"])
+
+
+@pytest.mark.slow
+def test_a_dry_run_and_a_rehearsal_count_a_trained_tower(seeing_model, tmp_path):
+    given = flags(seeing_model("qwen3-vl"), tmp_path, "--model.train-vision", "--plan.gpus", 8)
+    given += ["--parallel.tp", "2", "--parallel.pp", "2"]
+    on_ranks(1, runs.train, [*given, "--dry-run"])
+    assert "trains too" in printed()
+    assert "vision towers" in printed()
+    assert on_ranks(1, train_and_count, [*given, "--rehearse"])[0][0] > 0
 
 
 def test_a_tower_with_a_weight_too_few_or_too_many_is_refused(seeing_model, tmp_path):

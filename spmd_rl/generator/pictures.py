@@ -21,6 +21,8 @@ from vllm.forward_context import get_forward_context
 from vllm.v1.request import Request as VllmRequest
 
 from spmd_rl.batch import FIRST_PICTURE_ID, Ints, Picture, Request, concatenate_ids
+from spmd_rl.errors import RunError
+from spmd_rl.generator.attention import Pass
 from spmd_rl.generator.lean_decode import LeanScheduler
 from spmd_rl.losses.base import send_to_device
 from spmd_rl.model.picture_tokens import Placement, grid_offsets, picture_runs, place_pictures
@@ -180,7 +182,7 @@ class PictureFeed:
 
     @contextlib.contextmanager
     def _rotating_on_grid(
-        self, vllm_model: torch.nn.Module, positions: Tensor, placements: list[Placement]
+        self, vllm_model: LlamaForCausalLM, positions: Tensor, placements: list[Placement]
     ) -> Iterator[Tensor]:
         """Give RoPE a table with a row for each token of the pass, and yield the positions that index it."""
         (rope,) = (module for module in vllm_model.modules() if hasattr(module, "cos_sin_cache"))  # all layers share it
@@ -201,6 +203,8 @@ class PictureFeed:
                 ahead[run] = run[-1] - run
         horizons = (positions + self._send(ahead)).int()
         for step in get_forward_context().attn_metadata.values():
+            if positions.is_cuda and not isinstance(step, Pass):  # only a picture from an environment gets this far
+                raise RunError("this model's pictures need the generator's paged attention; see the line `without`")
             step.horizons = horizons
 
     def _send(self, values: Ints) -> Tensor:

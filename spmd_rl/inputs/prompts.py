@@ -20,7 +20,7 @@ from spmd_rl.inputs.common import Inputs, most_picture_tokens, shortest_rows
 from spmd_rl.inputs.library_rows import with_library_rows
 from spmd_rl.inputs.models import CheckedModels, check_models, fetch_weights
 from spmd_rl.inputs.quantization import check_quantization, with_quantized_layouts
-from spmd_rl.inputs.towers import check_tower_options
+from spmd_rl.inputs.towers import check_generator_can_see, check_tower_options
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.footprint import InputLimits, Workload
 from spmd_rl.plan.hardware import rank_count
@@ -66,6 +66,8 @@ def prepare_prompts(config: OnPolicyConfig) -> Iterator[PromptInputs]:
             reward_reader.check_prompts(val or train)
         workload = _size_workload(config, models, engine, train, val)
         check_tower_options(config, models.policy, workload.picture_tokens > 0)
+        if most_picture_tokens(train, val):
+            check_generator_can_see(config, models.policy, engine)
         fetch_weights(config, models, has_pictures=most_picture_tokens(train, val) > 0)
 
         limits = with_quantized_layouts(_find_limits(config, models, train, val), quantization)

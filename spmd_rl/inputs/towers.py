@@ -3,7 +3,21 @@
 from spmd_rl.config import AlgorithmConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.model.pretrained import Pretrained
-from spmd_rl.plan.layout import stage_layers
+from spmd_rl.plan.fast_paths import FastPath, choose_fast_paths
+from spmd_rl.plan.hardware import device_type
+from spmd_rl.plan.layout import EngineLayout, stage_layers
+
+
+def check_generator_can_see(config: AlgorithmConfig, policy: Pretrained, engine: EngineLayout) -> None:
+    """This is for rows with pictures. On a GPU, only our own kernel attends in both directions."""
+    if policy.vision is None or not policy.vision.attends_both_ways or device_type(config) != "cuda":
+        return
+    obstacle = choose_fast_paths(policy, "cuda", engine).obstacles.get(FastPath.PAGED_ATTENTION)
+    if obstacle is not None:
+        raise UsageError(
+            f"{policy.flag}: on a GPU, the pictures of {config.model.name} need the generator's paged attention, "
+            f"but {obstacle} (see --model.dtype)"
+        )
 
 
 def check_tower_options(config: AlgorithmConfig, policy: Pretrained, may_meet_pictures: bool) -> None:

@@ -124,7 +124,7 @@ class Tower:
 
         for part in self.module.requires_grad_(True).modules():
             if isinstance(part, GradientCheckpointingLayer):
-                part.forward = functools.partial(checkpoint, part.forward, use_reentrant=False)  # type: ignore[method-assign]
+                part.forward = functools.partial(checkpoint, part.forward, use_reentrant=False)
 
     def gradients(self, row_gradients: dict[Picture, Tensor]) -> list[Tensor]:
         """Run the pictures through the tower again, and return what their rows' gradients give each of its weights."""

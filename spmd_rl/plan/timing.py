@@ -18,6 +18,7 @@ from spmd_rl.plan.lengths import completion_lengths
 from spmd_rl.plan.links import exchange_seconds
 from spmd_rl.plan.memory import MemoryPlan
 from spmd_rl.plan.residents import OFFLOAD_OPTIMIZER, RECOMPUTE, offload_saving
+from spmd_rl.plan.towers import count_multiplications
 from spmd_rl.plan.windows import cached_windows
 from spmd_rl.system.mirror import Kind
 
@@ -79,10 +80,26 @@ def estimate_step(request: PlanRequest, plan: MemoryPlan, card: Card, row_tokens
     if any(spec.role == REFERENCE for spec in config.declare_models()):  # also where it has no weights of its own
         frozen += policy.forward()
 
+    tower = _tower_seconds(request, card, row_tokens)
+    frozen += tower
+    if request.model.options.train_vision:  # the backward pass, with its two recomputations
+        train += 4 * rounds * tower
+
     generate = 0.0
     if request.workload.engine is not None:
         generate = _Generation(request, plan, card, row_tokens).seconds()
     return StepTime(generate, frozen, train, update)
+
+
+def _tower_seconds(request: PlanRequest, card: Card, row_tokens: float) -> float:
+    """Return the time of one pass over a rank's pictures. Those that episodes may bring are not known."""
+    workload = request.workload
+    if not 0 < workload.picture_tokens < workload.longest:
+        return 0.0
+    parallel = request.config.parallel
+    rows = request.config.rows_per_step * parallel.tp * parallel.cp * parallel.pp / request.ranks
+    multiplications = count_multiplications(request.model, min(workload.picture_tokens, row_tokens))
+    return 2 * _product_seconds(card, rows * multiplications)  # as long again for what transformers does not fuse
 
 
 def _count_tokens(request: PlanRequest, row_tokens: float) -> _Tokens:

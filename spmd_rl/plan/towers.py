@@ -36,6 +36,15 @@ def count_parameters(model: Pretrained) -> int:
     return sum(math.prod(shape) for shape in model.vision.shapes.values())
 
 
+def count_multiplications(model: Pretrained, picture_tokens: float) -> float:
+    """Return those of the tower's pass over one picture, as if each patch attended to all of its tile."""
+    assert model.vision is not None
+    tower = model.vision.config.vision_config
+    patches = picture_tokens * model.vision.patches_per_token
+    attended = min(patches, getattr(tower, "image_size", math.inf) ** 2 / tower.patch_size**2)  # one tile's
+    return patches * (count_parameters(model) + 2 * tower.num_hidden_layers * tower.hidden_size * attended)
+
+
 class TowerFootprint:
     """Estimated bytes. All are 0 in a run that cannot meet pictures."""
 

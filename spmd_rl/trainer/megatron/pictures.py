@@ -112,7 +112,11 @@ class PictureInputs:
 
     def _tower_gradients(self, placements: list[Placement], deep: list[Tensor], gradient: Tensor) -> list[Tensor]:
         """`gradient` is the embeddings'. The `deep` features have theirs by now, since they enter later."""
-        gradients = torch.stack([gradient, *(features.grad for features in deep)], 1).float()  # type: ignore[misc]
+        parts = [gradient]
+        for features in deep:
+            assert features.grad is not None
+            parts.append(features.grad)
+        gradients = torch.stack(parts, 1).float()
         by_picture: dict[Picture, Tensor] = {}
         for placement, part in zip(placements, gradients.split([len(each.places) for each in placements]), strict=True):
             indices = send_to_device(torch.from_numpy(placement.indices), self._device)
