@@ -1,5 +1,5 @@
 # SmolVLM-256M-Instruct learns to count the circles in pictures that the run draws itself.
-steps: 12
+steps: 8
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
 data:

@@ -16,8 +16,8 @@ from spmd_rl.compat import versions
 from support import ROOT, oracle, runs, tiny
 from support.ranks import on_ranks
 
-NAMES = "models data rewards runs algorithms python environments agents scaling lora quantization performance"
-NAMES += " architecture reference tested options migrating"
+NAMES = "models data pictures rewards runs algorithms python environments agents scaling"
+NAMES += " lora precision quantization performance architecture reference tested options migrating"
 PAGES = {path: path.read_text() for path in (ROOT / "README.md", *(ROOT / f"docs/{x}.md" for x in NAMES.split()))}
 ELSEWHERE = {  # by their beginnings, the commands that other tests run
     "launch/test": "this",
@@ -29,6 +29,7 @@ ELSEWHERE = {  # by their beginnings, the commands that other tests run
     "uv ": "test_libraries.py",
     ".tools/openenv/": "test_libraries.py",
     "launch/run grpo --env.library": "test_libraries.py",
+    "launch/run grpo --recipe pictures": "test_picture_runs.py",
     "launch/run grpo --recipe reasoning-gym": "test_libraries.py",
 }
 

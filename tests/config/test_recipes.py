@@ -119,7 +119,7 @@ def test_a_dry_run_of_the_real_shape_counts_transformers_parameters_and_finds_a_
 @pytest.mark.parametrize(
     "recipe",
     # That one takes no rows but its library's, and learns in test_libraries.py.
-    mostly_slow(name for name in recipe_names("grpo") if name != "reasoning-gym-sums"),
+    mostly_slow(name for name in recipe_names("grpo") if name not in ("reasoning-gym-sums", "pictures-quickstart")),
 )
 def test_the_recipe_learns_at_tiny_size_on_shared_weights(checkpoint, tmp_path, recipe):
     name, more = TINY[recipe]
