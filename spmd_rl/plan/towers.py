@@ -10,6 +10,7 @@ from spmd_rl.plan.footprint import GIB, Workload
 
 _FP32 = 4  # bytes
 _MOST_KEPT_BYTES = 2 * GIB  # of one tower's embeddings
+_LEAST_KEPT_BYTES = GIB // 16  # so a small set of pictures is encoded once for all epochs and validations
 _MOST_PATCHES = 65536  # of one picture, by Qwen's processor
 
 
@@ -23,7 +24,8 @@ def kept_tokens(model: Pretrained, workload: Workload) -> int:
     tokens = 2 * workload.prompts * workload.picture_tokens  # on several ranks, those two have different shares
     if workload.picture_tokens >= workload.longest:  # in episodes, each sample may get pictures of its own
         tokens = workload.tokens
-    return min(tokens, _MOST_KEPT_BYTES // _token_bytes(model))
+    token_bytes = _token_bytes(model)
+    return min(max(tokens * token_bytes, _LEAST_KEPT_BYTES), _MOST_KEPT_BYTES) // token_bytes
 
 
 def _token_bytes(model: Pretrained) -> int:
