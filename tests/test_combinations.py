@@ -15,9 +15,10 @@ from transformers import AutoModelForSequenceClassification, PreTrainedTokenizer
 
 from spmd_rl import Batch, Sequence, UsageError
 
-from support import combined_runs, features, oracle, runs, tiny, users_code
+from support import combined_pictures, combined_runs, features, oracle, runs, tiny, users_code
 from support.combined_runs import FIRST_SOURCE, ROWS, SAMPLES, STEP_SIZES, VAL_ROWS
 from support.ranks import on_ranks
+from support.seeing import Pixels
 
 CASES = features.covering_cases()
 QUICK = features.quick_cases(CASES)
@@ -68,7 +69,9 @@ def test_features_work_together(case, checkpoint, reward_model, tmp_path):
 
     if case["algorithm"] in features.SUPERVISED:
         assert sorted(trained_rows) == list(range(ROWS))
-        if case["algorithm"] == "reward_model":
+        if case["pictures"]:
+            assert_validation_is_that_from_pixels(case, options, steps[-1], tmp_path)
+        elif case["algorithm"] == "reward_model":
             assert_validation_is_the_final_scorers(case, options, steps[-1], tmp_path)
         else:
             assert_validation_is_the_final_models(case, steps[-1], tmp_path)
@@ -130,7 +133,8 @@ def test_a_reward_model_is_shown_an_episodes_tools(checkpoint, reward_model, tmp
 
 def assert_the_own_model_is_hugging_faces(case, options, steps):
     """A frozen one stays so. One that trains follows torch's Adam, also across a resume."""
-    model = oracle.load(options.get("helper.name", options["model.name"]))
+    folder = options.get("helper.name", options["model.name"])
+    model = Pixels(folder).model if case["pictures"] else oracle.load(folder)
     adam = torch.optim.Adam(model.parameters(), lr=combined_runs.OWN_MODELS_LR)
     for line in steps:
         loss = -oracle.scores(model, combined_runs.OWN_MODELS_BATCH)[0].mean()
@@ -203,6 +207,23 @@ def assert_validation_equals_eval(case, line, folder):
     metrics = json.loads((folder / "eval" / "eval.json").read_text())["metrics"]
     assert line["val/reward"] == pytest.approx(metrics["reward/mean"], abs=1e-5 if case["reward model"] else None)
     assert line["val/reward/missing"] == metrics["reward/missing"]
+
+
+def assert_validation_is_that_from_pixels(case, options, line, folder):
+    rows = tiny.read_lines(folder / "val.jsonl")
+    is_dpos_loss = case["algorithm"] == "dpo" and not case["own loss"]
+    sides = ["chosen"] if is_dpos_loss else [side for side in rows[0] if side != "prompt"]
+    chats = [(row["prompt"], row[side]) for row in rows for side in sides]
+    if case["algorithm"] != "reward_model":
+        loss = -combined_pictures.reply_logprobs(folder / "run" / "hf", chats).mean().item()
+        assert line["val/sft_loss" if is_dpos_loss else "val/loss"] == pytest.approx(loss, abs=1e-4)
+        return
+    values = combined_pictures.reply_values(folder / "run" / "hf", options["model.name"], chats, folder)
+    if case["own loss"]:
+        assert line["val/loss"] == pytest.approx(-fmean(value for each in values for value in each), abs=1e-4)
+    else:
+        scores = [each[-1] for each in values]
+        assert line["val/margin"] == pytest.approx(fmean(scores[::2]) - fmean(scores[1::2]), abs=1e-4)
 
 
 def assert_validation_is_the_final_scorers(case, options, line, folder):

@@ -11,8 +11,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import spmd_rl
 from spmd_rl import eval as evaluation
 
-from support import runs, tiny, users_code
-from support.features import SUPERVISED
+from support import combined_pictures, runs, tiny, users_code
+from support.features import SUPERVISED, WITH_A_TOWER
 
 ROWS = 12
 FIRST_SOURCE = 8  # of those rows, in a mixture
@@ -35,6 +35,8 @@ OBJECTIVES = {
 
 def row_of(case, number, word):
     prompt = [{"role": "user", "content": f"{word} {number}." + " so" * (number % 3)}]
+    if case["pictures"]:
+        prompt = combined_pictures.with_pictures(prompt, number)
     reply = [{"role": "assistant", "content": "it is" + " so" * (number % 5)}]
     if case["algorithm"] == "sft":
         return {"prompt": prompt, "completion": reply}
@@ -88,6 +90,10 @@ def sampling_options(case, reward_model):
 
 
 def options_of(case, folder, checkpoint, reward_model):
+    if case["pictures"] and case["family"] in WITH_A_TOWER:
+        checkpoint = combined_pictures.checkpoints(case["family"], folder)
+        if case["reward model"]:
+            reward_model = combined_pictures.write_reward_model(folder / "reward")
     options = {"model.name": checkpoint(case["family"]), "output-dir": folder / "run", "epochs": 1, "optim.lr": 1e-3}
     options |= data_options(case, folder) | sampling_options(case, reward_model) | LAYOUTS[case["layout"]]
     options[size_flag(case)] = STEP_SIZES[0]
@@ -108,6 +114,8 @@ def options_of(case, folder, checkpoint, reward_model):
         if case["algorithm"] not in SUPERVISED:
             options["curriculum.drop-solved"] = 1
             options["curriculum.solved-reward"] = 1
+    if case["pictures"] == "trained tower":
+        options["model.train-vision"] = []
     if case["lora"]:
         options["lora.rank"] = 4
     if case["critic adapter"]:
@@ -220,7 +228,7 @@ def class_with_one_model(case, trained_rows):
     class Watched(base):
         def loss(self, batch):
             for sequence in batch.sequences[:: batch.together]:
-                text = "".join(tiny.VOCABULARY[each] for each in sequence.tokens)
+                text = "".join(tiny.VOCABULARY[each] for each in sequence.tokens if each < len(tiny.VOCABULARY))
                 if "row " in text:
                     trained_rows.append(int(text.partition("row ")[2].partition(".")[0]))
             return OwnLikelihood(batch) if case["own loss"] else super().loss(batch)

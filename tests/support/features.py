@@ -9,6 +9,14 @@ import random
 DENSE = ("llama", "mistral-window", "qwen2", "qwen3", "gemma3", "qwen3.5")
 WITH_EXPERTS = ("moe", "glm", "gpt-oss", "hybrid")
 SUPERVISED = ("sft", "dpo", "reward_model")
+WITH_A_TOWER = {  # in a case with pictures, a family's place is taken by the model that is built around it
+    "llama": "smolvlm",
+    "qwen2": "qwen2.5-vl",
+    "qwen3": "qwen3-vl",
+    "moe": "qwen3-vl-moe",
+    "qwen3.5": "qwen3.5",
+    "gemma3": "gemma3",
+}
 
 FEATURES = {  # a feature's first value is the plain one
     "algorithm": ("grpo", "ppo", "distill", "own step", *SUPERVISED),
@@ -20,6 +28,7 @@ FEATURES = {  # a feature's first value is the plain one
     "own loss": (False, True),
     "own model": (False, "frozen", "trained"),
     "family": (*DENSE, *WITH_EXPERTS),
+    "pictures": (False, True, "trained tower"),
     "lora": (False, True),
     "lag": (False, True),
     "tools": (False, True),
@@ -78,6 +87,10 @@ def refusals():
         found[pair(("family", family), ("layout", "ep"))] = ["--parallel.ep"]
     for family in ("qwen3.5", "hybrid"):
         found[pair(("family", family), ("layout", "cp"))] = ["--parallel.cp"]
+    for family in sorted({*DENSE, *WITH_EXPERTS} - WITH_A_TOWER.keys()):
+        found[pair(("family", family), ("pictures", True))] = ["`image_url`"]
+        found[pair(("family", family), ("pictures", "trained tower"))] = ["`image_url`"]
+    found[pair(("pictures", "trained tower"), ("lora", True))] = ["--model.train-vision", "--lora.rank"]
     for algorithm in SUPERVISED:
         found[pair(("algorithm", algorithm), ("on error", "fail"))] = ["--env.on-error"]
     for settings, flags in list(found.items()):
