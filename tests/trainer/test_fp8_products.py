@@ -31,7 +31,9 @@ class RoundedLinear(torch.autograd.Function):
 
 def rounded_model(folder):
     model = oracle.load(folder)
-    for module in rounding.projections(model).values():
+    for name, module in model.named_modules():
+        if not name.endswith(("_proj", "in_proj_qkv", "in_proj_z")):
+            continue
         module.register_forward_hook(
             lambda module, args, _: (
                 RoundedLinear.apply(args[0], module.weight) + (0 if module.bias is None else module.bias)
@@ -53,12 +55,16 @@ def distance(found, wanted):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "layout"),
-    [(1, {}), *(pytest.param(2, layout, marks=SLOW) for layout in ({"tp": 2}, {"tp": 2, "sp": True}, {"pp": 2}, {}))],
+    ("name", "ranks", "layout"),
+    [
+        ("qwen2", 1, {}),
+        pytest.param("qwen3.5", 1, {}, marks=SLOW),
+        *(pytest.param("qwen2", 2, each, marks=SLOW) for each in ({"tp": 2}, {"tp": 2, "sp": True}, {"pp": 2}, {})),
+    ],
 )
-def test_logprobs_and_gradients_are_those_of_the_rounded_factors(checkpoint, ranks, layout):
+def test_logprobs_and_gradients_are_those_of_the_rounded_factors(checkpoint, name, ranks, layout):
     """A value that lies between two codes may fall either way, which then moves others. So the typical token counts."""
-    folder = checkpoint("qwen2")
+    folder = checkpoint(name)
     logprobs, _, gradients = expected(rounded_model(folder), mixed_batch())
     plain_logprobs, _, plain_gradients = expected(folder, mixed_batch())
     apart = FP8 | {"share_prompts": False}  # or a prompt's gradients would be summed before they are rounded
@@ -70,7 +76,7 @@ def test_logprobs_and_gradients_are_those_of_the_rounded_factors(checkpoint, ran
 
 
 @SLOW
-@pytest.mark.parametrize("name", ["qwen3.5", "hybrid", "glm", "gemma3", "gpt-oss"])
+@pytest.mark.parametrize("name", ["hybrid", "glm", "gemma3", "gpt-oss"])
 def test_each_kind_of_layer_stays_near_its_plain_results(checkpoint, name):
     ((plain, rounded),) = on_ranks(1, results, checkpoint(name), {}, [{}, FP8])
     assert 0 < (rounded[0] - plain[0]).abs().mean() < 0.2
