@@ -3,10 +3,10 @@
 import math
 
 import pytest
+from test_combinations import QUICK, reward_model  # noqa: F401
 
 from support import combined_runs, features, tiny
 from support.ranks import on_ranks
-from test_combinations import QUICK, reward_model  # noqa: F401
 
 pytestmark = pytest.mark.slow
 
@@ -23,6 +23,8 @@ def test_every_feature_works_with_it(case, precision, checkpoint, reward_model, 
     changes, largest_mismatch, replacements = PRECISIONS[precision]
     case = {name: replacements.get((name, value), value) for name, value in case.items()}
     options = combined_runs.options_of(case, tmp_path, checkpoint, reward_model) | changes
+    if case["family"] in features.WITH_EXPERTS and case["algorithm"] not in features.SUPERVISED:
+        options["model.router-replay"] = []  # or a rounding error could send a token to another expert
     on_ranks(combined_runs.rank_count(case), combined_runs.run_case, case, options, tmp_path)
     _, *steps = tiny.read_lines(tmp_path / "run" / "metrics.jsonl")
     assert steps[-1]["val/rows"] == combined_runs.VAL_ROWS

@@ -9,12 +9,12 @@ from spmd_rl.config import AlgorithmConfig, LoraConfig, ModelConfig, ModelSpec
 from spmd_rl.config.models import POLICY, REFERENCE, REWARD
 from spmd_rl.data.tokenizer import Tokenizer
 from spmd_rl.errors import UsageError
+from spmd_rl.inputs.fp8_products import check_fp8_products
 from spmd_rl.model.families import find_model
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.model.targets import choose_adapter
 from spmd_rl.model.tower import check_tower_weights
 from spmd_rl.plan.footprint import ExtraModel
-from spmd_rl.plan.fp8_products import check_fp8_products
 from spmd_rl.plan.hardware import check_driver, device_type, model_options, rank_count
 from spmd_rl.plan.layout import check_layout, layout_of_extra_model
 

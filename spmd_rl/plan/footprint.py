@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from spmd_rl.config import ParallelConfig, RunConfig
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.counts import AdapterCounts, Counts, ModelCounts, count_adapter
+from spmd_rl.plan.fp8_products import Fp8Bytes, count_fp8_bytes
 from spmd_rl.plan.layout import EngineLayout, expert_tp
 
 GIB = 2**30
@@ -108,6 +109,7 @@ class Footprint:
         self._estimate_generator()
         self._estimate_micro_batch()
         self.keeps_logits = False  # whether a micro-batch's memory includes its logits. The planner decides that
+        self.keeps_fp8_weights = bool(config.train.keep_fp8_weights)  # likewise
 
     @property
     def model(self) -> Pretrained:
@@ -122,11 +124,16 @@ class Footprint:
 
     def micro_batch_bytes(self, tokens: int, recompute: bool) -> float:
         """Return what a micro-batch of that many tokens needs while it runs."""
-        return (self._head_bytes + tokens * self._token_bytes(recompute)) * FRAGMENTATION
+        return (self._fixed_bytes + tokens * self._token_bytes(recompute)) * FRAGMENTATION
 
     def tokens_within(self, room: float, recompute: bool) -> int:
         """Return the tokens of the largest micro-batch that fits into `room` bytes."""
-        return int((room / FRAGMENTATION - self._head_bytes) / self._token_bytes(recompute))
+        return int((room / FRAGMENTATION - self._fixed_bytes) / self._token_bytes(recompute))
+
+    @property
+    def _fixed_bytes(self) -> float:
+        """What a micro-batch of any size needs."""
+        return self._head_bytes + self.keeps_fp8_weights * self.fp8_weights
 
     def _token_bytes(self, recompute: bool) -> float:
         size = self._token_bytes_recomputed if recompute else self._token_bytes_kept
@@ -231,7 +238,12 @@ class Footprint:
         repeated = self._repeated_prompt_values()
         kept = in_flight * all_activations + 2 * widest_layer + repeated
         recomputed = in_flight * layer_inputs + 3 * widest_layer + repeated
-        self._token_bytes_kept = kept * self._value_bytes / parallel.cp
+        fp8 = Fp8Bytes()
+        if self._config.train.products == "fp8" and model.role == "model":
+            by_rank = [counts.layers_by_rank[rank] for rank in self._stages]
+            fp8 = count_fp8_bytes(model, parallel.tp, max(by_rank, key=len), counts.stream_width)
+        self.fp8_weights = fp8.weights  # what keeping them adds
+        self._token_bytes_kept = (kept * self._value_bytes + in_flight * fp8.per_token) / parallel.cp
         self._token_bytes_recomputed = recomputed * self._value_bytes / parallel.cp
 
         joined_adapters = in_flight * self._adapter.joined * self._value_bytes
@@ -266,6 +278,7 @@ class Footprint:
             return 0
         embedding = 0
         if self._has_table:
-            embedding = 3 * self._counts.embedding // self._config.parallel.tp
+            copies = 3 if self._model.is_tied else 1  # of a table that is not tied, only the lookup makes one
+            embedding = copies * self._counts.embedding // self._config.parallel.tp
         experts = 2 * self._counts.experts_in_a_layer // self._expert_ranks
         return max(embedding, experts) * self._value_bytes

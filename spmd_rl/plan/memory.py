@@ -202,6 +202,11 @@ class _Planner:
         if recompute is None:
             smallest_pass = self._policy.micro_batch_bytes(self._fewest_tokens, recompute=False)
             recompute = self._room("train") - cache_in_training < smallest_pass
+        keeps_fp8_weights = self._train.keep_fp8_weights
+        if keeps_fp8_weights is None:
+            spare = self._spare(self._comfortable_tokens, recompute) - cache_in_training
+            keeps_fp8_weights = 0 < self._policy.fp8_weights * FRAGMENTATION <= spare
+        self._policy.keeps_fp8_weights = keeps_fp8_weights
         keeps_logits = self._train.keep_logits
         if keeps_logits is None:
             keeps_logits = not recompute and self._has_room_for_logits(cache_in_training)
@@ -219,6 +224,7 @@ class _Planner:
         """Recompute, keep no logits, and give the cache only what the smallest pass leaves, if the options allow."""
         recompute = self._train.recompute is not False
         self._policy.keeps_logits = bool(self._train.keep_logits)
+        self._policy.keeps_fp8_weights = bool(self._train.keep_fp8_weights)
         room = with_margin(self._room("generate"))
         if SLEEP not in self._taken:
             spare = self._spare(self._fewest_tokens, recompute)
@@ -245,6 +251,7 @@ class _Planner:
             peak_bytes=int(peak),
             host_bytes=sum(self._residents.on_host(self._taken).values()),
             keeps_logits=self._policy.keeps_logits,
+            keeps_fp8_weights=self._policy.keeps_fp8_weights,
             state_copy_bytes=self._state_copy_bytes(peak),
             fullest_micro_batch=self._largest_micro_batch(tokens),
             usage_by_phase=usage_by_phase,
@@ -384,6 +391,7 @@ def _plan_generator_alone(request: PlanRequest, device: str, free: int) -> Memor
     policy = Footprint(request.model, request.workload, request.config, request.ranks, device)
     cache = cache_bounds(request, policy, free, PREFILL_TOKENS[device])
     beside_the_cache = policy.streamed + policy.served_adapter + policy.streaming_buffers + policy.working_memory
+    beside_the_cache += policy.int8_weights
     needed = beside_the_cache + cache.least
     if needed > free:
         raise _DoesNotFit(

@@ -214,6 +214,7 @@ class Session:
             micro_batch_tokens=self.plan.micro_batch_tokens,
             recompute=RECOMPUTE in self.plan.savings,
             keep_logits=self.plan.keeps_logits,
+            keep_fp8_weights=self.plan.keeps_fp8_weights,
         )
 
     def _load_temporary(self, role: str) -> None:

@@ -71,6 +71,20 @@ def test_a_cache_that_holds_half_of_the_longest_samples_stays_unless_all_will_be
         assert fixed.kv_cache_bytes > 0.9 * whole
 
 
+def test_fp8_weights_are_kept_only_in_spare_room_and_their_inputs_take_less(qwen3):
+    fp8 = TrainConfig(products="fp8")
+    assert plan(qwen3("1.7b"), train=fp8).keeps_fp8_weights
+    assert not plan(qwen3("1.7b")).keeps_fp8_weights
+    assert not plan(qwen3("8b"), train=fp8).keeps_fp8_weights
+    sizes = {"micro_batch_tokens": 4352, "keep_logits": False}
+    plain = plan(qwen3("1.7b"), train=TrainConfig(**sizes)).peak_bytes
+    anew, kept = (
+        plan(qwen3("1.7b"), train=replace(fp8, **sizes, keep_fp8_weights=keeps)).peak_bytes for keeps in (False, True)
+    )
+    assert kept - anew == pytest.approx(2 * 1.409e9, rel=1e-3)  # the published count without the embedding
+    assert plain - anew == pytest.approx(4352 * 28 * (2048 + 6144), abs=2)
+
+
 def test_logits_are_kept_only_in_spare_room_and_are_the_first_to_go(qwen3):
     model = qwen3("1.7b")
     assert plan(model).keeps_logits
