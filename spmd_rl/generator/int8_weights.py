@@ -12,7 +12,7 @@ from vllm.model_executor.layers.linear import LinearBase
 
 from spmd_rl.compat.vllm.more_graphs import capture_again
 from spmd_rl.kernels.int8_weights import Int8Weight, empty_int8_like, round_weight
-from spmd_rl.kernels.narrow_products import MOST_INT8_TOKENS
+from spmd_rl.kernels.narrow_products import MOST_TOKENS
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -34,7 +34,7 @@ class Int8Weights:
         """Use the copies from now on. The runner has captured any graphs without them."""
         if runner.cudagraph_manager.graphs:
             self._is_used = True
-            self._other_graphs = capture_again(runner, MOST_INT8_TOKENS)
+            self._other_graphs = capture_again(runner, MOST_TOKENS)
             self._graphs = runner.cudagraph_manager.graphs
             self._is_used = False
         self._switch()
@@ -46,7 +46,7 @@ class Int8Weights:
 
     def serves(self, tokens: int) -> bool:
         """Whether a pass of this many tokens reads the copies."""
-        return self._is_used and tokens <= MOST_INT8_TOKENS
+        return self._is_used and tokens <= MOST_TOKENS
 
     def weight_of(self, layer: LinearBase, tokens: int) -> Tensor | Int8Weight:
         if self.serves(tokens):

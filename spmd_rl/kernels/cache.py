@@ -31,11 +31,6 @@ class Cache(NamedTuple):
         return self.entries.shape[3] // (2 if self.scales is None else 1)
 
     @property
-    def is_narrow(self) -> bool:
-        """Whether a number takes one byte."""
-        return self.scales is not None or self.entries.itemsize == 1
-
-    @property
     def layout(self) -> tuple[int, int, int, int]:
         """The strides of a block, a group and a token in `entries`, and the number of tokens in a block."""
         block_stride, group_stride, token_stride, _ = self.entries.stride()

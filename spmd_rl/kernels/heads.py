@@ -16,7 +16,7 @@ from spmd_rl.kernels.chaining import chaining_options, take_over
 from spmd_rl.kernels.plain import AutogradContext
 
 _VALUES = 2048  # of half heads, in one block of threads
-_ROTATED_VALUES = 512  # the same for an int8 cache, where a thread has more to do for each
+_ROTATED_VALUES = 1024  # the same for an int8 cache, where a thread has more to do for each
 _TOKENS = 16  # over which such a block sums the norms' gradients
 
 

@@ -18,7 +18,6 @@ from spmd_rl.kernels.int8_weights import RUN, Int8Weight
 from spmd_rl.kernels.swiglu import chained_swiglu
 
 MOST_TOKENS = 32
-MOST_INT8_TOKENS = 32
 _MOST_PARTS = 8
 
 
@@ -26,7 +25,6 @@ class Tiling(NamedTuple):
     columns: int  # of the result, in one block of threads
     step: int  # of the depth, at one time
     stages: int
-    warps: int = 4
     blocks: int = 128  # of threads, which a product in parts aims at
 
 
@@ -34,9 +32,9 @@ class Tiling(NamedTuple):
 _PLAIN = Tiling(columns=32, step=128, stages=6)
 _GATED = Tiling(columns=32, step=128, stages=4)
 _IN_PARTS = Tiling(columns=64, step=128, stages=5)
-_INT8_PLAIN = Tiling(columns=32, step=RUN, stages=8)
+_INT8_PLAIN = Tiling(columns=32, step=RUN, stages=7)
 _INT8_GATED = Tiling(columns=32, step=RUN, stages=6)
-_INT8_IN_PARTS = Tiling(columns=64, step=RUN, stages=6)
+_INT8_IN_PARTS = Tiling(columns=64, step=RUN, stages=6, blocks=256)
 
 
 def project(inputs: Tensor, weight: Tensor | Int8Weight, bias: Tensor | None = None, is_gated: bool = False) -> Tensor:
@@ -84,7 +82,7 @@ def _launch(
     rows = max(triton.next_power_of_2(count), 8 if swaps else 16)
     sizes = width, depth, halves, share, rows, tiling.columns, tiling.step, tiling.stages, swaps
     _product[triton.cdiv(width, tiling.columns), parts](
-        output, inputs, weight, scales, bias, count, *sizes, num_warps=tiling.warps, **chaining_options(output.device)
+        output, inputs, weight, scales, bias, count, *sizes, **chaining_options(output.device)
     )
     return output
 

@@ -7,7 +7,7 @@ A sequence that is longer than the layer's window shares nothing, and its one sp
 """
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -33,13 +33,18 @@ class Tiling:
 
 
 def _tiling(cache: Cache, count: int) -> Tiling:
-    """Choose the tiling for a step of `count` sequences. These were tuned for heads of 128, and the first for 64."""
-    is_fp8 = cache.entries.itemsize == 1
-    groups = cache.entries.shape[1]
+    """Choose the tiling for a step of `count` sequences. These were tuned for heads of 64 and of 128."""
     if not is_hopper(cache.entries.device) or cache.head_size > 128:
         return Tiling()
-    if cache.head_size <= 64 and not is_fp8 and (count > 32 or groups >= 16):  # few parts to merge
-        return Tiling(tokens=32, per_processor=8, warps=1, merged=8, merge_warps=1)
+    is_fp8 = cache.entries.itemsize == 1
+    is_small = cache.head_size <= 64
+    has_few_parts = count > 32 or (is_small and cache.entries.shape[1] >= 16)  # to merge, for each head
+    by_single_warps = Tiling(tokens=32, per_processor=8, warps=1, merged=8, merge_warps=1)
+    if cache.scales is not None:
+        tiling = replace(by_single_warps, stages=5 if is_small else 3)
+        return tiling if has_few_parts else replace(tiling, merged=64, merge_warps=4)
+    if is_small and has_few_parts and not is_fp8:
+        return by_single_warps
     if count > 32:
         return Tiling(per_processor=4, warps=2, stages=5 if is_fp8 else 3, merged=8, merge_warps=1)
     if is_fp8:

@@ -85,3 +85,39 @@ def test_the_kernels_of_both_passes_compile_in_other_threads_and_are_not_launche
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     subprocess.run([sys.executable, "-c", COMPILE_WITHOUT_A_GPU], check=True)
+
+
+TUNE_WITHOUT_A_GPU = """
+import threading, types
+import torch, triton
+from triton.backends.compiler import GPUTarget
+from spmd_rl.compat import triton_tunes_at_once
+from spmd_rl.kernels import int8_weights
+
+compiled = []
+timed = []
+
+def time_it(call, quantiles, warmup, rep):
+    timed.append((len(compiled), rep))
+    return [-len(timed)] * 3
+
+triton.runtime.driver.set_active(types.SimpleNamespace(
+    get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    get_benchmarker=lambda: time_it,
+))
+triton.knobs.compilation.listener = lambda **_: compiled.append(threading.current_thread())
+triton_tunes_at_once.apply()
+tuner = triton.autotune([triton.Config({"ROWS": rows}) for rows in (2, 3, 4)], [])(int8_weights._round)
+weight = torch.zeros(8, 32)
+tuner.run(*int8_weights.empty_int8_like(weight), weight, 8, 32, HALF=16, grid=(1,), warmup=True)
+assert timed == [(2, 10)] * 3, timed  # three rows cannot be compiled
+assert threading.main_thread() not in compiled
+assert tuner.best_config.kwargs == {"ROWS": 4}
+"""
+
+
+@pytest.mark.slow
+def test_all_configurations_of_a_tuned_kernel_compile_in_threads_before_one_is_timed(tmp_path, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    subprocess.run([sys.executable, "-c", TUNE_WITHOUT_A_GPU], check=True)

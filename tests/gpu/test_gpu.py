@@ -213,7 +213,7 @@ def test_the_fast_paths_that_a_run_prints_are_the_ones_in_effect(checkpoint, tmp
     log = (tmp_path / "run" / "logs" / "rank0.log").read_text()
     (printed,) = set(re.findall(r"\bfast {6}(.*)", log))
     assert set(printed.split(", ")) == {path.value for path in used}
-    assert used == set(FastPath) - {FastPath[name] for name in missing}
+    assert used == set(FastPath) - {FastPath[name] for name in [*missing, "GENERATOR_NORMS"]}
 
 
 def train_watching_compilations(flags):

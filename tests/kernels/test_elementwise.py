@@ -153,10 +153,10 @@ def test_narrow_products_add_normalize_and_gate(device):
 
 def int8_products(device):
     from spmd_rl.kernels.int8_weights import empty_int8_like, round_weight
-    from spmd_rl.kernels.narrow_products import MOST_INT8_TOKENS, project, project_in_parts
+    from spmd_rl.kernels.narrow_products import MOST_TOKENS, project, project_in_parts
 
     torch.manual_seed(0)
-    for count, width, depth in (1, 80, 200), (MOST_INT8_TOKENS, 136, 384):
+    for count, width, depth in (1, 80, 200), (MOST_TOKENS, 136, 384):
         shapes = (count, depth), (width, depth), width
         inputs, weight, bias = (torch.randn(shape).to(NARROW[device]) for shape in shapes)
         weight[3] = 0
