@@ -1,11 +1,12 @@
 """When waiting prompts may join the sequences that are decoding.
 
-A pass with any prompt in it runs outside the CUDA graphs, and takes as long as several decode steps. Admitting each
-prompt as soon as there is room would make nearly every pass such a one. So prompts wait until the work that their
-waiting has cost equals the work that such a pass costs those that are running, and then they all come at once.
+A pass with any prompt in it allows no stride, may run outside the CUDA graphs, and takes as long as several decode
+steps. Admitting each prompt as soon as there is room would make nearly every pass such a one. So prompts wait until the
+work that their waiting has cost equals the work that such a pass costs those that are running, and then they all come
+at once.
 """
 
-_PASS_COST = 3  # the decode steps that a pass loses by leaving the graphs
+_PASS_COST = 3  # the decode steps that such a pass loses
 
 
 class BatchedAdmission:
