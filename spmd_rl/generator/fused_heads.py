@@ -30,24 +30,26 @@ def install(vllm_model: torch.nn.Module, model: Architecture) -> None:
         block: AttentionBlock = vllm_model.get_submodule(weight_name.removesuffix(".qkv_proj.weight"))
         if has_megatrons_order(block.qkv_proj):
             block.qkv_proj.reordering.remove()  # the kernel takes the heads in either order
-        block.attend = functools.partial(_attend, block, model.attention.has_qk_norm, model.norm_eps)
+        block.attend = functools.partial(_attend, block, model.attention.has_qk_norm, model.norm_eps, model.norm_offset)
         block.forward = functools.partial(_forward, block)
 
 
-def _forward(block: AttentionBlock, positions: Tensor, hidden_states: Tensor) -> Tensor:
+def _forward(block: AttentionBlock, positions: Tensor, hidden_states: Tensor, **_options: object) -> Tensor:
     mixed, _ = block.qkv_proj(hidden_states)
     output, _ = block.o_proj(block.attend(positions, mixed))
     return output
 
 
-def _attend(block: AttentionBlock, has_norms: bool, eps: float, positions: Tensor, mixed: Tensor) -> Tensor:
+def _attend(
+    block: AttentionBlock, has_norms: bool, eps: float, offset: int, positions: Tensor, mixed: Tensor
+) -> Tensor:
     step, attention, memory, _ = get_attention_context(block.attn.layer_name)
     into = None
     if isinstance(step, Pass):  # a trial has no cache, and vLLM's own attention writes its cache itself
         into = attention.impl.slots_in(memory, step)
     norms = None
     if has_norms:
-        norms = HeadNorms(block.q_norm.weight, block.k_norm.weight, eps)
+        norms = HeadNorms(block.q_norm.weight, block.k_norm.weight, eps, offset)
 
     rotations = block.rotary_emb.cos_sin_cache
     is_by_group = has_megatrons_order(block.qkv_proj)

@@ -26,6 +26,7 @@ class HeadNorms(NamedTuple):
     query_weight: Tensor
     key_weight: Tensor
     eps: float
+    offset: int = 0  # is added to the weights. The backward pass knows none
 
 
 class CacheSlots(NamedTuple):
@@ -35,7 +36,7 @@ class CacheSlots(NamedTuple):
     slots: Tensor  # of the first tokens; -1 for a token that has none
 
 
-_NO_NORMS = (None, None, 0.0)  # the kernels' arguments in place of a `HeadNorms`
+_NO_NORMS = (None, None, 0.0, 0)  # the kernels' arguments in place of a `HeadNorms`
 
 
 def split_heads(
@@ -106,7 +107,7 @@ def split_heads_with_gradients(
     mixed: Tensor, groups: int, table: Tensor, norms: HeadNorms | None
 ) -> tuple[Tensor, ...]:
     """Do what `split_heads` does with a row of `table` for each token, and have a backward pass."""
-    return _SplitHeads.apply(mixed, groups, table, *(norms or _NO_NORMS))
+    return _SplitHeads.apply(mixed, groups, table, *(norms or _NO_NORMS)[:3])
 
 
 class _SplitHeads(torch.autograd.Function):
@@ -171,6 +172,7 @@ def _forward(
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     EPS: tl.constexpr,
+    OFFSET: tl.constexpr,
     entries: tl.tensor,
     scales: tl.tensor,
     slots: tl.tensor,
@@ -198,8 +200,9 @@ def _forward(
     if table is not None:
         cos, sin = _angles(table, token if positions is None else tl.load(positions + token), column, kind, HALF)
     if query_norm is not None:
-        first_weights = _weights(query_norm, key_norm, column, kind, column < HALF)
-        second_weights = _weights(query_norm, key_norm, column + HALF, kind, column < HALF)
+        offset = tl.where(kind > 0, 0, OFFSET)
+        first_weights = _weights(query_norm, key_norm, column, kind, column < HALF) + offset
+        second_weights = _weights(query_norm, key_norm, column + HALF, kind, column < HALF) + offset
     if entries is not None:
         slot = tl.load(slots + token, token < slot_count, -1)
     take_over(IS_CHAINED, "before")

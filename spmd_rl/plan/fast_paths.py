@@ -90,7 +90,7 @@ def choose_fast_paths(
 def _trainer_obstacles(model: Pretrained) -> dict[FastPath, str | None]:
     return {
         FastPath.TRAINER_ATTENTION: _fp32_obstacle(model),
-        FastPath.TRAINER_HEADS: _heads_kernel_obstacle(model),
+        FastPath.TRAINER_HEADS: _heads_kernel_obstacle(model) or _norms_obstacle(model),
         FastPath.TRAINER_NORMS: _norms_obstacle(model),
         FastPath.TRAINER_SWIGLU: _swiglu_obstacle(model),
     }
@@ -129,7 +129,7 @@ def _heads_kernel_obstacle(model: Pretrained) -> str | None:
         return "attention has a gate"
     if model.attention.has_partial_rope:
         return "RoPE rotates only a part of each head"
-    return _norms_obstacle(model)
+    return None
 
 
 def _swiglu_obstacle(model: Pretrained) -> str | None:

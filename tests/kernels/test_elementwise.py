@@ -37,7 +37,7 @@ def cached_heads(device):
         written[[17, 0, 47]] = torch.cat(wanted[1:], 2)[[0, 2, 3]]
 
         cache = torch.zeros(3, 16, groups, 2 * size, dtype=dtype, device=device)
-        norms = (*weights.to(device), 0.1) if has_norms else None
+        norms = (*weights.to(device), 0.1, 0) if has_norms else None
         into = Cache(cache.transpose(1, 2)), slots.to(device)
         options = groups, table.to(device), norms, positions.to(device)
         query, _, _ = split_heads(mixed.flatten(1).to(device), *options, into)
