@@ -1,6 +1,5 @@
 """A rehearsal's peak against that of real ranks, at the size of a real model."""
 
-import importlib.util
 import json
 import subprocess
 
@@ -9,12 +8,9 @@ import pytest
 import spmd_rl
 from spmd_rl.run import loop
 
-from support import ROOT, tiny
+from support import tiny
+from support.benchmark import benchmark
 from support.ranks import GPUS, on_gpu, on_gpus
-
-_spec = importlib.util.spec_from_file_location("benchmark", ROOT / "benchmarks" / "run.py")
-benchmark = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(benchmark)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 GIB = 2**30

@@ -1,6 +1,5 @@
 """A dry run's table, its time against steps that were measured on an H100, and the layout that it names."""
 
-import importlib.util
 import json
 import math
 import random
@@ -12,11 +11,8 @@ from spmd_rl.config import PlanConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.plan.links import exchange_seconds
 
-from support import ROOT, runs, tiny
-
-_spec = importlib.util.spec_from_file_location("benchmark", ROOT / "benchmarks" / "run.py")
-benchmark = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(benchmark)
+from support import runs, tiny
+from support.benchmark import benchmark
 
 SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 MOE = {"model_type": "qwen3_moe", "num_hidden_layers": 48, "hidden_size": 2048, "num_key_value_heads": 4}
