@@ -7,16 +7,16 @@ more than five minutes. Here a kernel's configurations compile side by side, and
 import functools
 from concurrent.futures import ThreadPoolExecutor
 
-from triton import Config
-from triton.runtime import Autotuner, driver
-from triton.runtime._async_compile import AsyncCompileMode
-
 from spmd_rl.system.forks import own_cores
 
 _MILLISECONDS = {"warmup": 2, "rep": 10}
 
 
 def apply() -> None:
+    from triton import Config  # without a GPU, Triton must not be imported before it is told to interpret
+    from triton.runtime import Autotuner, driver
+    from triton.runtime._async_compile import AsyncCompileMode
+
     time_one = Autotuner._bench
 
     def compile_all_and_time_one(tuner: Autotuner, *args: object, config: Config, **options: object) -> list[float]:
