@@ -35,4 +35,4 @@ def _card_has_fp8(config: RunConfig) -> bool:
     if config.dry_run and config.plan.is_set:
         return config.plan.card != "a100"
     major, _ = torch.cuda.get_device_capability()
-    return major >= 9
+    return major in (9, 10)

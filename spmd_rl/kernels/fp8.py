@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 FP8 = torch.float8_e4m3fn
 
@@ -20,6 +21,7 @@ _EXPONENT = tl.constexpr(0x7F800000)  # the bits of an fp32 number
 _FRACTION = tl.constexpr(0x007FFFFF)
 _WIDEST_PART = 2**15  # of a row, that a block of threads holds
 _TILE = 128  # the side of what a block of threads transposes
+_BAND = tl.constexpr(8)  # rows of a product's tiles that are computed together, so that their factors stay in the cache
 
 
 class Rows(NamedTuple):
@@ -67,13 +69,10 @@ def add_outer_products(total: Tensor, left: Rows, right: Rows) -> None:
     largest, left_divisors, right_divisors = _balance(left.scales, right.scales)
     first = _transposed(left.values, left_divisors, padded)
     second = _transposed(right.values, right_divisors, padded)
-    if not total.is_cuda:
+    if total.is_cuda:
+        launch_add_product(total, first, second, largest)
+    else:
         total += first.float() @ second.float().T * largest
-        return
-    whole = functional.ScalingType.TensorWise
-    total += functional.scaled_mm(
-        first, second.T, largest, whole, torch.ones_like(largest), whole, output_dtype=torch.float32
-    )
 
 
 def _power_of_two_from(values: Tensor) -> Tensor:
@@ -116,8 +115,19 @@ def launch_transpose(matrix: Tensor, divisors: Tensor, width: int) -> Tensor:
     rows, columns = matrix.shape
     result = matrix.new_empty(columns, width, dtype=FP8)
     tiles = triton.cdiv(columns, _TILE), triton.cdiv(width, _TILE)
-    _transpose[tiles](result, matrix, divisors, rows, columns, width, _TILE, num_warps=8)
+    _transpose[tiles](result, matrix, divisors, rows, columns, width, _TILE, num_warps=4)
     return result
+
+
+def launch_add_product(total: Tensor, first: Tensor, second: Tensor, scale: Tensor) -> None:
+    """Compute `total += first @ second.T * scale`. torch's FP8 product cannot add, which would cost a further pass."""
+    rows, columns = total.shape
+    factors = (
+        TensorDescriptor.from_tensor(first, [_TILE, _TILE]),
+        TensorDescriptor.from_tensor(second, [2 * _TILE, _TILE]),
+    )
+    tiles = triton.cdiv(rows, _TILE) * triton.cdiv(columns, 2 * _TILE)
+    _add_product[(tiles,)](total, *factors, scale, rows, columns, first.shape[1], _TILE, num_warps=8, num_stages=4)
 
 
 @triton.jit
@@ -131,12 +141,12 @@ def _round_rows(
     for start in tl.static_range(PART, WIDTH, PART):  # only the rest of a very wide row is read twice
         further = tl.load(matrix + row * WIDTH + start + column, start + column < WIDTH, 0.0)
         largest = tl.maximum(largest, tl.max(tl.abs(further.to(tl.float32))))
-    scale = _power_of_two(tl.maximum(largest * (1 / _LARGEST), _LEAST_SCALE))
+    scale = scale_for(largest)
     tl.store(scales + row, scale)
-    tl.store(values + row * WIDTH + column, _divided(first, scale), column < WIDTH)
+    tl.store(values + row * WIDTH + column, divided(first, scale), column < WIDTH)
     for start in tl.static_range(PART, WIDTH, PART):
         further = tl.load(matrix + row * WIDTH + start + column, start + column < WIDTH, 0.0)
-        tl.store(values + row * WIDTH + start + column, _divided(further, scale), start + column < WIDTH)
+        tl.store(values + row * WIDTH + start + column, divided(further, scale), start + column < WIDTH)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -178,13 +188,46 @@ def _transpose(
     row = tl.program_id(1) * TILE + tl.arange(0, TILE)
     is_valid = (row < rows)[:, None] & (column < columns)[None, :]
     values = tl.load(matrix + row.to(tl.int64)[:, None] * columns + column[None, :], is_valid, 0.0)
-    values = _divided(values, tl.load(divisors + row, row < rows, 1.0)[:, None])
+    values = divided(values, tl.load(divisors + row, row < rows, 1.0)[:, None])
     is_valid = (column < columns)[:, None] & (row < width)[None, :]
     tl.store(result + column.to(tl.int64)[:, None] * width + row[None, :], values.T, is_valid)
 
 
 @triton.jit
-def _divided(values: tl.tensor, powers_of_two: tl.tensor) -> tl.tensor:
+def _add_product(
+    total: tl.tensor,
+    first: tl.tensor_descriptor,
+    second: tl.tensor_descriptor,
+    scale: tl.tensor,
+    rows: tl.int32,
+    columns: tl.int32,
+    depth: tl.int32,
+    TILE: tl.constexpr,
+) -> None:
+    tiles_in_a_band = _BAND * tl.cdiv(columns, 2 * TILE)
+    band_start = tl.program_id(0) // tiles_in_a_band * _BAND
+    within = tl.program_id(0) % tiles_in_a_band
+    height = tl.minimum(tl.cdiv(rows, TILE) - band_start, _BAND)
+    top = (band_start + within % height) * TILE
+    left = within // height * 2 * TILE
+    sums = tl.zeros([TILE, 2 * TILE], tl.float32)
+    for start in range(0, depth, TILE):
+        sums = tl.dot(first.load([top, start]), second.load([left, start]).T, sums)
+    row = top + tl.arange(0, TILE)
+    column = left + tl.arange(0, 2 * TILE)
+    places = total + row.to(tl.int64)[:, None] * columns + column[None, :]
+    is_valid = (row < rows)[:, None] & (column < columns)[None, :]
+    # Each value is added to once, so the result is always the same. An atomic sum spares reading it here.
+    tl.atomic_add(places, sums * tl.load(scale), is_valid, sem="relaxed")
+
+
+@triton.jit
+def scale_for(largest: tl.tensor) -> tl.tensor:
+    return _power_of_two(tl.maximum(largest * (1 / _LARGEST), _LEAST_SCALE))
+
+
+@triton.jit
+def divided(values: tl.tensor, powers_of_two: tl.tensor) -> tl.tensor:
     return (values.to(tl.float32) * _inverse(powers_of_two)).to(tl.float8e4nv)
 
 

@@ -80,6 +80,31 @@ def kernels(device):
     assert torch.equal(largest / (first * second), left * right)
     assert set((first / second).tolist()) == {1, 2}
 
+    first, second = (torch.randint(-4, 5, (rows, 256)).float() for rows in (1168, 272))  # a band and a part of one
+    total = torch.ones(1168, 272, device=device)
+    fp8.launch_add_product(total, first.to(device, fp8.FP8), second.to(device, fp8.FP8), total.new_full((), 0.5))
+    assert torch.equal(total.cpu(), 1 + first @ second.T / 2)
+
+
+def swiglu_passes(device):
+    from spmd_rl.kernels import fp8_swiglu
+
+    torch.manual_seed(0)
+    mixed, slopes = uneven(5, 2 * 12288, 2).to(NARROW[device]), uneven(5, 12288, 3).to(NARROW[device])
+    exact = mixed.double().requires_grad_()
+    output = torch.nn.functional.silu(exact[:, :12288]) * exact[:, 12288:]
+    output.backward(slopes.double())
+    for d_output, wanted in ((None, output.detach()), (slopes.to(device), exact.grad)):
+        values, scales = (each.cpu().double() for each in fp8_swiglu.launch(mixed.to(device), d_output))
+        assert torch.equal(scales, 2 ** (wanted.abs().amax(1) / 448).log2().ceil())
+        is_nearest = values * scales[:, None] == rounding.fp8_by_row(wanted)
+        assert is_nearest.float().mean() > {"cpu": 0.9, "cuda": 0.999}[device]  # the interpreter misses some carries
+
+
+@ANYWHERE
+def test_swiglu_and_its_gradient_are_rounded_once(device):
+    run_on(device, swiglu_passes)
+
 
 @ANYWHERE
 def test_the_kernels_round_as_the_cpu_does(device):
