@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from spmd_rl.compat import fused_tower_rope
 from spmd_rl.config import ExportConfig, GRPOConfig, ModelConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.export import export_model
@@ -14,6 +15,7 @@ from spmd_rl.model.families import find_model
 from spmd_rl.model.tower import Tower, check_tower_weights
 from spmd_rl.plan.footprint import Footprint, Workload
 from spmd_rl.plan.residents import Residents
+from spmd_rl.system.distributed import join
 
 from support import runs, seeing, tiny
 from support.ranks import on_ranks, printed
@@ -132,6 +134,35 @@ def test_a_dry_run_and_a_rehearsal_count_a_trained_tower(seeing_model, tmp_path)
     assert "trains too" in printed()
     assert "vision towers" in printed()
     assert on_ranks(1, train_and_count, [*given, "--rehearse"])[0][0] > 0
+
+
+def watch_a_layer(folder):
+    """Return the bounds that a layer of the tower gets, and how often the compiled RoPE is called."""
+    from transformers.models.qwen3_5 import modeling_qwen3_5
+
+    fused_tower_rope.apply("qwen3_5")
+    rotate = modeling_qwen3_5.apply_rotary_pos_emb_vision
+    assert rotate.__wrapped__
+    calls = []
+    modeling_qwen3_5.apply_rotary_pos_emb_vision = lambda *given: calls.append(1) or rotate(*given)
+    with join() as mesh:
+        tower = seeing.new_tower(find_model(ModelConfig(str(folder))), mesh)
+    bounds = []
+    tower.module.visual.blocks[0].register_forward_pre_hook(
+        lambda _, __, given: bounds.append(given["cu_seqlens"]), with_kwargs=True
+    )
+    pictures = seeing.chats_of(folder, [[seeing.noise(0, 16, 24), seeing.noise(1, 32, 32)]])[0].pictures
+    tower.expect(pictures)
+    tower.rows(pictures[0])
+    return bounds, len(calls)
+
+
+@pytest.mark.slow
+def test_qwens_tower_takes_a_batch_with_our_bounds_and_our_compiled_rope(seeing_model):
+    (bounds,), calls = on_ranks(1, watch_a_layer, seeing_model("qwen3.5"))[0]
+    assert bounds.tolist() == [0, 4 * 6, 4 * 6 + 8 * 8]
+    assert bounds.dtype == torch.int64  # transformers' own, which lie on the device, are int32
+    assert calls == 2  # one for each layer
 
 
 def test_a_tower_with_a_weight_too_few_or_too_many_is_refused(seeing_model, tmp_path):

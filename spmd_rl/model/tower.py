@@ -44,7 +44,7 @@ class Tower:
         self._room = kept_tokens
         self._kept: OrderedDict[Picture, Tensor] = OrderedDict()  # the least recently used comes first
         self._expected: OrderedDict[Picture, Future[Pixels] | None] = OrderedDict()  # the first few are being prepared
-        self._threads = ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1), "pictures")
+        self._threads = ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1), "pictures", _start_thread, (device,))
         self._has_prepared = False
 
     @functools.cached_property
@@ -185,6 +185,9 @@ class Tower:
         inputs = {}
         for name in prepared[0]:
             inputs[name] = torch.cat([pixels[name].to(self._device) for pixels in prepared], self.vision.batch_dim)
+        if "image_grid_thw" in inputs:  # Qwen's layers each read the pictures' bounds, and so would wait for the device
+            patches = [picture.tokens * self.vision.patches_per_token for picture in pictures]
+            inputs["image_cu_seqlens"] = torch.tensor([0, *itertools.accumulate(patches)])
 
         output = self.module.get_image_features(**inputs, return_dict=True)
         features = [output.pooler_output]  # each has a part for every picture
@@ -198,6 +201,12 @@ class Tower:
                 "tokens; its processor's files do not fit its config.json"
             )
         return rows
+
+
+def _start_thread(device: torch.device) -> None:
+    """Otherwise each would spread its work over all cores, and take the one that launches the GPU's kernels."""
+    if device.type == "cuda":
+        torch.set_num_threads(min(torch.get_num_threads(), 2))
 
 
 def _project_patches(convolution: torch.nn.Conv3d, patches: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 
 import torch
 
+from spmd_rl.compat import fused_tower_rope
 from spmd_rl.data.picture_processor import PictureProcessor
 from spmd_rl.inputs.common import ModelInputs
 from spmd_rl.model.pretrained import Pretrained
@@ -30,6 +31,7 @@ class Towers:
             return None
         key = tower_key(model, trains)
         if key not in self._towers:
+            fused_tower_rope.apply(model.model_type)
             self._towers[key] = Tower(model, self._device, PictureProcessor(model).pixels, kept_tokens(model, workload))
         return self._towers[key]
 

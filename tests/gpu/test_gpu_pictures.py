@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from spmd_rl.compat import fused_tower_rope
 from spmd_rl.config import OptimConfig
 from spmd_rl.system.distributed import join
 
@@ -20,6 +21,7 @@ NAMES = [pytest.param(name, marks=[WITH_FLA] if name.startswith("qwen3.5") else 
 def sample_around_an_update(folder, chats):
     with join() as mesh:
         trainer, tower = seeing.seeing_trainer(folder, mesh, OptimConfig(lr=3e-3), "bf16", train_vision=True)
+        fused_tower_rope.apply(tower.vision.config.model_type)
         generator = runs.new_generator(
             folder, trainer, mesh, kv_cache_bytes=2**28, dtype="bf16", longest=256, tower=tower
         )
