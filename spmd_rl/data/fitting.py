@@ -15,6 +15,7 @@ from spmd_rl.data.chat import (
     without_keys,
 )
 from spmd_rl.data.schemas import with_definitions_inlined
+from spmd_rl.data.sectioned_calls import with_names_in_ids
 from spmd_rl.data.template_capabilities import CallSupport, Capabilities, SystemSupport
 from spmd_rl.data.toolcalls import with_call_ids, with_calls_spelled_out, with_tools_spelled_out
 
@@ -79,6 +80,8 @@ def fit_roles(messages: Messages, capabilities: Capabilities) -> Messages:
         messages = with_calls_spelled_out(messages)
     elif capabilities.calls is not CallSupport.PLAIN:
         messages = with_call_ids(messages, only_short=capabilities.calls is CallSupport.WITH_SHORT_IDS)
+    if capabilities.calls is CallSupport.WITH_NAMES_IN_IDS:
+        messages = with_names_in_ids(messages)
     if capabilities.takes_one_system:
         messages = _join_pairs(messages, "system", "system")
     messages = _with_later_systems_as_user(messages, capabilities)

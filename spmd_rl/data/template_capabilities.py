@@ -25,6 +25,7 @@ class CallSupport(Enum):
     PLAIN = auto()
     WITH_IDS = auto()
     WITH_SHORT_IDS = auto()  # of nine letters or digits, as Mistral's insist
+    WITH_NAMES_IN_IDS = auto()  # it shows a call's id and not its name, as Kimi's does
 
 
 class SystemSupport(Enum):
@@ -106,6 +107,8 @@ def probe_capabilities(try_render: Render, has_tools: bool) -> Capabilities:
 def _probe_calls(render: Callable[..., str]) -> CallSupport:
     text = render(_USER, _make_calls(_LONG_ID, MARK), _make_result(_LONG_ID))
     if MARK in text and _RESULT in text:
+        if _LONG_ID in text and _TOOL not in text.partition(_USER["content"])[2]:
+            return CallSupport.WITH_NAMES_IN_IDS
         return CallSupport.WITH_IDS if _LONG_ID in text else CallSupport.PLAIN
     text = render(_USER, _make_calls(_SHORT_ID, MARK), _make_result(_SHORT_ID))
     if MARK in text and _RESULT in text:

@@ -7,6 +7,7 @@ import re
 from spmd_rl.data.chat import Malformed, Message, Messages, ToolCall, Tools, Value, tool_call, without_keys
 from spmd_rl.data.harmony import read_turn
 from spmd_rl.data.schemas import AllowedValues, Schema, find_allowed
+from spmd_rl.data.sectioned_calls import read_section
 
 _TAGGED = re.compile(r"<(tool_call|TOOLCALL)>(.*?)(</\1>|\Z)", re.DOTALL)  # Hermes, Qwen, Nemotron
 _ANNOUNCED = re.compile(r"<\|python_tag\|>|\[TOOL_CALLS\]")  # Llama, Mistral
@@ -104,6 +105,10 @@ def _usable_id(call_id: object, place: str, only_short: bool) -> str:
 
 def _extract_calls(reply: str, tools: Tools) -> tuple[str, list[ToolCall]]:
     """Return the reply without its calls, and the calls."""
+    section = read_section(reply)
+    if section is not None:
+        return section[0], [_read_json_call(call) for call in section[1]]
+
     bodies = []
     tagged = _TAGGED.findall(reply)
     if tagged:

@@ -27,13 +27,22 @@ from spmd_rl.compat.vllm import (
 )
 from spmd_rl.compat.vllm.engine_groups import rank_within_group
 from spmd_rl.errors import RunError
-from spmd_rl.generator import attention, decode_pass, fused_heads, offset_norms, one_pass_sampler, strides
+from spmd_rl.generator import (
+    attention,
+    decode_pass,
+    fused_heads,
+    latent_attention,
+    offset_norms,
+    one_pass_sampler,
+    strides,
+)
 from spmd_rl.generator.cache_type import CacheType
 from spmd_rl.generator.int8_weights import Int8Weights
 from spmd_rl.generator.lean_decode import LeanScheduler, hash_each_prompt_once
 from spmd_rl.generator.sharing import SharedWeights
 from spmd_rl.generator.streaming import StreamedWeights
 from spmd_rl.model.architecture import KV_BLOCK_TOKENS
+from spmd_rl.model.latent_attention import LatentAttention
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.fast_paths import FastPath, FastPaths
 from spmd_rl.plan.footprint import Workload
@@ -78,8 +87,11 @@ def build_engine(model: Pretrained, mesh: Mesh, workload: Workload, plan: Memory
 
     # Given the class itself, vLLM does not start a second Python just to inspect it.
     ModelRegistry.register_model(model.architecture, resolve_name(f"vllm.model_executor.models.{model.vllm_class}"))
+    additions = list(fittings.additions)
+    if isinstance(model.attention, LatentAttention):
+        additions.append(latent_attention.install)
     install_paths = functools.partial(_install_model_paths, model, fittings, concurrent)
-    _register_loader(fittings.weights, [*fittings.additions, install_paths])
+    _register_loader(fittings.weights, [*additions, install_paths])
     if SLEEP in plan.savings:
         sleep_beside_others.apply()
     if is_gpu and model.experts:
@@ -191,6 +203,8 @@ def _engine_arguments(
         arguments["all2all_backend"] = "allgather_reducescatter"  # a GB200 would get FlashInfer's, which needs nvcc
     if FastPath.PAGED_ATTENTION in fast_paths:
         arguments["attention_backend"] = attention.Backend.get_name()
+    elif is_gpu and isinstance(model.attention, LatentAttention):
+        arguments |= latent_attention.gpu_arguments()
     elif is_gpu:  # vLLM's own choice is often FlashInfer, which needs nvcc
         arguments["attention_backend"] = "TRITON_ATTN"
     if has_graphs:  # of complete decode steps over vLLM's own fused kernels, which needs no compilation

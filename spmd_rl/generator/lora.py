@@ -3,6 +3,7 @@
 vLLM's own LoRA serves many adapters at once, and pays for that in every step. Here all requests have the same one.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from vllm.model_executor.layers.linear import LinearBase
 
 from spmd_rl.compat.vllm import expert_products
+from spmd_rl.generator.latent_attention import add_low_rank
 from spmd_rl.generator.products import PlainProduct, Product, find_projection, swap_product
 from spmd_rl.generator.sharing import has_megatrons_order
 from spmd_rl.kernels.plain import adapted_product
@@ -58,6 +60,11 @@ class _LowRankProduct(Product):
             self._runs = math.gcd(most_runs, columns)
         self._first = weight.new_zeros(*experts, width, columns)  # A
         self._second = weight.new_zeros(*experts, rows, self._runs * width)  # B, once for each run
+
+        if getattr(layer, "is_mla_kv_b_proj", False):  # a decode step does not call this layer
+            layer.apply_mla_absorbed_kv_b_lora = functools.partial(
+                add_low_rank, self._first, self._second, adapter.scale
+            )
 
         self._row_groups = 1
         if site.experts:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention.attention import Attention, get_attention_context
+from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.model_executor.layers.fused_moe.routed_experts_capturer import (
     RoutedExpertsCapturer,
     bind_routed_experts_capturer,
@@ -33,7 +34,7 @@ class RouteRecorder:
         config = get_current_vllm_config()
         self._capturer = RoutedExpertsCapturer(config.scheduler_config.max_num_batched_tokens, config)
         self._table = self._capturer.snapshot_routing_data(0)  # [slots, layers, chosen experts]
-        layers = [module for module in model.modules() if isinstance(module, Attention)]
+        layers = [module for module in model.modules() if isinstance(module, Attention | MLAAttention)]
         # A layer with a window gives its slots back, unless every layer has one.
         self._layer = min(layers, key=lambda layer: layer.sliding_window is not None).layer_name
         bind_routed_experts_capturer(model, self._capturer)
@@ -60,7 +61,7 @@ class RouteRecorder:
         *_, cache, slots = get_attention_context(self._layer)
         if slots is None or cache.ndim < 3:  # a trial pass
             return
-        slot_count = cache.shape[0] * cache.shape[2]
+        slot_count = cache.shape[0] * cache.shape[-2]  # [blocks, heads unless it holds latents, a block's tokens, size]
         if len(self._table) <= slot_count:  # a token without a slot has the last row
             dtype = torch.uint8 if self._capturer.output_dtype == torch.uint8 else torch.int16
             self._table = self._table.new_zeros(slot_count + 1, *self._table.shape[1:], dtype=dtype)

@@ -65,6 +65,8 @@ class Factor:
     @property
     def is_split(self) -> bool:
         """Whether tensor parallelism cuts it. It cuts A where it cuts W's columns, and B where it cuts W's rows."""
+        if self.site.is_whole:
+            return False
         if self.site.is_output:
             return self.letter == "A"
         return self.letter == "B"
@@ -158,7 +160,7 @@ class Adapter:
         if len(site.stored) == 1 and width == self.rank:
             return a_factors[0], b_factors[0]
 
-        row_ranks = 1 if site.is_output else tp
+        row_ranks = 1 if site.is_output or site.is_whole else tp
         stack_shape = b_factors[0].shape[:-2]  # the experts, if there are any
         blocks = [b_factors[0].new_zeros(*stack_shape, sum(sections) // row_ranks, width) for sections in site.rows]
         for number, part in enumerate(parts):

@@ -35,6 +35,7 @@ class Architecture:
 
     # What the libraries call the family
     model_type: ClassVar[str]  # as in config.json
+    exported_model_type: ClassVar[str | None] = None  # if transformers knows the architecture by another
     architecture: ClassVar[str]  # the class of the text model
     whole_architecture: ClassVar[str | None] = None  # the class of a larger model that contains the text model
     vllm_class: ClassVar[str]  # as MODULE:CLASS, within vllm.model_executor.models
@@ -192,7 +193,7 @@ class Architecture:
 
     def cache_bytes(self, tp: int, value_bytes: int) -> CacheBytes:
         """Return what an engine's cache takes on each of its `tp` ranks."""
-        layer_token_bytes = self.attention.cached_values // tp * value_bytes
+        layer_token_bytes = self.attention.cached_on_a_rank(tp) * value_bytes
         attention_layers = self.count("attention")
         mixer_layers = self.count("mixer")
         if self.mixer is None or not mixer_layers:

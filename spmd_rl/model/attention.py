@@ -35,6 +35,15 @@ class Attention:
         """How many values the KV cache holds for one token in one layer."""
         return 2 * self.groups * self.head_dim
 
+    def cached_on_a_rank(self, tp: int) -> int:
+        """Return how many of the `cached_values` each of an engine's `tp` ranks holds."""
+        return self.cached_values // tp
+
+    @property
+    def rope_head_dim(self) -> int:
+        """The size of a head as RoPE's parameters mean it."""
+        return self.head_dim
+
     @property
     def has_partial_rope(self) -> bool:
         """Whether RoPE leaves a part of each head unrotated."""

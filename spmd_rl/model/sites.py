@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from spmd_rl.model.architecture import Architecture, Block
+from spmd_rl.model.latent_attention import LatentAttention
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Site:
     is_output: bool  # the last of its block, whose input tensor parallelism splits
     rows: tuple[tuple[int, ...], ...]  # of each stored tensor, in the runs of which each rank has a share
     experts: int = 0
+    is_whole: bool = False  # tensor parallelism does not split it
 
     @property
     def key(self) -> str:
@@ -66,6 +68,7 @@ def _sites_of_block(model: Architecture, layer: int, block: Block) -> Iterator[S
             is_output=names.split == "columns",
             rows=names.sections_for(rows),
             experts=experts,
+            is_whole=names.split == "none",
         )
 
     def mlp(path: str, width: int, experts: int = 0) -> Iterator[Site]:
@@ -73,7 +76,13 @@ def _sites_of_block(model: Architecture, layer: int, block: Block) -> Iterator[S
         yield site(f"{path}.linear_fc1", rows=first_rows, experts=experts)
         yield site(f"{path}.linear_fc2", width=width, experts=experts)
 
-    if block == "attention":
+    attention = model.attention
+    if block == "attention" and isinstance(attention, LatentAttention):
+        yield site("self_attention.to_latents", rows=attention.latent_rows)
+        yield site("self_attention.to_queries", width=attention.query_rank or hidden, rows=attention.query_rows)
+        yield site("self_attention.to_keys_and_values", width=attention.latent_rank, rows=attention.key_value_rows)
+        yield site("self_attention.linear_proj", width=attention.width)
+    elif block == "attention":
         yield site("self_attention.linear_qkv")
         yield site("self_attention.linear_proj", width=model.attention.width)
     elif block == "mixer":

@@ -41,6 +41,8 @@ def _model_settings(model: Pretrained, dtype: torch.dtype) -> _Settings:
         if isinstance(section, dict):
             section.pop("_name_or_path", None)  # a path on the machine that saved the source
     settings["architectures"] = [model.whole_architecture or model.architecture]
+    if model.exported_model_type:
+        settings["model_type"] = model.exported_model_type
 
     text_settings = settings.get("text_config", settings)
     if model.has_score:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from spmd_rl.config import ParallelConfig
 from spmd_rl.model.adapter import Adapter, Place
 from spmd_rl.model.architecture import Block
+from spmd_rl.model.latent_attention import LatentAttention
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.layout import expert_tp, has_sequence_parallelism, stage_layers
 
@@ -86,7 +87,7 @@ def count_adapter(adapter: Adapter, tp: int, ep: int, layers: list[int]) -> Adap
         columns = site.width
         if site.is_output:
             columns //= place.tp
-        else:
+        elif not site.is_whole:
             rows //= place.tp
         joined += (rows + columns) * adapter.width(site) * (site.experts // place.ep or 1)
     return AdapterCounts(common, experts, joined)
@@ -110,7 +111,16 @@ def _count_block(model: Pretrained, parallel: ParallelConfig, block: Block, stre
     return counts + _count_mlp(model, model.shared_width, parallel.tp) + _count_routed_experts(model, parallel)
 
 
+def _count_latent_attention(block: LatentAttention, hidden: int, tp: int) -> Counts:
+    to_heads = (block.query_rank or hidden) * block.query_rows + block.latent_rank * block.key_value_rows
+    # The latents before and after their norms; Q, K, V and their result, all of one size; and that without its padding.
+    kept = 2 * block.latent_rows + 4 * block.query_rows + block.width
+    return Counts(split=to_heads + block.width * hidden, unsplit=hidden * block.latent_rows, activations=kept // tp)
+
+
 def _count_attention(model: Pretrained, tp: int) -> Counts:
+    if isinstance(model.attention, LatentAttention):
+        return _count_latent_attention(model.attention, model.config.hidden_size, tp)
     queries = model.config.num_attention_heads * model.head_dim
     keys = model.config.num_key_value_heads * model.head_dim
     gates = queries if model.has_attention_gate else 0

@@ -10,10 +10,12 @@ from dataclasses import dataclass
 
 import torch
 
+from spmd_rl.model.latent_attention import LatentAttention
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.layout import EngineLayout
 
 _NO_GPU = "there is no GPU"  # and a CPU can only interpret Triton's kernels
+_LATENT = "attention is latent"
 
 
 class FastPath(enum.Enum):
@@ -125,6 +127,8 @@ def _norms_obstacle(model: Pretrained) -> str | None:
 
 
 def _heads_kernel_obstacle(model: Pretrained) -> str | None:
+    if isinstance(model.attention, LatentAttention):
+        return _LATENT
     if model.attention.has_gate:
         return "attention has a gate"
     if model.attention.has_partial_rope:
@@ -151,6 +155,8 @@ def _prompt_graphs_obstacle(model: Pretrained, engine: EngineLayout, reads_pictu
 
 
 def _paged_attention_obstacle(model: Pretrained) -> str | None:
+    if isinstance(model.attention, LatentAttention):
+        return _LATENT
     head_dim = model.attention.head_dim
     if head_dim % 8 or head_dim > 256:
         return f"the heads have the size {head_dim}"

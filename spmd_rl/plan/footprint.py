@@ -4,9 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from spmd_rl.config import ParallelConfig, RunConfig
+from spmd_rl.model.latent_attention import LatentAttention
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.counts import AdapterCounts, Counts, ModelCounts, count_adapter
 from spmd_rl.plan.fp8_products import Fp8Bytes, count_fp8_bytes
+from spmd_rl.plan.latent_attention import count_workspace_bytes
 from spmd_rl.plan.layout import EngineLayout, expert_tp
 
 GIB = 2**30
@@ -209,6 +211,9 @@ class Footprint:
         self.working_memory += self.engine_communicators
         # The fp32 logits, and the sampler's copies of them.
         self.working_memory += self._workload.concurrent * model.padded_vocab_size * _FP32 * 3
+        self.working_memory += count_workspace_bytes(
+            model, engine.tp, self._workload.longest, self._workload.concurrent
+        )
         self.kv_per_token, self.kv_per_sequence = engine.cache_bytes(model, self._device)
         if model.adapter is not None:
             all_layers = list(range(len(counts.layers)))
@@ -220,6 +225,8 @@ class Footprint:
             total = sum(counts.layers, Counts())
             self.streamed = (total.split + counts.tables * counts.embedding) * self._value_bytes // engine.tp
             self.streamed += total.experts * self._value_bytes // max(engine.tp, engine.ep)
+            if isinstance(model.attention, LatentAttention):  # each rank has its first projection whole
+                self.streamed += total.unsplit * self._value_bytes
             mlp = 3 * model.config.hidden_size * model.mlp_width
             self.streaming_buffers = 3 * max(counts.embedding, counts.experts_in_a_layer, mlp) * self._value_bytes
 

@@ -19,12 +19,13 @@ class Fp8Bytes:
 def fp8_sites(model: Pretrained, tp: int) -> list[Site]:
     """List the projections that multiply in FP8.
 
-    Routed experts do not: each has few tokens for its weights. Nor do a delta net's rates, which are few and delicate.
+    Routed experts do not: each has few tokens for its weights. Nor do a delta net's rates, which are few and delicate,
+    or the projection to latents.
     """
     sites = []
     for site in sites_of(model):
         is_aligned = all(size % ALIGNMENT == 0 for size in _local_shape(site, tp))
-        if is_aligned and not site.experts and not site.name.endswith("rate_proj"):
+        if is_aligned and not site.experts and not site.is_whole and not site.name.endswith("rate_proj"):
             sites.append(site)
     return sites
 

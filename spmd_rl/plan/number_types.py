@@ -4,9 +4,11 @@ import torch
 
 from spmd_rl.config import OnPolicyConfig
 from spmd_rl.errors import UsageError
+from spmd_rl.model.latent_attention import LatentAttention
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.fast_paths import FastPath, choose_fast_paths
 from spmd_rl.plan.hardware import device_type, plans_for_other_gpus
+from spmd_rl.plan.latent_attention import check_latent_attention
 from spmd_rl.plan.layout import EngineLayout
 
 _FIRST_WITH_FP8 = (8, 9)  # the compute capability
@@ -16,6 +18,7 @@ def check_number_types(config: OnPolicyConfig, model: Pretrained) -> None:
     """Refuse a --rollout.kv-dtype or a --rollout.weight-dtype that cannot work."""
     rollout = config.rollout
     device = device_type(config)
+    check_latent_attention(model, device)
     obstacle = None
     if rollout.kv_dtype == "int8":
         obstacle = int8_cache_obstacle(model, device)
@@ -35,6 +38,8 @@ def check_number_types(config: OnPolicyConfig, model: Pretrained) -> None:
 
 
 def int8_cache_obstacle(model: Pretrained, device: str) -> str | None:
+    if isinstance(model.attention, LatentAttention):
+        return _narrow_cache_obstacle(model, device)
     size = model.attention.head_dim
     if size < 16 or size.bit_count() > 1:
         return f"its rotation needs heads whose size is a power of 2 from 16 on, and not {size}"
@@ -42,6 +47,8 @@ def int8_cache_obstacle(model: Pretrained, device: str) -> str | None:
 
 
 def _narrow_cache_obstacle(model: Pretrained, device: str) -> str | None:
+    if isinstance(model.attention, LatentAttention):
+        return "attention is latent"
     if model.count("attention") != len(model.layers):
         return "not every layer has attention"
     if device != "cuda":

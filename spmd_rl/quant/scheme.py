@@ -136,6 +136,8 @@ def _is_spared(site: Site, model: Architecture, config: QuantConfig) -> bool:
         return True
     if site.name.endswith(".rate_proj"):  # a row for each head is too few for vLLM's kernels
         return True
+    if ".self_attention.to_" in site.name:  # to and from latents: decoding does not compute all of these as products
+        return True
     if not config.spare_attention:
         return False
     attention_layers = {layer for layer, blocks in enumerate(model.layers) if "attention" in blocks}

@@ -34,6 +34,9 @@ TINY = {  # the model of the same family, and what else must shrink
     "gemma-3-1b": ("gemma3", []),
     "gpt-oss-20b": ("gpt-oss", ["--parallel.ep", 1]),
     "glm-4.5-air": ("glm", ["--parallel.tp", 1, "--parallel.ep", 1]),
+    "glm-4.7-flash": ("glm-flash", ["--parallel.ep", 1]),
+    "moonlight-16b-a3b": ("moonlight", ["--parallel.ep", 1]),
+    "deepseek-v3": ("deepseek", ["--parallel.tp", 1, "--parallel.ep", 1]),
     "open-r1-demo": ("qwen2", [*UNSENT, "--rollout.samples-per-prompt", 8, "--optim.decay", "constant"]),
     "verl-qwen3-8b": ("qwen3", [*UNSENT, "--parallel.tp", 1]),
     "w4a16": ("qwen2", []),
@@ -94,6 +97,25 @@ PUBLIC = {  # GPUs, the sizes above, and the other values of config.json that di
         {"model_type": "glm4_moe", "head_dim": 128, "attention_bias": True, "num_nextn_predict_layers": 1}
         | {"partial_rotary_factor": 0.5, "rope_theta": 1000000, "rope_scaling": None},
     ),
+    "glm-4.7-flash": (8, (47, 2048, 20, 20, 154880), {"model_type": "glm4_moe_lite", "rope_theta": 1000000}),
+    "moonlight-16b-a3b": (
+        8,
+        (27, 2048, 16, 16, 163840),
+        {"model_type": "deepseek_v3", "intermediate_size": 11264, "first_k_dense_replace": 1, "q_lora_rank": None}
+        | {"n_routed_experts": 64, "n_shared_experts": 2, "num_experts_per_tok": 6, "moe_intermediate_size": 1408}
+        | {"n_group": 1, "topk_group": 1, "max_position_embeddings": 8192, "rope_theta": 50000.0},
+    ),
+    "deepseek-v3": (
+        64,
+        (61, 7168, 128, 128, 129280),
+        {"model_type": "deepseek_v3", "max_position_embeddings": 163840, "rope_theta": 10000}
+        | {"num_nextn_predict_layers": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
+        | {"quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}}
+        | {
+            "rope_scaling": {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096}
+            | {"beta_fast": 32, "beta_slow": 1, "mscale": 1.0, "mscale_all_dim": 1.0}
+        },
+    ),
 }
 
 
@@ -130,7 +152,7 @@ def test_the_recipe_learns_at_tiny_size_on_shared_weights(checkpoint, tmp_path, 
         "--data.train": rows,
         "--data.val": rows,
         "--data.system-prompt": None,
-        "--steps": 10 if name in ("moe", "hybrid", "gpt-oss", "glm") else 7,
+        "--steps": 10 if name in ("moe", "hybrid", "gpt-oss", "glm", "glm-flash", "moonlight", "deepseek") else 7,
         "--optim.lr": 1e-2,
         "--rollout.prompts-per-step": 16,
         "--rollout.max-new-tokens": 1,

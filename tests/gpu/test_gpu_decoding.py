@@ -28,6 +28,13 @@ def yarn(original):
     return {"rope_parameters": rope | {"original_max_position_embeddings": original}}
 
 
+def latent(head_count, plain, value, query_rank):
+    sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64, "qk_nope_head_dim": plain}
+    counts = {"num_attention_heads": head_count, "num_key_value_heads": head_count}
+    # At the usual 0.1, the products of such wide latents would make attention choose a single token.
+    return sizes | counts | {"v_head_dim": value, "q_lora_rank": query_rank, "up_from_latents": 0.03}
+
+
 DELTA_NET = {"linear_key_head_dim": 128, "linear_value_head_dim": 128} | {
     "rope_parameters": tiny.MODELS["qwen3.5"]["rope_parameters"] | {"mrope_section": [11, 11, 10]}
 }
@@ -41,6 +48,10 @@ SHAPES = {  # by the name of the tiny model that they change
     "qwen3.5-moe": heads(256, 8, **DELTA_NET),  # Qwen3.5-35B-A3B
     "gemma3": heads(256, 4, sliding_window=512, query_pre_attn_scalar=256),  # Gemma-3-1B
     "glm": heads(128, 12),  # GLM-4.5-Air
+    "deepseek": latent(128, 128, 128, 1536)  # DeepSeek-V3
+    | {"rope_parameters": tiny.MODELS["deepseek"]["rope_parameters"] | {"original_max_position_embeddings": 4096}},
+    "moonlight": latent(16, 128, 128, None),  # Moonlight-16B-A3B
+    "glm-flash": latent(20, 192, 256, 768),  # GLM-4.7-Flash
     "gpt-oss": heads(64, 8, sliding_window=128, **yarn(4096)),  # gpt-oss-20b
     "hybrid": heads(128, 16, mamba_head_dim=64, ssm_state_size=128, chunk_size=128),  # Nemotron-3-Nano
 }

@@ -7,7 +7,7 @@ import itertools
 import random
 
 DENSE = ("llama", "mistral-window", "qwen2", "qwen3", "gemma3", "qwen3.5")
-WITH_EXPERTS = ("moe", "glm", "gpt-oss", "hybrid")
+WITH_EXPERTS = ("moe", "glm", "gpt-oss", "hybrid", "deepseek", "glm-flash")
 SUPERVISED = ("sft", "dpo", "reward_model")
 WITH_A_TOWER = {  # in a case with pictures, a family's place is taken by the model that is built around it
     "llama": "smolvlm",

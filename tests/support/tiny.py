@@ -63,6 +63,18 @@ _GLM = {
     **{"n_routed_experts": 16, "moe_intermediate_size": 32, "routed_scaling_factor": 2.5},
     **{"n_group": 4, "topk_group": 2, "num_experts_per_tok": 6},  # three from a group, which its best two score
 }
+_LATENT = {
+    "model_type": "deepseek_v3",
+    "hidden_size": 64,
+    "tie_word_embeddings": False,
+    "first_k_dense_replace": 1,
+    "rms_norm_eps": 1e-3,  # which the latents' norms do not have
+    **{"num_key_value_heads": 4, "head_dim": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 24, "v_head_dim": 16},
+    **{"q_lora_rank": 48, "kv_lora_rank": 32},
+    **{"n_routed_experts": 16, "moe_intermediate_size": 32, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 6},
+}
+_DEEPSEEKS_YARN = _rope("yarn", factor=4.0, original_max_position_embeddings=256, mscale=1.0, mscale_all_dim=0.7)
+_UNGROUPED = {"n_routed_experts": 8, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 2}
 _TOWER = {"hidden_size": 16, "intermediate_size": 16}
 _QWENS_TOWER = _TOWER | {
     "depth": 1,
@@ -89,6 +101,9 @@ MODELS = {
     "gemma3": _GEMMA3,
     "gemma3-vision": _GEMMA3 | {"within": ("gemma3", _GEMMAS_TOWER)},
     "glm": _GLM | {"further": "model.layers.2.eh_proj.weight"},
+    "deepseek": _LATENT | _DEEPSEEKS_YARN | {"further": "model.layers.2.eh_proj.weight"},
+    "moonlight": _LATENT | _UNGROUPED | {"q_lora_rank": None, "n_shared_experts": 2},
+    "glm-flash": _LATENT | _UNGROUPED | {"model_type": "glm4_moe_lite", "v_head_dim": 32},
     "gpt-oss": {"model_type": "gpt_oss", "hidden_size": 64, "intermediate_size": 64, "tie_word_embeddings": False}
     | {"num_local_experts": 8, "num_experts_per_tok": 2, "sliding_window": 11}
     | _rope("yarn", factor=4.0, original_max_position_embeddings=256, beta_fast=32.0, beta_slow=1.0, truncate=False),
@@ -146,6 +161,7 @@ def write_model(name, folder, **changes):
     torch.manual_seed(0)
     settings = _COMMON | MODELS[name] | changes
     within, further, is_stacked = (settings.pop(key, None) for key in ("within", "further", "is_stacked"))
+    up_from_latents = settings.pop("up_from_latents", None)
     config, usual_norm = (
         AutoConfig.for_model(**settings),
         float(not settings["model_type"].startswith(("qwen3_5", "gemma"))),
@@ -160,6 +176,8 @@ def write_model(name, folder, **changes):
             parameter.normal_(*((1.0 if "attn.norm" in key else usual_norm, 0.2) if "norm" in key else (0.0, 0.1)))
             if key.endswith((".A_log", ".dt_bias", ".D", "conv1d.weight")):  # a state that lasts, and counts
                 parameter.normal_({"A_log": -2.0, "dt_bias": -0.5}.get(key.rpartition(".")[2], 0.0), 0.7)
+            if up_from_latents and key.endswith(("_b_proj.weight", "o_proj.weight")):
+                parameter.normal_(0.0, up_from_latents)
             if key.endswith((".sinks", ".gate_up_proj_bias")):  # so that some units are clamped
                 parameter.normal_(0.0, 2.0 if key.endswith("sinks") else 4.0)
         for key, buffer in model.named_buffers():

@@ -132,7 +132,10 @@ def _read_model(
     flag = flag_of(role)
     folder = source.checkpoint.model_files if source.checkpoint else source.folder
     try:
-        model_type = json.loads((folder / "config.json").read_bytes()).get("model_type")
+        settings = json.loads((folder / "config.json").read_bytes())
+        model_type = settings.get("model_type")
+        if "index_topk" in settings:
+            raise ValueError("it has sparse attention (index_topk), which is not supported")
         if model_type not in FAMILIES:
             raise ValueError(f"its model type is {model_type!r}; supported are {', '.join(FAMILIES)}")
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)

@@ -40,7 +40,7 @@ class Rope:
             self._frequencies[None] = _Frequencies(torch.zeros(attention.head_dim // 2, device=device), 1.0)
         for layer_type, rope in attention.ropes.items():
             if rope["rope_type"] == "default":
-                size = int(attention.head_dim * rope.get("partial_rotary_factor", 1))
+                size = int(attention.rope_head_dim * rope.get("partial_rotary_factor", 1))
                 values = 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size)
                 scale = 1.0
             else:
@@ -74,7 +74,7 @@ class PackedSelfAttention(SelfAttention):
         self._norm_offset = model.norm_offset
         self._norm_eps = model.norm_eps
         self._has_fused_heads = FastPath.TRAINER_HEADS in fast_paths
-        self._attend: _Attend = _attend_in_kernel if FastPath.TRAINER_ATTENTION in fast_paths else _attend_by_segment
+        self._attend: _Attend = attend_in_kernel if FastPath.TRAINER_ATTENTION in fast_paths else attend_by_segment
         if model.vision is not None and model.vision.attends_both_ways:
             self._attend = functools.partial(_attend_both_ways_in_pictures, self._attend)
         self.sinks = None
@@ -150,7 +150,7 @@ def _split_any_heads(
     return rotate(query, query_norm), rotate(key, key_norm), value.squeeze(2).contiguous(), gate
 
 
-def _attend_in_kernel(
+def attend_in_kernel(
     query: Tensor, key: Tensor, value: Tensor, packed: PackedParams, options: AttentionOptions
 ) -> Tensor:
     if packed.segments is None:
@@ -191,7 +191,7 @@ def _attend_both_ways_in_pictures(
     return attended.index_copy(0, places, torch.cat(outputs, 2)[0].transpose(0, 1))
 
 
-def _attend_by_segment(
+def attend_by_segment(
     query: Tensor, key: Tensor, value: Tensor, packed: PackedParams, options: AttentionOptions
 ) -> Tensor:
     """Call torch's attention for each segment, with a copy of the keys and values of its prefix."""

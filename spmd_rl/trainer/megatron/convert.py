@@ -44,6 +44,9 @@ class _FusedMapping(param_mapping.MegatronParamMapping):
         self._names = names
         self._by_rows = param_mapping.ColumnParallelMapping(name, name)
         self._groups = names.groups or self.tp_size
+        if names.split == "none":
+            self._by_rows = param_mapping.ReplicatedMapping(name, name)
+            self._groups = 1
 
     def hf_to_megatron(self, weights: dict[str, Tensor], module: MegatronModule) -> Tensor:
         runs = []  # each is [groups, a group's rows, ...]
@@ -63,7 +66,7 @@ class _FusedMapping(param_mapping.MegatronParamMapping):
 
 
 def _mapping(name: str, names: Names) -> param_mapping.MegatronParamMapping:
-    if names.split == "fused":
+    if names.split == "fused" or (names.split == "none" and names.sections):
         return _FusedMapping(name, names)
     return _MAPPINGS[names.split](name, *names.stored)
 

@@ -24,12 +24,14 @@ from spmd_rl.kernels.norm import forked_norm
 from spmd_rl.kernels.plain import fused
 from spmd_rl.kernels.swiglu import swiglu
 from spmd_rl.model.delta_net import DeltaNet
+from spmd_rl.model.latent_attention import LatentAttention
 from spmd_rl.model.mamba import Mamba
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.fast_paths import FastPath, FastPaths
 from spmd_rl.trainer.megatron.attention import PackedSelfAttention
 from spmd_rl.trainer.megatron.delta_net import DeltaNetMixer
 from spmd_rl.trainer.megatron.experts import GroupedExperts
+from spmd_rl.trainer.megatron.latent_attention import PackedLatentAttention
 from spmd_rl.trainer.megatron.mamba import MambaMixer
 from spmd_rl.trainer.megatron.router import Router
 
@@ -129,6 +131,9 @@ def _layer_spec(model: Pretrained, fast_paths: FastPaths, number: int) -> Module
 
     if "mixer" in blocks:
         parts.self_attention = ModuleSpec(_MIXERS[type(model.mixer)], params={"sizes": model.mixer})
+    elif isinstance(model.attention, LatentAttention):
+        options = {"block": model.attention, "fast_paths": fast_paths}
+        parts.self_attention = ModuleSpec(PackedLatentAttention, params=options)
     elif "attention" in blocks:
         _use_packed_attention(parts.self_attention, model, fast_paths)
     else:

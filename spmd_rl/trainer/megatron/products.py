@@ -8,6 +8,7 @@ from torch import Tensor
 
 from spmd_rl.trainer.megatron.convert import MegatronModule
 from spmd_rl.trainer.megatron.experts import StackedLinear
+from spmd_rl.trainer.megatron.whole_linear import WholeLinear
 
 
 class Product:
@@ -33,6 +34,8 @@ class LocalProduct(Product):
         raise NotImplementedError
 
     def linear(self, module: MegatronModule, inputs: Tensor, **_: object) -> tuple[Tensor, Tensor | None]:
+        if isinstance(module, WholeLinear):
+            return self.local(module, inputs.flatten(0, 1)).unsqueeze(1), None
         group = module.tp_group
         is_output = isinstance(module, tensor_parallel.RowParallelLinear)
         if not is_output and module.sequence_parallel:
