@@ -1,6 +1,6 @@
 """Rehearses the recipes for 8 to 32 GPUs at full size on one, and prints their peaks, times and estimates.
 
-    .venv/bin/python benchmarks/rehearse.py                                       all five
+    .venv/bin/python benchmarks/rehearse.py                                       all six
     .venv/bin/python benchmarks/rehearse.py gpt-oss-20b -- --plan.lengths 1024    flags after `--` go to spmd_rl.grpo
 
 It needs no network. The models have the published shapes and random weights. Prompts are random, and about as long as
@@ -50,6 +50,7 @@ JOBS = {
         | {"moe_shared_expert_intermediate_size": 3712, "routed_scaling_factor": 2.5},
     ),
     "gpt-oss-20b": Job(8, (24, 2880, 64, 8, 64, 201088), {"model_type": "gpt_oss", "num_local_experts": 32}),
+    "glm-4.7-flash": Job(8, (47, 2048, 20, 20, 64, 154880), {"model_type": "glm4_moe_lite"}),
 }
 
 

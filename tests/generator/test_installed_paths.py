@@ -41,7 +41,14 @@ def use_the_gpus_paths():
     for name, module in list(sys.modules.items()):
         if name.startswith("spmd_rl.") and vars(module).get("choose_fast_paths") is choose_fast_paths:
             module.choose_fast_paths = choose_as_on_a_gpu
-    CpuPlatform.get_attn_backend_cls = lambda *_, **__: ".".join(Backend.full_cls_name())
+    own_choice = CpuPlatform.get_attn_backend_cls
+
+    def choose_backend(selected_backend, attn_selector_config, **others):
+        if attn_selector_config.use_mla:
+            return own_choice(selected_backend, attn_selector_config, **others)
+        return ".".join(Backend.full_cls_name())
+
+    CpuPlatform.get_attn_backend_cls = staticmethod(choose_backend)
 
 
 def train_and_sample(folder):
@@ -55,7 +62,18 @@ def train_and_sample(folder):
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen3", "mistral-window", "moe", "glm", "gemma3", "gpt-oss", "hybrid", "qwen3.5-text"]
+    "name",
+    [
+        "qwen3",
+        "mistral-window",
+        "moe",
+        "glm",
+        "gemma3",
+        "gpt-oss",
+        "hybrid",
+        "qwen3.5-text",
+        pytest.param("deepseek", marks=pytest.mark.slow),
+    ],
 )
 def test_exactly_the_promised_paths_run_and_compute_as_hugging_face_does(checkpoint, name):
     folder = checkpoint(name)

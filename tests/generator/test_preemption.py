@@ -34,8 +34,8 @@ def test_an_moes_sample_that_ends_while_preempted_has_its_logprobs_and_routes(ch
         np.testing.assert_array_equal(np.sort(completion.routes), oracle.choices(model, sequence.tokens[:-1]))
 
 
-@pytest.mark.parametrize("name", ["gpt-oss", "hybrid"])
-def test_windows_and_recurrent_states_survive_preemption(checkpoint, name):
+@pytest.mark.parametrize("name", ["gpt-oss", "hybrid", pytest.param("deepseek", marks=pytest.mark.slow)])
+def test_windows_latents_and_recurrent_states_survive_preemption(checkpoint, name):
     (found,) = on_ranks(1, decoding.compare, checkpoint(name), "fp32", [160], [8])
     assert found.largest_batch == 8
     assert found.preemptions > 0

@@ -47,7 +47,13 @@ def sample_both_ways(folder, tp, kv_cache_bytes):
 
 @pytest.mark.parametrize(
     ("name", "tp", "kv_cache_bytes"),
-    [("llama", 1, 12 * 16 * 1024), ("gemma3", 2, 2**22), ("hybrid", 1, 2**22), ("qwen3.5", 1, 2**22)],
+    [
+        ("llama", 1, 12 * 16 * 1024),
+        ("gemma3", 2, 2**22),
+        ("hybrid", 1, 2**22),
+        ("qwen3.5", 1, 2**22),
+        pytest.param("glm-flash", 1, 2**22, marks=pytest.mark.slow),
+    ],
 )
 def test_strides_give_the_samples_of_single_steps(checkpoint, name, tp, kv_cache_bytes):
     single, strided, lengths, preempted = on_ranks(tp, sample_both_ways, checkpoint(name), tp, kv_cache_bytes)[0]

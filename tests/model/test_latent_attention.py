@@ -44,11 +44,11 @@ def sample_after_a_common_prefix(folder):
     with join() as mesh:
         generator = runs.new_generator(folder, new_trainer(folder, mesh), mesh)
         batch, sampled, _ = runs.sample(generator, prompts, Sampling())
-        cache = generator.scheduler.kv_cache_config.kv_cache_groups[0].kv_cache_spec
+        cache = generator.module.model.layers[0].self_attn.mla_attn.mla_attn.kv_cache
         return (
             batch,
             sampled,
-            cache.page_size_bytes // cache.block_size,
+            cache[0, 0].nbytes,
             generator.scheduler.kv_cache_manager.enable_caching,
         )
 

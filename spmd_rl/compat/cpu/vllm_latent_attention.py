@@ -31,7 +31,7 @@ def decode(output: Tensor, query: Tensor, cache: Tensor, scale: float, block_tab
 
 @functools.cache
 def apply() -> None:
-    from vllm import _custom_ops
+    from vllm import _cpu_ops
     from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
     from vllm.platforms.cpu import CpuPlatform
     from vllm.v1.attention.backends.mla.cpu_mla import CPUMLABackend
@@ -51,4 +51,4 @@ def apply() -> None:
     CpuPlatform.check_and_update_config = staticmethod(adjust_all_but_scheduling)
     for backend in (MLACommonBackend, CPUMLABackend):
         backend.get_supported_head_sizes = classmethod(lambda _: [])  # any
-    _custom_ops.mla_decode_kvcache_cpu = decode
+    _cpu_ops.mla_decode_kvcache_cpu = decode
