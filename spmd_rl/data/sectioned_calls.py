@@ -49,7 +49,7 @@ def read_section(reply: str) -> tuple[str, list[dict[str, Value]]] | None:
 
 
 def _read_calls(syntax: _Syntax, section: str) -> list[dict[str, Value]]:
-    from spmd_rl.compat.vllm.call_parsers import parse_calls  # noqa: PLC0415 - few runs need it
+    from spmd_rl.compat.vllm_call_parsers import parse_calls  # noqa: PLC0415 - few runs need it
 
     markers = (syntax.section_opener, syntax.section_closer, syntax.call_opener, syntax.call_closer)
     count = section.count(syntax.call_opener)

@@ -62,7 +62,7 @@ def test_strides_give_the_samples_of_single_steps(checkpoint, name, tp, kv_cache
     assert {each.truncated for each in single} == {True, False}
     for before, after in zip(single, strided, strict=True):
         assert (after.tokens.tolist(), after.truncated) == (before.tokens.tolist(), before.truncated)
-        assert (after.routes is not None) == (name == "hybrid")
+        assert (after.routes is not None) == (name in ("hybrid", "glm-flash"))
         np.testing.assert_array_equal(after.routes, before.routes)
     batch = Batch(tuple(map(Sequence.of, PROMPTS, (each.tokens for each in strided))), Sampling(1.3, 0.95))
     wanted = oracle.scores(oracle.load(checkpoint(name)), batch)[0].detach()
