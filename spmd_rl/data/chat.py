@@ -28,6 +28,7 @@ PARTS = "content_parts"  # a message keeps its content's parts under this key, i
 _CASE_INSENSITIVE_KEYS = ("role", "content", "from", "value")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_KEYS = ("image", "images", "image_url", "video", "videos", "video_url", "audio", "audios", "audio_url")
+_WHERE_PICTURES_GO = "For a model that sees, a picture is a part of the content, with the type `image`"
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")  # OpenAI's, Llama's, LangChain's and Anthropic's
 _CALL_KEYS = ("function", "name", "type", "id", "call_id", "tool_call_id", "index", "status")
 _EMPTY_CELLS = ("", "[]", "{}", "none", "null", "nan", "n/a")  # how a table says that a value is missing
@@ -162,7 +163,7 @@ def _read_turn(message: Message) -> Message:
     """Read a message that has a role. Keys that mean nothing here stay, since the template may read them."""
     for key in _MEDIA_KEYS:
         if holds_something(message.get(key)):
-            raise Malformed(f"has `{key}`, but only text is supported")
+            raise Malformed(f"has `{key}`, but only text is supported there. {_WHERE_PICTURES_GO}")
     role = message.pop("role", None) or message.pop("from", None)
     content = message.pop("content" if "content" in message else "value", None)
     if isinstance(role, str):
@@ -185,6 +186,9 @@ def _read_turn(message: Message) -> Message:
         content = [_refusal_as_text(part) for part in content]
     text = _read_text(content)
     if isinstance(content, list) and any(part.keys() - {"type", "text", "annotations"} for part in content):
+        for key in _MEDIA_KEYS:
+            if any(holds_something(part.get(key)) for part in content):
+                raise Malformed(f"has `{key}` in a part of text. {_WHERE_PICTURES_GO}")
         message[PARTS] = [part | {"text": _read_text(part["text"])} for part in content]
     return {"role": role, "content": text, **message}
 

@@ -21,7 +21,7 @@ from spmd_rl.config import DataConfig
 from spmd_rl.data.chat import as_list
 from spmd_rl.data.fields import Fields
 from spmd_rl.data.media import picture_columns
-from spmd_rl.data.picture_files import SPOOL
+from spmd_rl.data.picture_files import SPOOL, file_if_only_opened
 from spmd_rl.data.readers import Row, RowTuple, named_sources, read_rows
 from spmd_rl.data.row_chunk import CODEC, Block, RowChunk
 from spmd_rl.errors import UsageError
@@ -142,6 +142,8 @@ class Dataset[T]:
                 self._read_counts[source] += len(rows)
                 fields = [row.fingerprinted_fields for row in rows]
                 if self._reads_pictures:
+                    for row in rows:
+                        row.fields = _with_files_for_opened_pictures(row.fields)
                     fields = [_without_picture_contents(each) for each in fields]
                 self._digest.update(json.dumps(fields, default=_stable_text).encode())
                 renamed = {in_file: ours for row in rows for in_file, ours in row.spellings}
@@ -205,6 +207,17 @@ class _BlockStore[T]:
 def _consecutive_ranges(sizes: Iterable[int]) -> list[range]:
     bounds = itertools.accumulate(sizes, initial=0)
     return [range(start, stop) for start, stop in itertools.pairwise(bounds)]
+
+
+def _with_files_for_opened_pictures(fields: Fields) -> Fields:
+    """A row is pickled if it goes to a fork. Its pictures' keys must not depend on whether it does."""
+    for name in picture_columns(fields):
+        cell = fields[name]
+        if isinstance(cell, list):
+            fields = fields | {name: [file_if_only_opened(value) for value in cell]}
+        else:
+            fields = fields | {name: file_if_only_opened(cell)}
+    return fields
 
 
 def _without_picture_contents(fields: Fields) -> Fields:

@@ -11,7 +11,7 @@ from spmd_rl.data.chat import Malformed, Messages, Unusable
 from spmd_rl.data.dataset import Dataset
 from spmd_rl.data.encoding import Encoded
 from spmd_rl.data.picture_marks import files_marked_in
-from spmd_rl.data.picture_rows import place_pictures, read_pictures
+from spmd_rl.data.picture_rows import place_pictures, read_pictures, refuse_forged_marks
 from spmd_rl.data.portion import check_ids, find_alterations, prepare_content
 from spmd_rl.data.readers import Row
 from spmd_rl.data.row_chunk import RowChunk
@@ -129,6 +129,8 @@ class _ExampleMaker:
             assert isinstance(reply, list)
             side = render_for_training(row, prompt, reply, self.tokenizer, self.is_scored)
         side.text.encode()  # which raises on half of a surrogate pair
+        if self.tokenizer.sees_pictures:
+            refuse_forged_marks(row, side.text)
         return side
 
     def _keep(self, row: Row, sides: list[_Side], encoded: list[Encoded], chunk: RowChunk) -> None:

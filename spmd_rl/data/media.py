@@ -8,7 +8,7 @@ from spmd_rl.data.fields import KNOWN, Fields
 
 PICTURE_NAMES = ("images", "image")  # the columns that a model with a vision tower is shown
 _WORD = r"(?:image|img|picture|photo|screenshot|video|audio)s?"
-_PREFIX = r"(?:(?:decoded|encoded|base64|input|query|question|prompt|context|source|raw)_?)?"
+_PREFIX = r"(?:(?:decoded|encoded|base64|input|query|question|prompt|context|source|raw|chosen|rejected)_?)?"
 _SUFFIX = r"(?:_?(?:url|uri|link|path|file|filename|file_name|filepath|file_path|bytes|base64|b64|data|array|list)s?)?"
 _MEDIA_NAME = re.compile(rf"{_PREFIX}{_WORD}{_SUFFIX}(?:_?\d+)?|pixel_values(?:_videos)?|multi_?modal_(?:data|inputs)")
 _RELATED_NAME = re.compile(rf"(?:\A|_){_WORD}(?:\Z|_)")  # such as `image_id` and `docker_image`

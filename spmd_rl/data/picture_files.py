@@ -29,7 +29,9 @@ if TYPE_CHECKING:
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 _ADDRESS = re.compile(r"\s*([a-z][a-z0-9+.-]*:)?//", re.IGNORECASE)
-_SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path", "source")  # of an object that wraps a picture
+_SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path", "source", "base64")  # of an object that wraps a picture
+_BARE_BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|UklGR|R0lGOD)[A-Za-z0-9+/\r\n]{40}")  # of a PNG, a JPEG, a WebP or a GIF
+_DEEP_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")  # greys of more than 8 bits
 _ORIENTATION = 0x0112  # the tag of EXIF
 _TURNED_SIDEWAYS = (5, 6, 7, 8)
 _FILES_REMEMBERED = 32  # an agent sends its earlier pictures again with every call
@@ -58,7 +60,8 @@ class PictureFile:
 
     def as_data_url(self) -> str:
         content = self.read()
-        return f"data:{_open(content).get_format_mimetype()};base64,{base64.b64encode(content).decode()}"
+        kind = str(_open(content).get_format_mimetype()).replace("image/mpo", "image/jpeg")
+        return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
 
 class _Spool:
@@ -94,13 +97,19 @@ def is_decoded(value: object) -> TypeGuard["Image"]:
 
 def unwrap(value: Value) -> Value:
     """Return the PIL image, the bytes, the path or the URL within a content part or a cell, or None if it has none."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, str) and _BARE_BASE64.match(value):
+        return f"data:image/*;base64,{value}"
     if not isinstance(value, dict):
         return value
     if isinstance(value.get("data"), str):  # Anthropic's and MCP's
         return f"data:image/*;base64,{value['data']}"
     for key in _SOURCE_KEYS:
-        if value.get(key) is not None:
-            return unwrap(value[key])
+        source = unwrap(value.get(key))
+        is_empty = source is None or (isinstance(source, str | bytes) and not source)  # as a table fills unused keys
+        if not is_empty:
+            return source
     return None
 
 
@@ -142,6 +151,44 @@ def decode_picture(content: bytes, least_size: tuple[int, int] | None = None) ->
     return ImageOps.exif_transpose(image)
 
 
+def with_8_bits(image: "Image") -> "Image":
+    """Scale greys of 16 bits, or floats from 0 to 1. PIL would only clip them, and leave a white or a black picture."""
+    if image.mode not in _DEEP_MODES:
+        return image
+    import numpy as np  # noqa: PLC0415
+    import PIL.Image  # noqa: PLC0415
+
+    values = np.asarray(image, np.float32)
+    least = values.min()
+    most = values.max()
+    if not 0 <= least <= most <= 65535:
+        raise Malformed(f"a picture has values from {least:g} to {most:g}, which are no greys; save it with 8 bits")
+    if image.mode == "F" and most <= 1:
+        values = values * 255
+    elif most > 255:
+        values = values / 257
+    return PIL.Image.fromarray(values.round().astype(np.uint8))
+
+
+def file_if_only_opened(value: Value) -> Value:
+    """Return the bytes of a PIL image that is not decoded yet, and any other value as it is.
+
+    Decoding it, as pickling does too, would leave its pixels with the caller, who may hold many.
+    """
+    if not (is_decoded(value) and getattr(value, "tile", None) and value.format in (*_FORMATS, "MPO")):
+        return value
+    if value.tell() != 0:  # a later frame
+        return value
+    file = getattr(value, "fp", None)
+    try:
+        if file is None or file.closed:
+            return Path(getattr(value, "filename", "")).read_bytes()
+        file.seek(0)  # its name may be another file's by now. PIL seeks before it decodes
+        return file.read()
+    except (OSError, ValueError):
+        return value
+
+
 def _open(content: bytes) -> "ImageFile":
     import PIL.Image  # noqa: PLC0415
 
@@ -181,20 +228,22 @@ def _read_file(name: str, folder: str) -> PictureFile:
 
 
 def _encode(image: "Image") -> bytes:
-    """Return a file with the image's pixels. One that was only opened stays so, since its caller may hold many."""
+    """Return a file with the image's pixels. One that was only opened stays so."""
     from PIL import ImageOps  # noqa: PLC0415
 
     _check_size(image.size)
+    content = file_if_only_opened(image)
+    if isinstance(content, bytes):
+        return content
     file = io.BytesIO()
     try:
-        name = getattr(image, "filename", "")
-        if name and getattr(image, "tile", None) and image.format in _FORMATS and image.tell() == 0:
-            return Path(name).read_bytes()
         upright = ImageOps.exif_transpose(image)
         if upright.mode not in _PNG_MODES:
-            upright = upright.convert("RGB")
+            upright = with_8_bits(upright).convert("RGBA" if upright.has_transparency_data else "RGB")
         upright.save(file, "PNG", compress_level=1)
-    except (OSError, ValueError, SystemError) as error:
+    except Malformed:
+        raise
+    except (OSError, ValueError, SystemError, AssertionError) as error:  # the last is PIL's for a closed file
         raise Malformed(f"a picture is broken: {error}") from None
     return file.getvalue()
 
@@ -214,6 +263,7 @@ def _check(content: bytes) -> PictureFile:
             raise Malformed("a picture has several frames, and video is not supported")
         image.draft(None, (1, 1))  # a JPEG is read to its end all the same, and several times as quickly
         image.load()
+        with_8_bits(image)  # which refuses some values
         if image.format != "TIFF" and image.getexif().get(_ORIENTATION) in _TURNED_SIDEWAYS:  # PIL turns a TIFF itself
             return PictureFile(_key_of(content), (height, width), content)
     except Malformed:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from spmd_rl.data.chat import Malformed, Messages, Value, as_list, holds_something
-from spmd_rl.data.fields import PROMPTS, advise_renaming
+from spmd_rl.data.fields import KNOWN, PROMPTS, UNUSED, Fields, advise_renaming
 from spmd_rl.data.media import names_picture_file, picture_columns
 from spmd_rl.data.picture_files import PictureFile, is_address, read_picture, unwrap
-from spmd_rl.data.picture_marks import EMPTY_MARK, mark_of, mark_parts
+from spmd_rl.data.picture_marks import EMPTY_MARK, OPENER, PICTURE_MARK, files_marked_in, mark_of, mark_parts
 from spmd_rl.data.questions import restore_list
 from spmd_rl.data.readers import Row
 from spmd_rl.data.row_chunk import RowChunk
@@ -17,6 +17,8 @@ from spmd_rl.data.tokenizer import Tokenizer
 
 _CHAT_FIELDS = {*PROMPTS, "completion", "completions", "chosen", "rejected"}
 _USUAL_MARK = "<image>"  # verl's and ShareGPT's
+_SIZE_KEYS = ("max_pixels", "min_pixels", "resized_height", "resized_width")  # which verl reads beside a picture
+_OWN_SIZE = "a picture has a size of its own, such as `max_pixels`, which is not used (see --data.max-pixels)"
 
 
 def read_pictures(row: Row, chunk: RowChunk | None, is_shown: bool = True) -> Row:
@@ -25,12 +27,15 @@ def read_pictures(row: Row, chunk: RowChunk | None, is_shown: bool = True) -> Ro
     Unless the row `is_shown` to the model as it is, an address or a name in it is its agent's own business, and stays.
     """
     files = []
+    notes = set()
 
     def read(value: Value) -> PictureFile | None:
         source = unwrap(value)
         if not is_shown and isinstance(source, str) and (is_address(source) or not names_picture_file(source)):
             return None
         file = read_picture(value, row.folder)
+        if isinstance(value, dict) and any(value.get(key) for key in _SIZE_KEYS):
+            notes.add(_OWN_SIZE)
         files.append(file if chunk is None else chunk.take_picture(file))
         return files[-1]
 
@@ -49,7 +54,25 @@ def read_pictures(row: Row, chunk: RowChunk | None, is_shown: bool = True) -> Ro
     for name in fields:
         if name in _CHAT_FIELDS:
             fields[name] = mark_parts(fields[name], read)
+    if is_shown and chunk is not None:
+        chunk.altered.update(notes if files else _describe_unseen_pictures(fields))
     return replace(row, fields=fields, pictures=tuple(files))
+
+
+def _describe_unseen_pictures(fields: Fields) -> Iterator[str]:
+    """Name the columns that may have been meant as the picture of a row that has none."""
+    for name, cell in fields.items():
+        if name in KNOWN or name.startswith(UNUSED):
+            continue
+        first = cell[0] if isinstance(cell, list) and cell else cell
+        if isinstance(first, str) and names_picture_file(first):
+            yield f"`{name}` may name a picture, which the model is not shown (see --data.columns images={name})"
+
+
+def refuse_forged_marks(row: Row, text: str) -> None:
+    """Text that only looks like one of our marks would get the ids of a picture that is not there."""
+    if OPENER in text and len(PICTURE_MARK.findall(text)) != len(files_marked_in(text, row.pictures)):
+        raise Malformed("its text has the noncharacters U+FDD1 and U+FDD2, which are reserved for pictures")
 
 
 def place_pictures(row: Row, content: Content, tokenizer: Tokenizer, chunk: RowChunk) -> Content:
@@ -60,6 +83,8 @@ def place_pictures(row: Row, content: Content, tokenizer: Tokenizer, chunk: RowC
     found_by_side = [in_prompt + _find_marks(reply, marks) for reply in content.replies if isinstance(reply, list)]
     found_by_side = found_by_side or [in_prompt]
     if not any(found_by_side):
+        in_parts = row.pictures[len(files) :]
+        files = [file for file in files if file not in in_parts]  # some rows have each picture in both places
         return _put_first(files, content) if files else content
 
     only_usual = {mark for found in found_by_side for mark in found} == {_USUAL_MARK}

@@ -11,7 +11,7 @@ from spmd_rl.data.chat import Chat, Messages, Tools, Unusable
 from spmd_rl.data.dataset import Dataset
 from spmd_rl.data.encoding import BREAK
 from spmd_rl.data.picture_marks import files_marked_in
-from spmd_rl.data.picture_rows import place_pictures, read_pictures
+from spmd_rl.data.picture_rows import place_pictures, read_pictures, refuse_forged_marks
 from spmd_rl.data.portion import chat_of, check_ids, find_alterations, prepare_content
 from spmd_rl.data.readers import Row, RowTuple
 from spmd_rl.data.row_chunk import RowChunk
@@ -97,6 +97,8 @@ class _PromptMaker:
             with chunk.handling_errors(row):
                 prompt = self._render(row, chunk)
                 prompt.text.encode()  # which raises on half of a surrogate pair
+                if self.tokenizer.sees_pictures:
+                    refuse_forged_marks(prompt.row, prompt.text)
                 if self.tokenizer.far_exceeds(prompt.text, self.limit):
                     raise Unusable(self._too_long)
                 self.tokenizer.check_pictures(prompt.row.pictures)

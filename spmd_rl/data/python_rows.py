@@ -142,7 +142,8 @@ def _without_decoding_pictures(dataset: Source, is_unused: Callable[[str], bool]
         undecoded = copy.deepcopy(feature)
         _turn_off_decoding(undecoded)
         if undecoded != feature and not is_unused(name):
-            dataset = dataset.cast_column(name, undecoded)
+            dataset = copy.deepcopy(dataset)  # which shares the table. `cast_column` would write all pictures again
+            dataset.info.features[name] = undecoded
     return dataset
 
 

@@ -287,6 +287,10 @@ def _load_dataset(source: str, validation: bool) -> Source:
     if _names_folder(name):
         name = str(Path(name).expanduser())
     try:
+        if Path(name, "state.json").is_file() and Path(name, "dataset_info.json").is_file():
+            if split or subset:
+                raise ValueError("`save_to_disk` has written one split there, so name the folder alone")
+            return datasets.load_from_disk(name)
         if not split and validation:
             splits = datasets.get_dataset_split_names(name, subset or None)
             usable = [candidate for candidate in _VALIDATION_SPLITS if candidate in splits]

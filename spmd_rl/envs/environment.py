@@ -55,8 +55,8 @@ class Environment:
                 return result
             parts = list(result) if isinstance(result, tuple) else as_list(result)
             if any(_holds_picture(part) for part in parts):
-                return [_as_part(part) for part in parts]
-            return json.dumps(result, ensure_ascii=False, default=str)
+                return [piece for part in parts for piece in _as_parts(part)]
+            return _as_json_with_pictures(result)
         except pydantic.ValidationError as error:
             return f"Error: {_describe_arguments(error)}"
         except (Exception, SystemExit) as error:
@@ -75,11 +75,29 @@ def _holds_picture(part: object) -> bool:
     return is_decoded(source) or isinstance(source, bytes) or str(source).startswith("data:image/")
 
 
-def _as_part(part: object) -> object:
+def _as_json_with_pictures(result: object) -> str | list[object]:
+    """Write a result as JSON. Any pictures within it follow the text, in which they are numbered."""
+    pictures = []
+
+    def spell(value: object) -> str:
+        if not is_decoded(value):
+            return str(value)
+        pictures.append(value)
+        return f"picture {len(pictures)}"
+
+    text = json.dumps(result, ensure_ascii=False, default=spell)
+    if not pictures:
+        return text
+    return [{"type": "text", "text": text}, *pictures]
+
+
+def _as_parts(part: object) -> list[object]:
     if _holds_picture(part) or (isinstance(part, dict) and part.get("type") == "text"):
-        return part
-    text = part if isinstance(part, str) else json.dumps(part, ensure_ascii=False, default=str)
-    return {"type": "text", "text": text}
+        return [part]
+    content = part if isinstance(part, str) else _as_json_with_pictures(part)
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return content
 
 
 def unknown_tool(name: str, known: list[str]) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from spmd_rl.batch import Sequence
-from spmd_rl.data.picture_files import decode_picture
+from spmd_rl.data.picture_files import decode_picture, with_8_bits
 
 _FOLDER = "thumbnails"
 _KEY = re.compile(r"[0-9a-f]{32}")
@@ -44,7 +44,7 @@ def read_thumbnails(run: Path, keys: Iterable[str]) -> dict[str, str]:
 def _shrink(content: bytes) -> bytes:
     from PIL import Image  # noqa: PLC0415 - the report needs none
 
-    image = decode_picture(content, least_size=(_SIDE, _SIDE)).convert("RGBA")
+    image = with_8_bits(decode_picture(content, least_size=(_SIDE, _SIDE))).convert("RGBA")
     image.thumbnail((_SIDE, _SIDE))
     file = io.BytesIO()
     Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB").save(file, "JPEG")
