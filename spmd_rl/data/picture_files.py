@@ -231,7 +231,7 @@ def _encode(image: "Image") -> bytes:
     """Return a file with the image's pixels. One that was only opened stays so."""
     from PIL import ImageOps  # noqa: PLC0415
 
-    _check_size(image.size)
+    check_size(image.size)
     content = file_if_only_opened(image)
     if isinstance(content, bytes):
         return content
@@ -258,7 +258,7 @@ def _check(content: bytes) -> PictureFile:
         with warnings.catch_warnings(action="ignore", category=PIL.Image.DecompressionBombWarning):
             image = _open(content)
         width, height = image.size
-        _check_size(image.size)
+        check_size(image.size)
         if getattr(image, "is_animated", False) and image.format != "MPO":  # a camera's JPEG with a preview
             raise Malformed("a picture has several frames, and video is not supported")
         image.draft(None, (1, 1))  # a JPEG is read to its end all the same, and several times as quickly
@@ -277,7 +277,9 @@ def _check(content: bytes) -> PictureFile:
     return PictureFile(_key_of(content), (width, height), content)
 
 
-def _check_size(size: tuple[int, int]) -> None:
+def check_size(size: tuple[int, int]) -> None:
     width, height = size
+    if width * height == 0:
+        raise Malformed(f"a picture of {width} x {height} is empty")
     if width * height > PICTURE_PIXELS:
         raise Malformed(f"a picture of {width} x {height} has more than the limit of {PICTURE_PIXELS:,} pixels")

@@ -22,6 +22,10 @@ _SIZES_CACHED = 4096
 _OF_THE_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")  # among a processor's outputs
 
 
+class RefusedShape(Malformed):
+    """The processor takes no picture of this width and height."""
+
+
 @dataclass(frozen=True)
 class Layout:
     """What stands for a picture of one size in a prompt."""
@@ -145,7 +149,7 @@ class PictureProcessor:
                 _, rows, columns = images.get_number_of_image_patches(height, width, keywords)
                 outputs = {"rows": [[rows]], "cols": [[columns]]}
         except ValueError as error:
-            raise Malformed(f"the model's processor refuses a picture of {width} x {height}: {error}") from None
+            raise RefusedShape(f"the model's processor refuses a picture of {width} x {height}: {error}") from None
         text = self._hf.replace_image_token(outputs, image_idx=0)
         return Layout(text, text.count(self.filled_token), grid)
 

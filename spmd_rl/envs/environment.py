@@ -8,8 +8,8 @@ from typing import Any
 
 import pydantic
 
-from spmd_rl.data.chat import Message, Messages, Tools, as_list, as_tools
-from spmd_rl.data.picture_files import is_decoded, unwrap
+from spmd_rl.data.chat import Malformed, Message, Messages, Tools, as_list, as_tools
+from spmd_rl.data.picture_files import check_size, is_decoded, unwrap
 from spmd_rl.data.picture_marks import is_picture_part
 from spmd_rl.system.user_code import await_if_async
 
@@ -55,8 +55,8 @@ class Environment:
                 return result
             parts = list(result) if isinstance(result, tuple) else as_list(result)
             if any(_holds_picture(part) for part in parts):
-                return [piece for part in parts for piece in _as_parts(part)]
-            return _as_json_with_pictures(result)
+                return _with_checked_sizes([piece for part in parts for piece in _as_parts(part)])
+            return _with_checked_sizes(_as_json_with_pictures(result))
         except pydantic.ValidationError as error:
             return f"Error: {_describe_arguments(error)}"
         except (Exception, SystemExit) as error:
@@ -73,6 +73,19 @@ def _holds_picture(part: object) -> bool:
         return False
     source = unwrap(part)
     return is_decoded(source) or isinstance(source, bytes) or str(source).startswith("data:image/")
+
+
+def _with_checked_sizes(content: str | list[object]) -> str | list[object]:
+    """The model often chooses a picture's size, as of a crop. So a bad one is an error for it, and not for the run."""
+    if isinstance(content, str):
+        return content
+    try:
+        for source in map(unwrap, content):
+            if is_decoded(source):
+                check_size(source.size)
+    except Malformed as error:
+        return f"Error: {error}"
+    return content
 
 
 def _as_json_with_pictures(result: object) -> str | list[object]:

@@ -7,8 +7,9 @@ import jinja2
 import numpy as np
 
 from spmd_rl.batch import Completion, Request
-from spmd_rl.data.chat import Chat, Malformed, Message, Messages, Tools
-from spmd_rl.data.picture_marks import fields_for_users, files_in, files_marked_in, messages_for_users
+from spmd_rl.data.chat import Chat, Malformed, Message, Messages, Tools, without_keys
+from spmd_rl.data.picture_marks import FILES, fields_for_users, files_in, files_marked_in, messages_for_users
+from spmd_rl.data.picture_processor import RefusedShape
 from spmd_rl.data.portion import chat_of
 from spmd_rl.data.prompts import Prompt
 from spmd_rl.data.tokenizer import Tokenizer
@@ -91,7 +92,7 @@ class EnvironmentPlayer:
                 return Finish("length", Interruption.LIMIT)
 
             turn_index = len(messages)
-            is_done = await _answer_turn(sample, text, chat.tools, process)
+            is_done = await _answer_turn(sample, text, chat.tools, process, self.tokenizer)
             if is_done:
                 return Finish(is_done if isinstance(is_done, str) else "stop")
             if sample.turns == self.max_turns:
@@ -115,7 +116,9 @@ async def _close_after_error(sample: Sample, process: EpisodeProcess) -> None:
         await process.call("close", messages_for_users(sample.dialogue.messages) or NO_REPLY)
 
 
-async def _answer_turn(sample: Sample, text: str, tools: Tools | None, process: EpisodeProcess) -> bool | str:
+async def _answer_turn(
+    sample: Sample, text: str, tools: Tools | None, process: EpisodeProcess, tokenizer: Tokenizer
+) -> bool | str:
     """Add the model's turn and the answers to it to the dialogue. Returns whether (or why) the episode is over."""
     dialogue = sample.dialogue
     try:
@@ -129,10 +132,21 @@ async def _answer_turn(sample: Sample, text: str, tools: Tools | None, process: 
     dialogue.messages.append(message)
     dialogue.tool_calls += len(message.get("tool_calls", []))
     answers, reward, is_done = await process.call("step", message)
+    answers = [_error_if_refused(answer, tokenizer) for answer in answers]
     sample.add_reward(reward)
     dialogue.messages += answers
     dialogue.count_tool_errors(answers)
     return is_done
+
+
+def _error_if_refused(answer: Message, tokenizer: Tokenizer) -> Message:
+    """A tool's picture that the processor refuses, such as a very thin crop, is a failed call like any other."""
+    if answer["role"] == "tool":
+        try:
+            tokenizer.check_pictures(files_in([answer]))
+        except RefusedShape as error:
+            return without_keys(answer, FILES) | {"content": f"Error: {error}"}
+    return answer
 
 
 def _with_call_ids(turn: Message, answers: Messages) -> Messages:

@@ -30,6 +30,16 @@ def look(shade: int):
     return tile(shade)
 
 
+def crop(shade: int):
+    """crop."""
+    return tile(9).crop((0, 0, shade, 1))
+
+
+def describe(shade: int):
+    """describe."""
+    return {"found": [tile(shade)], "kind": "tile"}
+
+
 def search(shade: int):
     """search."""
     return [{"type": "image", "url": "http://127.0.0.1:9/a.png"}]
