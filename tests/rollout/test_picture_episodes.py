@@ -114,20 +114,21 @@ def test_a_tools_picture_is_shown_and_one_that_it_only_names_is_text(model):
     assert sample.score.total == 1
 
 
-def test_a_picture_within_a_result_is_shown_and_a_crop_that_cannot_be_is_a_failed_call(model):
-    calls = call("describe") + call("crop").replace("9", "0") + call("crop").replace("9", "300")
-    (sample,) = play(
-        model,
-        [{"question": "a"}],
-        {"tools": [f"{CODE}:describe", f"{CODE}:crop"]},
-        (calls, "c"),
-        f"{CODE}:shades_shown",
-    )
-    described, empty, thin = (message["content"] for message in sample.dialogue.messages[1:4])
-    assert described == '{"found": ["picture 1"], "kind": "tile"}' + mark_of(read_picture(tile(9)))
+def test_a_picture_within_a_result_is_shown(model):
+    replies = (call("describe"), "c")
+    (sample,) = play(model, [{"question": "a"}], {"tools": [f"{CODE}:describe"]}, replies, f"{CODE}:shades_shown")
+    shown = sample.dialogue.messages[1]["content"]
+    assert shown == '{"found": ["picture 1"], "kind": "tile"}' + mark_of(read_picture(tile(9)))
+    assert (sample.turns, len(sample.sequence.pictures)) == (2, 1)
+
+
+def test_a_crop_that_cannot_be_shown_is_a_failed_call(model):
+    replies = (call("crop").replace("9", "0") + call("crop").replace("9", "300"), "c")
+    (sample,) = play(model, [{"question": "a"}], {"tools": [f"{CODE}:crop"]}, replies, f"{CODE}:shades_shown")
+    empty, thin = (message["content"] for message in sample.dialogue.messages[1:3])
     assert empty == "Error: a picture of 0 x 1 is empty"
     assert thin.startswith("Error: the model's processor refuses a picture of 300 x 1")
-    assert (sample.turns, sample.dialogue.tool_errors, len(sample.sequence.pictures)) == (2, 2, 1)
+    assert (sample.turns, sample.dialogue.tool_errors, len(sample.sequence.pictures)) == (2, 2, 0)
 
 
 def test_text_that_looks_like_a_picture_stays_text(model):
