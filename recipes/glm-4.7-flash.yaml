@@ -6,6 +6,8 @@ model:
   router_replay: true
 data:
   thinking: false
+rollout:
+  max_new_tokens: 1024
 lora:
   rank: 32
   targets: [self_attn, shared_experts]

@@ -78,6 +78,7 @@ def test_a_recipe_is_rehearsed_offline(checkpoint, tmp_path):
         "qwen3-30b-a3b": 30.5,
         "nano-w4a16": 31.6,
         "gpt-oss-20b": 20.9,
+        "glm-4.7-flash": 29.9,
     }.items(),
 )
 def test_a_rehearsed_recipe_has_the_published_size_and_a_plan(tmp_path, monkeypatch, capsys, recipe, billions):
