@@ -8,7 +8,15 @@ from spmd_rl.data.chat import Malformed, Messages, Value, as_list, holds_somethi
 from spmd_rl.data.fields import KNOWN, PROMPTS, UNUSED, Fields, advise_renaming
 from spmd_rl.data.media import names_picture_file, picture_columns
 from spmd_rl.data.picture_files import PictureFile, is_address, read_picture, unwrap
-from spmd_rl.data.picture_marks import EMPTY_MARK, OPENER, PICTURE_MARK, files_marked_in, mark_of, mark_parts
+from spmd_rl.data.picture_marks import (
+    EMPTY_MARK,
+    OPENER,
+    PICTURE_MARK,
+    files_marked_in,
+    is_picture_part,
+    mark_of,
+    mark_parts,
+)
 from spmd_rl.data.questions import restore_list
 from spmd_rl.data.readers import Row
 from spmd_rl.data.row_chunk import RowChunk
@@ -53,10 +61,24 @@ def read_pictures(row: Row, chunk: RowChunk | None, is_shown: bool = True) -> Ro
             fields[name] = read(cell) or cell
     for name in fields:
         if name in _CHAT_FIELDS:
+            if columns:
+                _check_indices(name, fields[name])
             fields[name] = mark_parts(fields[name], read)
     if is_shown and chunk is not None:
         chunk.altered.update(notes if files else _describe_unseen_pictures(fields))
     return replace(row, fields=fields, pictures=tuple(files))
+
+
+def _check_indices(name: str, chat: Value) -> None:
+    """A part may have its picture's `index` in the column. Some sets count anew in each message, which says nothing."""
+    contents = [as_list(message.get("content")) for message in as_list(chat) if isinstance(message, dict)]
+    parts = [part for content in contents for part in content if isinstance(part, dict) and is_picture_part(part)]
+    indices = [part["index"] for part in parts if isinstance(part.get("index"), int) and unwrap(part) is None]
+    if len(set(indices)) == len(indices) and indices != sorted(indices):
+        raise Malformed(
+            f"the parts of `{name}` have the `index` {indices}, but the column's pictures go to them in their order; "
+            "reorder those, and drop `index`"
+        )
 
 
 def _describe_unseen_pictures(fields: Fields) -> Iterator[str]:

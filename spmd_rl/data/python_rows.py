@@ -9,7 +9,7 @@ from typing import Any
 from spmd_rl.config.limits import NESTING, TOO_DEEP
 from spmd_rl.data.chat import Malformed, Value
 from spmd_rl.data.fields import Fields
-from spmd_rl.data.picture_files import is_decoded
+from spmd_rl.data.picture_files import is_address, is_decoded
 
 type Source = Any  # rows as a program gives them. Their libraries are not imported, so each is told by its methods
 
@@ -135,16 +135,38 @@ def _table_records(source: Source) -> Iterable[object] | None:
 
 
 def _without_decoding_pictures(dataset: Source, is_unused: Callable[[str], bool]) -> Source:
-    """`datasets` would decode every picture, and fetch one whose path is an address. A transform expects that."""
-    if dataset.format["type"] == "custom":
-        return dataset
+    """`datasets` would decode every picture, and fetch one whose path is an address.
+
+    A transform expects decoded pictures, and so does code that reads an unused column. They get those that are local.
+    """
+    has_transform = dataset.format["type"] == "custom"
     for name, feature in dataset.features.items():
         undecoded = copy.deepcopy(feature)
         _turn_off_decoding(undecoded)
-        if undecoded != feature and not is_unused(name):
-            dataset = copy.deepcopy(dataset)  # which shares the table. `cast_column` would write all pictures again
-            dataset.info.features[name] = undecoded
+        if undecoded == feature:
+            continue
+        as_stored = copy.deepcopy(dataset)  # which shares the table. `cast_column` would write all pictures again
+        as_stored.info.features[name] = undecoded
+        if has_transform or is_unused(name):
+            rows = as_stored.with_format(None, columns=[name])
+            number = next((number for number, row in enumerate(rows, 1) if _has_address(row)), None)
+            if number is None:
+                continue
+            if has_transform:
+                raise Malformed(f"row {number}: a picture of `{name}` is at a network address, and nothing is fetched")
+        dataset = as_stored
     return dataset
+
+
+def _has_address(value: Value) -> bool:
+    """Tell whether any stored picture within it is only an address. One within a local archive is `zip://a::b.zip`."""
+    if isinstance(value, list):
+        return any(_has_address(item) for item in value)
+    if not isinstance(value, dict):
+        return False
+    if value.keys() == {"bytes", "path"} and value["bytes"] is None:
+        return is_address(str(value["path"]).rpartition("::")[2])
+    return any(_has_address(item) for item in value.values())
 
 
 def _turn_off_decoding(feature: Source) -> None:

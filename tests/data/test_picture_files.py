@@ -4,6 +4,7 @@ import base64
 import functools
 import io
 import pickle
+import socket
 
 import datasets
 import numpy as np
@@ -52,8 +53,8 @@ def model(tmp_path_factory):
 def load(model):
     tokenizer = Tokenizer(model())
 
-    def load_rows(rows, loader=load_prompts):
-        return loader(GRPOConfig(data={"train": rows}).data, tokenizer, 900)
+    def load_rows(rows, loader=load_prompts, **options):
+        return loader(GRPOConfig(data={"train": rows, **options}).data, tokenizer, 900)
 
     return load_rows
 
@@ -97,8 +98,9 @@ def test_deep_greys_and_transparency_look_as_in_a_viewer(model, name):
         ({"question": "a" + mark_of(read_picture(PICTURE))}, "reserved for pictures"),
         ({"prompt": asking({"type": "text", "text": "b", "image": "a.png"})}, "`image` in a part of text"),
         ({"image": PICTURE, "rejected_images": ["b.png"]}, "`rejected_images` is not supported"),
+        ({"prompt": asking(*[{"type": "image", "index": at} for at in (1, 0)]), "images": [PICTURE] * 2}, "`index`"),
     ],
-    ids=["negative", "forged", "in text", "rejected"],
+    ids=["negative", "forged", "in text", "rejected", "index"],
 )
 @pytest.mark.parametrize("loader", [load_prompts, load_examples])
 def test_what_the_model_would_not_see_is_refused(load, loader, row, cause):
@@ -156,3 +158,22 @@ def test_a_saved_dataset_is_read_without_a_second_copy(load, tmp_path):
         assert prompt.pictures[0].source.read() == file_of(PICTURE)
     assert sorted(tmp_path.rglob("*")) == files
     assert own[0]["images"][0].size == PICTURE.size
+
+
+def test_datasets_fetches_nothing_for_a_transform_or_an_unused_column(load):
+    def stored(picture):
+        return datasets.Dataset.from_list([{"question": "a", "image": picture}]).cast_column("image", datasets.Image())
+
+    def turn(rows):
+        return rows | {"image": [image.rotate(90, expand=True) for image in rows["image"]]}
+
+    (prompt,) = load(stored(PICTURE).with_transform(turn))
+    assert prompt.pictures[0].source.size == (24, 40)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        remote = stored(f"http://127.0.0.1:{server.getsockname()[1]}/a.png")
+        with pytest.raises(UsageError, match=r"row 1: .*nothing is fetched"):
+            load(remote.with_transform(turn))
+        assert not load(remote, columns=["unused=image"]).has_pictures
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
