@@ -15,13 +15,14 @@ from transformers import AutoModelForSequenceClassification, PreTrainedTokenizer
 
 from spmd_rl import Batch, Sequence, UsageError
 
-from support import combined_pictures, combined_runs, features, oracle, runs, tiny, users_code
+from support import combined_pictures, combined_runs, features, oracle, precisions, runs, tiny, users_code
 from support.combined_runs import FIRST_SOURCE, ROWS, SAMPLES, STEP_SIZES, VAL_ROWS
 from support.ranks import on_ranks
 from support.seeing import Pixels
 
 CASES = features.covering_cases()
 QUICK = features.quick_cases(CASES)
+ROUNDED = precisions.covering_cases(CASES)
 
 
 @pytest.fixture(scope="module")
@@ -51,9 +52,19 @@ def test_a_pair_that_cannot_work_is_refused_by_name(pair, checkpoint, reward_mod
     assert [flag for flag in features.REFUSED[pair] if flag not in message] == []
 
 
+@pytest.mark.parametrize("case", precisions.refused_cases(), ids=lambda case: features.name_of(case.items()))
+def test_what_cannot_go_with_a_precision_is_refused_by_name(case, checkpoint, reward_model, tmp_path, capsys):
+    flags = runs.spelled(combined_runs.options_of(case, tmp_path, checkpoint, reward_model))
+    algorithm = combined_runs.class_of(case, [])
+    with pytest.raises((UsageError, SystemExit)) as refusal:
+        algorithm.train(algorithm.options([*flags, "--dry-run"]))
+    (option,) = precisions.of(case).options
+    assert f"--{option}" in str(refusal.value) + capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(case, marks=() if case in QUICK else pytest.mark.slow) for case in CASES],
+    [pytest.param(case, marks=() if case in QUICK else pytest.mark.slow) for case in CASES + ROUNDED],
     ids=lambda case: features.name_of(case.items()),
 )
 def test_features_work_together(case, checkpoint, reward_model, tmp_path):
@@ -64,6 +75,7 @@ def test_features_work_together(case, checkpoint, reward_model, tmp_path):
     assert [line["step"] for line in steps] == list(range(1, 2 + -(-(ROWS - STEP_SIZES[0]) // later_size)))
     assert steps[-1]["val/rows"] == VAL_ROWS
     assert max(line["grad_norm"] for line in steps) > 0
+    assert not any(line["skipped_updates"] for line in steps)
     if case["own model"]:
         assert_the_own_model_is_hugging_faces(case, options, steps)
 
@@ -138,7 +150,7 @@ def assert_the_own_model_is_hugging_faces(case, options, steps):
     adam = torch.optim.Adam(model.parameters(), lr=combined_runs.OWN_MODELS_LR)
     for line in steps:
         loss = -oracle.scores(model, combined_runs.OWN_MODELS_BATCH)[0].mean()
-        assert line["helper/loss"] == pytest.approx(loss.item(), abs=1e-4)
+        assert line["helper/loss"] == pytest.approx(loss.item(), abs=precisions.trainer_bound(case))
         if case["own model"] == "trained":
             adam.zero_grad()
             loss.backward()
@@ -192,20 +204,29 @@ def assert_the_mismatch_is_measured_and_small(case, steps):
         if case["lag"] and line["step"] > 1 and line["lag/fresh"] == 0:
             assert line["mismatch/mult_prob_error"] is None
         else:
-            assert 1 <= line["mismatch/mult_prob_error"] + 1e-9 < 1.001
+            assert 1 <= line["mismatch/mult_prob_error"] + 1e-9 < precisions.mismatch_bound(case)
 
 
 def assert_validation_equals_eval(case, line, folder):
     validated = [each for each in tiny.read_lines(folder / "run" / "val_samples.jsonl") if each["step"] == line["step"]]
     evaluated = tiny.read_lines(folder / "eval" / "samples.jsonl")
     assert len(validated) == VAL_ROWS
-    for ours, theirs in zip(validated, evaluated, strict=True):
+    pairs = list(zip(validated, evaluated, strict=True))
+    if precisions.of(case).rounds_generator:  # another layout may round a near tie the other way
+        pairs = [(ours, theirs) for ours, theirs in pairs if ours["completion"] == theirs["completion"]]
+        assert len(pairs) >= VAL_ROWS / 2
+    score_bound = precisions.trainer_bound(case, 1e-5) if case.get("precision") == "fp16" else 1e-5
+    for ours, theirs in pairs:
         assert (ours["completion"], ours["finish_reason"]) == (theirs["completion"], theirs["finish_reason"])
         score = ours["rewards"].pop("model", None)  # which another layout rounds differently
-        assert theirs["rewards"].pop("model", None) == pytest.approx(score, abs=1e-5)
+        assert theirs["rewards"].pop("model", None) == pytest.approx(score, abs=score_bound)
         assert ours["rewards"] == theirs["rewards"]
+    if len(pairs) < VAL_ROWS:
+        return
     metrics = json.loads((folder / "eval" / "eval.json").read_text())["metrics"]
-    assert line["val/reward"] == pytest.approx(metrics["reward/mean"], abs=1e-5 if case["reward model"] else None)
+    assert line["val/reward"] == pytest.approx(
+        metrics["reward/mean"], abs=score_bound if case["reward model"] else None
+    )
     assert line["val/reward/missing"] == metrics["reward/missing"]
 
 
@@ -216,14 +237,20 @@ def assert_validation_is_that_from_pixels(case, options, line, folder):
     chats = [(row["prompt"], row[side]) for row in rows for side in sides]
     if case["algorithm"] != "reward_model":
         loss = -combined_pictures.reply_logprobs(folder / "run" / "hf", chats).mean().item()
-        assert line["val/sft_loss" if is_dpos_loss else "val/loss"] == pytest.approx(loss, abs=1e-4)
+        assert line["val/sft_loss" if is_dpos_loss else "val/loss"] == pytest.approx(
+            loss, abs=precisions.trainer_bound(case)
+        )
         return
     values = combined_pictures.reply_values(folder / "run" / "hf", options["model.name"], chats, folder)
     if case["own loss"]:
-        assert line["val/loss"] == pytest.approx(-fmean(value for each in values for value in each), abs=1e-4)
+        assert line["val/loss"] == pytest.approx(
+            -fmean(value for each in values for value in each), abs=precisions.trainer_bound(case)
+        )
     else:
         scores = [each[-1] for each in values]
-        assert line["val/margin"] == pytest.approx(fmean(scores[::2]) - fmean(scores[1::2]), abs=1e-4)
+        assert line["val/margin"] == pytest.approx(
+            fmean(scores[::2]) - fmean(scores[1::2]), abs=precisions.trainer_bound(case)
+        )
 
 
 def assert_validation_is_the_final_scorers(case, options, line, folder):
@@ -231,7 +258,7 @@ def assert_validation_is_the_final_scorers(case, options, line, folder):
     final = shutil.copytree(folder / "run" / "hf", folder / "final")
     shutil.copy(options["model.name"] / "config.json", final)
     trunk = oracle.load(final).base_model
-    head = load_file(final / "model.safetensors")["score.weight"][0]
+    head = load_file(final / "model.safetensors")["score.weight"][0].float()
     tokenizer = PreTrainedTokenizerFast.from_pretrained(final)
     scores = []
     all_values = []
@@ -243,9 +270,11 @@ def assert_validation_is_the_final_scorers(case, options, line, folder):
             scores.append(values[-1])
             all_values += [*values[len(prompt) - 1 : -2], values[-1]]  # before each token of the reply, and at the end
     if case["own loss"]:
-        assert line["val/loss"] == pytest.approx(-fmean(all_values), abs=1e-4)
+        assert line["val/loss"] == pytest.approx(-fmean(all_values), abs=precisions.trainer_bound(case))
     else:
-        assert line["val/margin"] == pytest.approx(fmean(scores[::2]) - fmean(scores[1::2]), abs=1e-4)
+        assert line["val/margin"] == pytest.approx(
+            fmean(scores[::2]) - fmean(scores[1::2]), abs=precisions.trainer_bound(case)
+        )
 
 
 def assert_validation_is_the_final_models(case, line, folder):
@@ -259,4 +288,6 @@ def assert_validation_is_the_final_models(case, line, folder):
             reply = tokenizer.encode(row[side][0]["content"], add_special_tokens=False)
             sequences.append(Sequence.of(prompt, [*reply, tiny.END_OF_TURN]))
     logprobs, _ = oracle.scores(oracle.load(folder / "run" / "hf"), Batch(tuple(sequences)))
-    assert line["val/sft_loss" if is_dpos_loss else "val/loss"] == pytest.approx(-logprobs.mean().item(), abs=1e-4)
+    assert line["val/sft_loss" if is_dpos_loss else "val/loss"] == pytest.approx(
+        -logprobs.mean().item(), abs=precisions.trainer_bound(case)
+    )

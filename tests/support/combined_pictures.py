@@ -84,7 +84,7 @@ def reply_values(folder, start_model, chats, scratch):
     final = shutil.copytree(folder, scratch / "final")
     shutil.copy(start_model / "config.json", final)
     pixels = _load(final)
-    head = load_file(final / "model.safetensors")["score.weight"][0]
+    head = load_file(final / "model.safetensors")["score.weight"][0].float()
     found = []
     for prompt, reply in chats:
         start = _inputs_of(pixels, prompt, opens=True).input_ids.shape[1]

@@ -11,8 +11,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import spmd_rl
 from spmd_rl import eval as evaluation
 
-from support import combined_pictures, runs, tiny, users_code
-from support.features import SUPERVISED, WITH_A_TOWER
+from support import combined_pictures, precisions, runs, tiny, users_code
+from support.features import SUPERVISED, WITH_A_TOWER, WITH_EXPERTS
 
 ROWS = 12
 FIRST_SOURCE = 8  # of those rows, in a mixture
@@ -86,6 +86,8 @@ def sampling_options(case, reward_model):
             options["reward.fn"] = [f"{code}:even_ids", f"{code}:one"]
     if case["reward model"]:
         options["reward.model"] = reward_model
+    if precisions.of(case).rounds_generator:
+        options |= precisions.of(case).options
     return options
 
 
@@ -116,6 +118,9 @@ def options_of(case, folder, checkpoint, reward_model):
             options["curriculum.solved-reward"] = 1
     if case["pictures"] == "trained tower":
         options["model.train-vision"] = []
+    options |= precisions.of(case).options
+    if "precision" in case and case["family"] in WITH_EXPERTS and case["algorithm"] not in SUPERVISED:
+        options["model.router-replay"] = []  # or a rounding error could send a token to another expert
     if case["lora"]:
         options["lora.rank"] = 4
     if case["critic adapter"]:
