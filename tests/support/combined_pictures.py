@@ -8,7 +8,7 @@ import shutil
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from support import tiny
 from support.features import WITH_A_TOWER
@@ -37,11 +37,14 @@ def checkpoints(family, folder):
     return checkpoint
 
 
-def write_reward_model(folder):
-    write_seeing_model("qwen3.5", folder)
+def write_reward_model(folder, splits_context=False):
+    """Qwen3.5's delta nets cannot split a context, so Gemma 3 stands in there."""
+    name, family = ("gemma3", "Gemma3") if splits_context else ("qwen3.5", "Qwen3_5")
+    write_seeing_model(name, folder)
+    width = AutoConfig.from_pretrained(folder).text_config.hidden_size
     file = folder / "model.safetensors"
-    save_file(load_file(file) | {"score.weight": torch.randn(1, 64) / 10}, file, {"format": "pt"})
-    tiny.edit_config(folder, architectures=["Qwen3_5ForSequenceClassification"], id2label={"0": "LABEL_0"})
+    save_file(load_file(file) | {"score.weight": torch.randn(1, width) / 10}, file, {"format": "pt"})
+    tiny.edit_config(folder, architectures=[f"{family}ForSequenceClassification"], id2label={"0": "LABEL_0"})
     return folder
 
 

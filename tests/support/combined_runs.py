@@ -95,7 +95,7 @@ def options_of(case, folder, checkpoint, reward_model):
     if case["pictures"] and case["family"] in WITH_A_TOWER:
         checkpoint = combined_pictures.checkpoints(case["family"], folder)
         if case["reward model"]:
-            reward_model = combined_pictures.write_reward_model(folder / "reward")
+            reward_model = combined_pictures.write_reward_model(folder / "reward", case["layout"] == "cp")
     options = {"model.name": checkpoint(case["family"]), "output-dir": folder / "run", "epochs": 1, "optim.lr": 1e-3}
     options |= data_options(case, folder) | sampling_options(case, reward_model) | LAYOUTS[case["layout"]]
     options[size_flag(case)] = STEP_SIZES[0]
