@@ -90,7 +90,7 @@ def build_engine(model: Pretrained, mesh: Mesh, workload: Workload, plan: Memory
     additions = list(fittings.additions)
     if isinstance(model.attention, LatentAttention):
         additions.append(latent_attention.install)
-    install_paths = functools.partial(_install_model_paths, model, fittings, concurrent)
+    install_paths = functools.partial(_install_model_paths, model, fast_paths, fittings.int8_weights, concurrent)
     _register_loader(fittings.weights, [*additions, install_paths])
     if SLEEP in plan.savings:
         sleep_beside_others.apply()
@@ -113,14 +113,20 @@ def build_engine(model: Pretrained, mesh: Mesh, workload: Workload, plan: Memory
     return engine
 
 
-def _install_model_paths(model: Pretrained, fittings: Fittings, concurrent: int, vllm_model: torch.nn.Module) -> None:
+def _install_model_paths(
+    model: Pretrained,
+    fast_paths: FastPaths,
+    int8_weights: Int8Weights | None,
+    concurrent: int,
+    vllm_model: torch.nn.Module,
+) -> None:
     """Install the fast paths that change the model's layers, and so precede the capture of graphs."""
-    if FastPath.GENERATOR_NORMS in fittings.fast_paths:
+    if FastPath.GENERATOR_NORMS in fast_paths:
         offset_norms.install(vllm_model)
-    if FastPath.GENERATOR_HEADS in fittings.fast_paths:
+    if FastPath.GENERATOR_HEADS in fast_paths:
         fused_heads.install(vllm_model, model)
-    if FastPath.DECODE_PASS in fittings.fast_paths:
-        decode_pass.install(vllm_model, model, concurrent, fittings.int8_weights)
+    if FastPath.DECODE_PASS in fast_paths:
+        decode_pass.install(vllm_model, model, concurrent, int8_weights)
 
 
 def _prepare_capture(model: Pretrained, fast_paths: FastPaths, concurrent: int, runner: GPUModelRunner) -> None:
