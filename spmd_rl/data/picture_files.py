@@ -158,15 +158,15 @@ def with_8_bits(image: "Image") -> "Image":
     import numpy as np  # noqa: PLC0415
     import PIL.Image  # noqa: PLC0415
 
-    values = np.asarray(image, np.float32)
+    values = np.array(image, np.float32)
     least = values.min()
     most = values.max()
     if not 0 <= least <= most <= 65535:
         raise Malformed(f"a picture has values from {least:g} to {most:g}, which are no greys; save it with 8 bits")
     if image.mode == "F" and most <= 1:
-        values = values * 255
+        values *= 255
     elif most > 255:
-        values = values / 257
+        values /= 257
     return PIL.Image.fromarray(values.round().astype(np.uint8))
 
 
