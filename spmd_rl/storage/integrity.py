@@ -96,11 +96,11 @@ def _check_record(folder: Path, record: _Record) -> str | None:
     try:
         if (folder / record.file).stat().st_size < end:
             return f"{record.file} is cut short"
-        with _FileUpTo(folder / record.file, end) as file, zipfile.ZipFile(file) as archive:
+        with _RecordFile(folder, record) as file, zipfile.ZipFile(file) as archive:
             members = archive.infolist()
             is_intact = (
                 len(members) > 0
-                and min(member.header_offset for member in members) == record.offset
+                and min(member.header_offset for member in members) == 0
                 and all(_has_its_checksum(archive, member, file) for member in members)
             )
     except OSError as error:
@@ -132,12 +132,17 @@ def _has_its_checksum(archive: zipfile.ZipFile, member: zipfile.ZipInfo, file: i
     return checksum == member.CRC
 
 
-class _FileUpTo(io.FileIO):
-    """A file that seems to end early. zipfile finds an archive from its end, whatever lies before it."""
+class _RecordFile(io.FileIO):
+    """One record, as if it were a whole file. An archive's offsets count from its own start."""
 
-    def __init__(self, path: Path, end: int) -> None:
-        super().__init__(path)
-        self._end = end
+    def __init__(self, folder: Path, record: _Record) -> None:
+        super().__init__(folder / record.file)
+        self._start = record.offset
+        self._end = record.length
+        self.seek(0)
+
+    def tell(self) -> int:
+        return super().tell() - self._start
 
     def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
         if whence == io.SEEK_END:
@@ -145,8 +150,8 @@ class _FileUpTo(io.FileIO):
         elif whence == io.SEEK_CUR:
             offset += self.tell()
         if not 0 <= offset <= self._end:
-            raise ValueError("a place outside the file")
-        return super().seek(offset)
+            raise ValueError("a place outside the record")
+        return super().seek(self._start + offset) - self._start
 
     def read(self, size: int | None = -1, /) -> bytes:
         left = max(self._end - self.tell(), 0)

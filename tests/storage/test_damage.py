@@ -1,9 +1,11 @@
 """Damaged checkpoints and changed flags: a good checkpoint always remains, and is the one that is taken."""
 
+import io
 import json
 import shutil
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -18,6 +20,7 @@ from spmd_rl.config import CheckpointConfig, DataConfig, ParallelConfig, RunConf
 from spmd_rl.errors import RunError, UsageError
 from spmd_rl.run.context import Run
 from spmd_rl.run.saving import begin_checkpoint, complete_checkpoint
+from spmd_rl.storage import integrity
 from spmd_rl.storage.checkpoints import Checkpoint, newest_good
 from spmd_rl.storage.resuming import Job, plan_start, set_back_to_start
 from spmd_rl.storage.run_folder import METRICS, Identity, RunFolder
@@ -296,3 +299,17 @@ def test_a_lock_that_cannot_be_written_is_named(flags, run):
     (run / "lock").mkdir()  # root could write to any file
     with pytest.raises(UsageError, match=r"--output-dir .*cannot write .*lock"):
         on_ranks(1, runs.train, flags(run, "--steps", 4), "sft")
+
+
+def test_each_record_is_read_as_an_archive_of_its_own(tmp_path, monkeypatch):
+    """Newer releases of Python's zipfile follow an archive's offsets from the file's start, into an earlier record."""
+    dcp.save({"first": torch.zeros(9), "second": torch.ones(9)}, checkpoint_id=tmp_path / "state", no_dist=True)
+    seen = []
+
+    def open_archive(file, archive=zipfile.ZipFile):
+        seen.append(file.read())
+        return archive(file)
+
+    monkeypatch.setattr(zipfile, "ZipFile", open_archive)
+    assert integrity.find_damage(tmp_path, integrity.checksums(tmp_path)) is None
+    assert sorted(torch.load(io.BytesIO(record)).sum().item() for record in seen) == [0, 9]
