@@ -151,6 +151,14 @@ class _PassBuilder(AttentionMetadataBuilder[Pass]):
             most_sequences=self.vllm_config.scheduler_config.max_num_seqs,
         )
 
+    def build_for_cudagraph_capture(self, common_attn_metadata: CommonAttentionMetadata) -> Pass:
+        """vLLM's made-up prompt may be longer than a row of the table. So a capture has no sequence at all."""
+        step = self.build(0, common_attn_metadata)
+        if step.has_prompts:
+            step.starts.zero_()
+            step.lengths.zero_()
+        return step
+
 
 @register_backend(AttentionBackendEnum.CUSTOM)
 class Backend(AttentionBackend):

@@ -170,7 +170,8 @@ class PictureFeed:
         self._placements = []
         places = self._send(concatenate_ids(placement.places for placement in placements))
         embeddings, *deep_features = self._tower.rows_at(placements).unbind(1)
-        inputs = vllm_model.embed_input_ids(input_ids.index_fill(0, places, 0)).index_copy_(0, places, embeddings)
+        input_ids.index_fill_(0, places, 0)  # in the runner's buffer, from which a later graph takes its padding
+        inputs = vllm_model.embed_input_ids(input_ids).index_copy_(0, places, embeddings)
         if self._vision.attends_both_ways:
             self._widen_horizons(positions, placements)
         with contextlib.ExitStack() as changes:

@@ -48,6 +48,8 @@ def sample_twice(folder, chats, layout, rollout):
         trainer, tower = seeing.seeing_trainer(folder, mesh)
         generator = new_generator(folder, trainer, mesh, longest=256, tower=tower, **rollout)
         first = seeing.sample_chats(generator, chats)
+        padding = generator.runner.input_buffers.input_ids  # which a graph of more sequences would look up
+        assert padding.max() < find_model(ModelConfig(str(folder))).padded_vocab_size
 
         scheduler = generator.scheduler
         scheduler.max_num_scheduled_tokens = 24
