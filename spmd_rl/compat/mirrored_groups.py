@@ -87,6 +87,10 @@ class _MirrorGroup(dist.ProcessGroup):
                 output.data.view(self.size(), part.numel()).copy_(part.data.reshape(1, part.numel()))
         return self._finish("all_gather", outputs)
 
+    def reduce_scatter(self, outputs: list[Tensor], parts: list[list[Tensor]], *_: object) -> dist.Work:  # type: ignore[override]
+        outputs[0].data.copy_(parts[0][self.rank()].data)
+        return self._finish("reduce_scatter", parts[0])
+
     def reduce_scatter_single(self, output: Tensor, complete: Tensor, *_: object) -> dist.Work:
         return self.reduce_scatter_single_coalesced([output], [complete])
 
