@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from spmd_rl.config import ExportConfig, LoraConfig, ModelConfig
-from spmd_rl.data.tokenizer import Tokenizer, needs_own_code
+from spmd_rl.data.tokenizer import Tokenizer
+from spmd_rl.data.tokenizer_files import needs_own_code
 from spmd_rl.errors import RunError, UsageError
 from spmd_rl.model.adapter import by_name
 from spmd_rl.model.adapter_files import PEFT_CONFIG, write_peft

@@ -10,10 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 import jinja2
-import tokenizers
-import transformers
-from transformers import AutoTokenizer, PretrainedConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
-from transformers.utils.chat_template_utils import render_jinja_template
+from transformers import PreTrainedTokenizerBase
 
 from spmd_rl.batch import FIRST_PICTURE_ID, Picture
 from spmd_rl.data.chat import Chat, Malformed, Message, Messages, as_list
@@ -24,11 +21,10 @@ from spmd_rl.data.picture_files import PictureFile
 from spmd_rl.data.picture_marks import FILES, OPENER, PICTURE_MARK, escape_other_marks, files_in
 from spmd_rl.data.template import KEPT_CLOSER, Template
 from spmd_rl.data.template_capabilities import MARK
+from spmd_rl.data.tokenizer_files import PROBE_TEXT, load_tokenizer
 from spmd_rl.errors import UsageError
-from spmd_rl.model.pretrained import Pretrained, local_folder
-from spmd_rl.storage.integrity import VOCABULARY_FILES
+from spmd_rl.model.pretrained import Pretrained
 
-_PROBE_TEXT = "It's 12345.6 Caf\u00e9s,  don'T\n\n\t\u4e2d\u6587 x_y=[1]; \U0001f600"
 _MARKUP = re.compile(r"<[^{}]+>|\[\D.*\]")  # such as <think> and [INST]
 _THOUGHT_TAGS = {"[THINK]": "<think>", "[/THINK]": "</think>", "<think>": "<think>", "</think>": "</think>"}
 _CHARACTERS_PER_TOKEN = 8  # more than usual text has
@@ -48,7 +44,7 @@ class Tokenizer:
         """`readers` are the other models that read its ids, and so must see pictures as this one does."""
         self._model = model
         self._arguments = (model, thinking, max_pixels, readers)
-        self._hf = _load_for(model)
+        self._hf = load_tokenizer(model)
         self._template = Template(self._hf, thinking, model.sees_pictures)
         self._pictures = PictureEncoder(model, self._template, max_pixels, readers)
         self.sees_pictures = model.sees_pictures
@@ -279,7 +275,7 @@ class Tokenizer:
 
     def settings_fingerprint(self) -> str:
         """Hash what else decides a row's ids: the tokens that begin and end a text, and how a text is split."""
-        settings = [self._hf.bos_token, self._hf.eos_token, self._bos_id, self._encode_one(_PROBE_TEXT)]
+        settings = [self._hf.bos_token, self._hf.eos_token, self._bos_id, self._encode_one(PROBE_TEXT)]
         return hashlib.sha256(json.dumps(settings).encode()).hexdigest()
 
     def save(self, folder: Path) -> None:
@@ -318,7 +314,7 @@ class Tokenizer:
 
     @cached_property
     def _is_lossless(self) -> bool:
-        return self.decode(self._encode_one(_PROBE_TEXT)).strip() == _PROBE_TEXT
+        return self.decode(self._encode_one(PROBE_TEXT)).strip() == PROBE_TEXT
 
     @cached_property
     def _unknown_id(self) -> int | None:
@@ -386,106 +382,3 @@ def _escape(text: str, tokens: re.Pattern[str]) -> str:
         if escaped == text:
             return text
         text = escaped
-
-
-def needs_own_code(folder: Path) -> bool:
-    """Tell whether the tokenizer in this folder is a class of its own, which transformers lacks."""
-    file = folder / "tokenizer_config.json"
-    if not file.exists():
-        return False
-    settings = json.loads(file.read_bytes())
-    return bool(settings.get("auto_map")) and not hasattr(transformers, settings.get("tokenizer_class") or "")
-
-
-def _load_for(model: Pretrained) -> PreTrainedTokenizerBase:
-    """Load the tokenizer that the model's options name, or else the model's own, with any --model.chat-template."""
-    options = model.options
-    flag = f"--{model.role}.tokenizer"
-    name = options.tokenizer or options.name
-    if options.tokenizer is None:
-        folder = model.folder
-        revision = options.revision
-        config = model.config
-    else:
-        folder = local_folder(options.tokenizer, flag)
-        revision = None
-        config = None
-    if options.trust_remote_code and not Path(name).expanduser().is_dir():
-        local_folder(name, flag, "*.py", revision)  # downloads its code
-
-    # With only a config.json, transformers would hand out a tokenizer with an empty vocabulary.
-    if not any((folder / file).exists() for file in VOCABULARY_FILES):
-        raise UsageError(f"{name} has no tokenizer; name one with {flag}")
-    try:
-        tokenizer = _load_from(folder, options.trust_remote_code, config)
-    except Exception as error:
-        raise UsageError(f"cannot load the tokenizer of {name}: {error}") from None
-    if options.chat_template is not None:
-        tokenizer.chat_template = _read_template(options.chat_template)
-    elif model.sees_pictures and "image" not in str(tokenizer.chat_template):
-        tokenizer.chat_template = _read_processors_template(folder) or tokenizer.chat_template
-    return tokenizer
-
-
-def _load_from(folder: Path, is_trusted: bool, config: PretrainedConfig | None) -> PreTrainedTokenizerBase:
-    """Load the class that the files name, unless that reads text differently from tokenizer.json.
-
-    transformers builds that class around little more than the vocabulary. Where the two differ the file is right,
-    since the model was trained with it.
-    """
-    has_own_code = needs_own_code(folder)
-    if has_own_code and not is_trusted:  # or transformers would quietly take another class
-        raise ValueError("it has code of its own, which runs only with --model.trust-remote-code")
-    keywords = {}
-    if config is not None:
-        keywords["config"] = config  # so that no code is run to read it again
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=is_trusted, mistral_format=False, **keywords)
-    file = folder / "tokenizer.json"
-    if has_own_code or not file.exists() or _agrees_with_file(tokenizer, file):
-        return tokenizer
-    return PreTrainedTokenizerFast.from_pretrained(folder, **tokenizer.special_tokens_map)
-
-
-def _agrees_with_file(tokenizer: PreTrainedTokenizerBase, file: Path) -> bool:
-    stored = tokenizers.Tokenizer.from_file(str(file))
-    stored.no_padding()
-    stored.no_truncation()
-    text = f"{_PROBE_TEXT}{tokenizer.eos_token or ''}{_PROBE_TEXT}"
-    ids = stored.encode(text, add_special_tokens=False).ids
-    return (
-        tokenizer.encode(text, add_special_tokens=False) == ids
-        and tokenizer.decode(ids) == stored.decode(ids, skip_special_tokens=False)
-        and tokenizer.is_fast
-        and _split_probe_text(tokenizer.backend_tokenizer) == _split_probe_text(stored)
-    )
-
-
-def _split_probe_text(backend: tokenizers.Tokenizer) -> list[str]:
-    """Return the pieces within which tokens may merge."""
-    text = _PROBE_TEXT
-    if backend.normalizer:
-        text = backend.normalizer.normalize_str(text)
-    if not backend.pre_tokenizer:
-        return [text]
-    return [piece for piece, _ in backend.pre_tokenizer.pre_tokenize_str(text)]
-
-
-def _read_processors_template(folder: Path) -> str | None:
-    """An older model may have one template for text in its tokenizer, and the one for pictures in a file of its own."""
-    file = folder / "chat_template.json"
-    if not file.exists():
-        return None
-    return json.loads(file.read_bytes()).get("chat_template")
-
-
-def _read_template(file: str) -> str:
-    try:
-        text = Path(file).expanduser().read_text("utf-8-sig")
-        if "messages" not in text:
-            raise ValueError("it is no chat template, since it never uses `messages`")
-        render_jinja_template([], chat_template=text)  # compiles it
-    except jinja2.TemplateSyntaxError as error:
-        raise UsageError(f"--model.chat-template {file:.200}, line {error.lineno}: {error}") from None
-    except (OSError, ValueError, jinja2.TemplateError) as error:
-        raise UsageError(f"--model.chat-template {file:.200}: {error}") from None
-    return text
