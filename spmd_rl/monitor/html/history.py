@@ -7,10 +7,10 @@ from typing import NamedTuple, Self, TypeGuard
 
 from spmd_rl.config.secrets import message_for_sharing, without_secrets
 from spmd_rl.errors import UsageError
+from spmd_rl.monitor.html.embedded_thumbnails import read_thumbnails
 from spmd_rl.monitor.html.held_out import HeldOut, LoggedSample, RowKey, by_step, mean_over_rows
 from spmd_rl.monitor.html.lines import Record, StepLines, TolerantReader, stride_to_fit
 from spmd_rl.monitor.html.tokens import read_token_values
-from spmd_rl.monitor.thumbnails import read_thumbnails
 from spmd_rl.storage.run_folder import (
     EVALUATION,
     FAILURE,
