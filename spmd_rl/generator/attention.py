@@ -111,11 +111,10 @@ class PagedAttention(AttentionImpl[Pass]):
 
     def attend(self, query: Tensor, cache: Cache, step: Pass, output: Tensor) -> Tensor:
         """Fill the `output`, once the pass's keys and values are in the cache. It is [tokens, heads, size]."""
-        work = step.work.get(self.window)
-        is_first = work is None or work.finder is self  # vLLM may run a pass twice
-        if work is None or is_first:
-            work = self._find_work(cache, step)
-            step.work[self.window] = work
+        is_first = self.window not in step.work or step.work[self.window].finder is self  # vLLM may run a pass twice
+        if is_first:
+            step.work[self.window] = self._find_work(cache, step)
+        work = step.work[self.window]
         if work.tiles is not None:
             output.zero_()  # for the tokens that pad a graph
         paged_attention(query, cache, step.table, work.spans, self.scale, self.sinks, output, are_new=is_first)

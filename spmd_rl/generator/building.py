@@ -87,11 +87,8 @@ def build_engine(model: Pretrained, mesh: Mesh, workload: Workload, plan: Memory
 
     # Given the class itself, vLLM does not start a second Python just to inspect it.
     ModelRegistry.register_model(model.architecture, resolve_name(f"vllm.model_executor.models.{model.vllm_class}"))
-    additions = list(fittings.additions)
-    if isinstance(model.attention, LatentAttention):
-        additions.append(latent_attention.install)
     install_paths = functools.partial(_install_model_paths, model, fast_paths, fittings.int8_weights, concurrent)
-    _register_loader(fittings.weights, [*additions, install_paths])
+    _register_loader(fittings.weights, [*fittings.additions, install_paths])
     if SLEEP in plan.savings:
         sleep_beside_others.apply()
     if is_gpu and model.experts:
@@ -136,8 +133,8 @@ def _prepare_capture(model: Pretrained, fast_paths: FastPaths, concurrent: int, 
         more_graphs.add_prompt_graphs(runner, prompt_sizes)
     if FastPath.DECODE_PASS in fast_paths and not model.experts:  # these passes compute nonsense, which routers read
         with compiling_only():
-            for size in prompt_sizes[:1]:
-                runner._dummy_run(size, skip_eplb=True)
+            if prompt_sizes:
+                runner._dummy_run(prompt_sizes[0], skip_eplb=True)
             for size in reversed(_graph_sizes(concurrent)):  # the order of the captures
                 runner._dummy_run(size, uniform_decode=True, skip_eplb=True)
 

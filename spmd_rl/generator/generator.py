@@ -9,7 +9,7 @@ import torch
 from vllm.config import set_current_vllm_config
 
 from spmd_rl.batch import Completion, Request, Sampling
-from spmd_rl.generator import constrained
+from spmd_rl.generator import constrained, latent_attention
 from spmd_rl.generator.building import Fittings, build_engine
 from spmd_rl.generator.cache_type import CacheType
 from spmd_rl.generator.engine import Engine, EngineParts
@@ -21,6 +21,7 @@ from spmd_rl.generator.routes import RouteRecorder
 from spmd_rl.generator.sharing import SharedWeights
 from spmd_rl.generator.stop_texts import StopTexts
 from spmd_rl.generator.streaming import StreamedWeights
+from spmd_rl.model.latent_attention import LatentAttention
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.model.tower import Tower
 from spmd_rl.plan.fast_paths import choose_fast_paths
@@ -74,6 +75,8 @@ class Generator:
         if tower is not None:
             pictures = PictureFeed(model, tower, mesh.device)
             additions.append(pictures.attach)
+        if isinstance(model.attention, LatentAttention):
+            additions.append(latent_attention.install)
         fast_paths = choose_fast_paths(model, mesh.device.type, workload.engine, cuda_graphs, tower is not None)
         cache_type = CacheType(workload.engine.kv_dtype, model, mesh, workload.trial_tokens, self._load_weights)
         fittings = Fittings(weights, additions, fast_paths, cache_type, self._int8_weights)

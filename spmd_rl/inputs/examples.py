@@ -38,8 +38,9 @@ def prepare_examples(config: SupervisedConfig, pairs: bool) -> ExampleInputs:
     if config.data.val:
         val = load_examples(config.data, tokenizer, limit, pairs, validation=True, is_scored=config.trains_score_head)
     quantization = check_quantization(config, models, train)
-    check_tower_options(config, models.policy, most_picture_tokens(train, val) > 0)
-    fetch_weights(config, models, has_pictures=most_picture_tokens(train, val) > 0)
+    picture_tokens = most_picture_tokens(train, val)
+    check_tower_options(config, models.policy, picture_tokens > 0)
+    fetch_weights(config, models, has_pictures=picture_tokens > 0)
     _check_can_learn_to_stop(config, models.policy, tokenizer, train)
 
     rows = config.train.batch_size
@@ -51,7 +52,7 @@ def prepare_examples(config: SupervisedConfig, pairs: bool) -> ExampleInputs:
         new_tokens=0,
         engine=None,
         extra_models=models.resident_extras,
-        picture_tokens=most_picture_tokens(train, val),
+        picture_tokens=picture_tokens,
         usual_share=float(np.mean(train.lengths)) / longest,
         limits=with_quantized_layouts(_find_limits(train, val), quantization),
     )

@@ -6,7 +6,7 @@ from spmd_rl.config import RunConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.fp8_products import ALIGNMENT, fp8_sites
-from spmd_rl.plan.hardware import device_type
+from spmd_rl.plan.hardware import device_type, plans_for_other_gpus
 
 
 def check_fp8_products(config: RunConfig, policy: Pretrained) -> None:
@@ -32,7 +32,7 @@ def check_fp8_products(config: RunConfig, policy: Pretrained) -> None:
 
 
 def _card_has_fp8(config: RunConfig) -> bool:
-    if config.dry_run and config.plan.is_set:
+    if plans_for_other_gpus(config):
         return config.plan.card != "a100"
     major, _ = torch.cuda.get_device_capability()
     return major in (9, 10)

@@ -58,9 +58,8 @@ def split_heads(
     if is_by_group:
         heads = mixed.view(len(mixed), groups, -1).split([queries * size, size, size], 2)
     else:
-        heads = tuple(
-            part.unflatten(1, (groups, -1)) for part in mixed.split([groups * queries * size, *[groups * size] * 2], 1)
-        )
+        parts = mixed.split([groups * queries * size, groups * size, groups * size], 1)
+        heads = tuple(part.unflatten(1, (groups, -1)) for part in parts)
     return _launch(heads, table, norms, positions, into)
 
 

@@ -1,6 +1,7 @@
 """What the server needs of an API."""
 
 import json
+from collections.abc import Callable
 from typing import Protocol
 
 from spmd_rl.envs.chat_api import ChatCall, Reply
@@ -29,3 +30,18 @@ class Dialect(Protocol):
 def named_event(data: Fields) -> str:
     """A server-sent event that is named after its `type`."""
     return f"event: {data['type']}\ndata: {json.dumps(data)}\n\n"
+
+
+def as_chat_content(
+    content: str | list[Fields], picture_type: str, join_text: Callable[[str | list[Fields]], str]
+) -> str | list[Fields]:
+    """Join a message's parts into one text. If a picture is among them, they stay apart."""
+    if isinstance(content, str) or not any(part.get("type") == picture_type for part in content):
+        return join_text(content)
+    parts = []
+    for part in content:
+        if part.get("type") == picture_type:
+            parts.append(part)
+        else:
+            parts.append({"type": "text", "text": join_text([part])})
+    return parts

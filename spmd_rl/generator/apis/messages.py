@@ -9,7 +9,7 @@ from spmd_rl.data.chat import Malformed, Messages
 from spmd_rl.envs.chat_api import ChatCall, Refusal, Reply
 from spmd_rl.envs.drafts import Draft
 from spmd_rl.envs.environment import Fields
-from spmd_rl.generator.apis.dialect import named_event
+from spmd_rl.generator.apis.dialect import as_chat_content, named_event
 
 type Threads = dict[str, Fields]  # by the id of a reply: the `system`, the `tools` and the `messages` up to it
 
@@ -188,13 +188,7 @@ def _as_messages(message: Fields) -> Messages:
 
 
 def _as_content(content: str | list[Fields]) -> str | list[Fields]:
-    """Blocks with a picture among them stay apart, as parts."""
-    if isinstance(content, str) or not any(block.get("type") == "image" for block in content):
-        return _join_text(content)
-    parts = []
-    for block in content:
-        parts.append(block if block.get("type") == "image" else {"type": "text", "text": _join_text([block])})
-    return parts
+    return as_chat_content(content, "image", _join_text)
 
 
 def _join_text(content: str | list[Fields]) -> str:

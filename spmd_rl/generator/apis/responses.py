@@ -11,7 +11,7 @@ from spmd_rl.data.chat import Malformed, Messages, as_list
 from spmd_rl.envs.chat_api import ChatCall, Reply
 from spmd_rl.envs.drafts import Draft
 from spmd_rl.envs.environment import Fields
-from spmd_rl.generator.apis.dialect import named_event
+from spmd_rl.generator.apis.dialect import as_chat_content, named_event
 
 type StoredItems = dict[str, list[Fields]]  # by id: an item alone, or a response's whole conversation
 
@@ -265,13 +265,7 @@ def _as_message(item: Fields) -> Fields:
 
 
 def _as_content(content: str | list[Fields]) -> str | list[Fields]:
-    """Parts with a picture among them stay apart."""
-    if isinstance(content, str) or not any(part.get("type") == "input_image" for part in content):
-        return _join_text(content)
-    parts = []
-    for part in content:
-        parts.append(part if part.get("type") == "input_image" else {"type": "text", "text": _join_text([part])})
-    return parts
+    return as_chat_content(content, "input_image", _join_text)
 
 
 def _join_text(content: str | list[Fields]) -> str:
