@@ -15,14 +15,14 @@ from spmd_rl.system.forks import own_cores
 
 
 @contextlib.contextmanager
-def compiling_only() -> Iterator[None]:
-    """Inside this block, a launch of one of our kernels only starts its compilation, and writes no output."""
+def compiling_only(package: str = "spmd_rl.kernels.") -> Iterator[None]:
+    """Inside this block, a launch of a kernel of that package only starts its compilation, and writes no output."""
     threads = ThreadPoolExecutor(own_cores())
     mode = AsyncCompileMode(threads)
     run = JITFunction.run
 
     def run_unless_ours(kernel: JITFunction, *args: object, warmup: bool, **options: object) -> object:
-        if not kernel.fn.__module__.startswith("spmd_rl.kernels."):
+        if not kernel.fn.__module__.startswith(package):
             return run(kernel, *args, warmup=warmup, **options)
         token = active_mode.set(mode)  # each time, since a backward pass runs in another thread
         try:

@@ -23,6 +23,7 @@ from spmd_rl.compat.vllm import (
     more_graphs,
     narrow_routers,
     quick_start,
+    runner_kernels,
     sleep_beside_others,
 )
 from spmd_rl.compat.vllm.engine_groups import rank_within_group
@@ -127,10 +128,14 @@ def _install_model_paths(
 
 
 def _prepare_capture(model: Pretrained, fast_paths: FastPaths, concurrent: int, runner: GPUModelRunner) -> None:
-    """Add the graphs for prompts, and have our kernels for all graphs compile side by side."""
+    """Add the graphs for prompts, and have the kernels of all graphs and of the first pass compile side by side."""
     prompt_sizes = _prompt_graph_sizes(concurrent, runner.max_num_tokens)
     if FastPath.PROMPT_GRAPHS in fast_paths:
         more_graphs.add_prompt_graphs(runner, prompt_sizes)
+    if runner.device.type == "cuda":
+        with compiling_only(package=""):
+            one_pass_sampler.launch_on_blanks(runner.sampler, runner.vocab_size, runner.device)
+            runner_kernels.launch_on_blanks(runner)
     if FastPath.DECODE_PASS in fast_paths and not model.experts:  # these passes compute nonsense, which routers read
         with compiling_only():
             if prompt_sizes:

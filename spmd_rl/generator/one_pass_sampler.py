@@ -6,6 +6,7 @@ need any noise. As in vLLM, the noise follows from the request's seed and the to
 
 import torch
 from torch import Tensor
+from vllm.model_executor.layers.vocab_parallel_embedding import pad_vocab_size
 from vllm.triton_utils import tl, triton
 from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.gpu.input_batch import InputBatch, get_num_sampled_and_rejected
@@ -49,6 +50,14 @@ class OnePassSampler(Sampler):
 def install(sampler: Sampler) -> None:
     """Turn the runner's sampler into ours, with the state that it has."""
     sampler.__class__ = OnePassSampler
+
+
+def launch_on_blanks(sampler: Sampler, vocab_size: int, device: torch.device) -> None:
+    """Draw from logits like the head's, for a caller that leaves out the launches and so only compiles."""
+    logits = torch.empty(1, pad_vocab_size(vocab_size), device=device, dtype=torch.float32)[:, :vocab_size]
+    zero = logits.new_zeros(1, dtype=torch.int64)
+    states = sampler.sampling_states
+    draw(logits, zero, states.temperature.gpu, states.seeds.gpu, zero, is_divided=False)
 
 
 def draw(

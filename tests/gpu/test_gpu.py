@@ -217,14 +217,14 @@ def test_the_fast_paths_that_a_run_prints_are_the_ones_in_effect(checkpoint, tmp
 
 
 def train_watching_compilations(flags):
-    """For each of our kernels that is compiled: its file, and whether a launch had to wait for all of that."""
+    """For each of our and the runner's kernels that is compiled: its file, and whether a launch had to wait for all of that."""
     import triton
 
     compiled = []
 
     def note(fn, is_manual_warmup, **_):
-        if fn.module.startswith("spmd_rl.kernels."):
-            compiled.append((fn.module.removeprefix("spmd_rl.kernels."), not is_manual_warmup))
+        if fn.module.startswith(("spmd_rl.", "vllm.v1.worker.gpu.")):
+            compiled.append((fn.module.rpartition(".")[2], not is_manual_warmup))
 
     triton.knobs.runtime.jit_cache_hook = note
     runs.train(flags)
@@ -235,6 +235,7 @@ def test_a_runs_kernels_are_compiled_ahead_of_their_launch(checkpoint, tmp_path)
     compiled = on_gpu(train_watching_compilations, runs.flags(checkpoint("qwen3-bf16"), tmp_path, "--steps", 1))
     ahead = {file for file, has_waited in compiled if not has_waited}
     assert ahead >= {"packed_attention", "paged_attention", "narrow_products", "vector_products", "softmax", "norm"}
+    assert ahead >= {"one_pass_sampler", "input_batch", "block_table", "buffer_utils"}
     assert {file for file, has_waited in compiled if has_waited} <= {"heads"}  # for vLLM's trial pass and for prompts
 
 
