@@ -35,6 +35,8 @@ def install(
     for number, layer in enumerate(vllm_model.model.layers):
         if not hasattr(layer.self_attn, "attend"):
             raise RunError(f"cannot install the decode pass: layer {number} lacks the fused heads")
+    if int8_weights is not None:
+        int8_weights.add_head(vllm_model)
     decode_pass = _DecodePass(vllm_model.model, model, int8_weights)
     vllm_model.forward = functools.partial(_forward, vllm_model.forward, decode_pass, most_tokens)
 
@@ -65,23 +67,22 @@ class _DecodePass:
 
     def run(self, input_ids: Tensor, positions: Tensor) -> Tensor:
         stream = self._body.embed_tokens(input_ids)  # [tokens, hidden] the residual stream; the kernels add in place
-        reads_int8 = self._int8_weights is not None and self._int8_weights.serves(len(stream))
-        if len(stream) == 1 and self._is_all_ours and not reads_int8:
+        if len(stream) == 1 and self._is_all_ours:
             return self._run_one_token(stream, positions)
         return self._run_several_tokens(stream, positions)
 
     def _run_one_token(self, stream: Tensor, positions: Tensor) -> Tensor:
         """A block's first product normalizes the stream on the way, and its last adds to it."""
         for layer in self._body.layers:
+            qkv, output, gate_up, down = (self._weight_of(projection, 1) for projection in _projections(layer))
             attention = layer.self_attn
-            qkv = attention.qkv_proj
-            mixed = vector_products.project(stream, layer.input_layernorm.weight, self._eps, qkv.weight, qkv.bias)
-            vector_products.add_projection(stream, attention.attend(positions, mixed), attention.o_proj.weight)
+            norm = layer.input_layernorm.weight
+            mixed = vector_products.project(stream, norm, self._eps, qkv, attention.qkv_proj.bias)
+            vector_products.add_projection(stream, attention.attend(positions, mixed), output)
 
-            mlp = layer.mlp
             norm = layer.post_attention_layernorm.weight
-            inner = vector_products.project(stream, norm, self._eps, mlp.gate_up_proj.weight, is_gated=True)
-            vector_products.add_projection(stream, inner, mlp.down_proj.weight)
+            inner = vector_products.project(stream, norm, self._eps, gate_up, is_gated=True)
+            vector_products.add_projection(stream, inner, down)
         return self._body.norm(stream)
 
     def _run_several_tokens(self, stream: Tensor, positions: Tensor) -> Tensor:

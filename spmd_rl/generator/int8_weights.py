@@ -1,4 +1,4 @@
-"""A copy of the projections' weights in int8, for the decode steps of few sequences, which only read their weights."""
+"""A copy of the projections and the head in int8, for the steps of few sequences, which only read their weights."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
-from vllm.model_executor.layers.linear import LinearBase
 
 from spmd_rl.compat.vllm.more_graphs import capture_again
 from spmd_rl.kernels.int8_weights import Int8Weight, empty_int8_like, round_weight
-from spmd_rl.kernels.narrow_products import MOST_TOKENS
+from spmd_rl.kernels.narrow_products import MOST_TOKENS, project_in_parts
 
 if TYPE_CHECKING:
+    from vllm.model_executor.models.llama import LlamaForCausalLM
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 
@@ -22,13 +22,25 @@ class Int8Weights:
     """The decode pass asks it for each weight. The small steps have two graphs each: with the copy, and without."""
 
     def __init__(self) -> None:
-        self._copies: dict[LinearBase, Int8Weight] = {}
+        self._copies: dict[torch.nn.Module, Int8Weight] = {}
         self._is_used = False
         self._graphs: dict[object, torch.cuda.CUDAGraph] = {}  # the runner's
         self._other_graphs: dict[object, torch.cuda.CUDAGraph] = {}
 
-    def add(self, layer: LinearBase) -> None:
+    def add(self, layer: torch.nn.Module) -> None:
         self._copies[layer] = empty_int8_like(layer.weight)
+
+    def add_head(self, vllm_model: LlamaForCausalLM) -> None:
+        """Let the head's product read a copy too. Its sums stay in fp32."""
+        self.add(vllm_model.lm_head)
+        vllms_product = vllm_model.logits_processor._apply_head
+
+        def apply_head(head: torch.nn.Module, hidden: Tensor, bias: Tensor | None) -> Tensor:
+            if bias is not None or not self.serves(len(hidden)):
+                return vllms_product(head, hidden, bias)
+            return project_in_parts(hidden.contiguous(), self._copies[head], most_parts=1)[0]
+
+        vllm_model.logits_processor._apply_head = apply_head
 
     def start(self, runner: GPUModelRunner) -> None:
         """Use the copies from now on. The runner has captured any graphs without them."""
@@ -48,7 +60,7 @@ class Int8Weights:
         """Whether a pass of this many tokens reads the copies."""
         return self._is_used and tokens <= MOST_TOKENS
 
-    def weight_of(self, layer: LinearBase, tokens: int) -> Tensor | Int8Weight:
+    def weight_of(self, layer: torch.nn.Module, tokens: int) -> Tensor | Int8Weight:
         if self.serves(tokens):
             return self._copies[layer]
         return layer.weight

@@ -18,7 +18,6 @@ from spmd_rl.kernels.int8_weights import RUN, Int8Weight
 from spmd_rl.kernels.swiglu import chained_swiglu
 
 MOST_TOKENS = 32
-_MOST_PARTS = 8
 
 
 class Tiling(NamedTuple):
@@ -53,7 +52,7 @@ def project(inputs: Tensor, weight: Tensor | Int8Weight, bias: Tensor | None = N
     return _launch(tiling, output, inputs, matrix, scales, bias)[0]
 
 
-def project_in_parts(inputs: Tensor, weight: Tensor | Int8Weight) -> Tensor:
+def project_in_parts(inputs: Tensor, weight: Tensor | Int8Weight, most_parts: int = 8) -> Tensor:
     """Return [parts, tokens, width], whose sum over the parts is `inputs @ weight.T`."""
     if isinstance(weight, Int8Weight):
         tiling = _INT8_IN_PARTS
@@ -66,7 +65,7 @@ def project_in_parts(inputs: Tensor, weight: Tensor | Int8Weight) -> Tensor:
         return functional.linear(inputs, weight)[None]
     width = len(matrix)
     depth = inputs.shape[1]
-    parts = min(triton.cdiv(tiling.blocks * tiling.columns, width), triton.cdiv(depth, tiling.step), _MOST_PARTS)
+    parts = min(triton.cdiv(tiling.blocks * tiling.columns, width), triton.cdiv(depth, tiling.step), most_parts)
     output = inputs.new_empty(parts, len(inputs), width, dtype=torch.float32)
     return _launch(tiling, output, inputs, matrix, scales, None)
 

@@ -194,7 +194,7 @@ class Footprint:
         self.kv_per_token = 0
         self.kv_per_sequence = 0
         self.served_adapter = 0  # the generator's copy of the adapter
-        self.int8_weights = 0  # its copy of the projections
+        self.int8_weights = 0  # its copy of the projections and the head
         self.streamed = 0  # its copy of the weights, where it cannot share the trainer's
         self.streaming_buffers = 0  # through which that copy is filled
         engine = self._workload.engine
@@ -220,7 +220,7 @@ class Footprint:
             joined = count_adapter(model.adapter, engine.tp, engine.ep, all_layers).joined
             self.served_adapter = joined * self._value_bytes
         if engine.weight_dtype == "int8":  # with four bytes of scale for 128 values
-            self.int8_weights = sum(counts.layers, Counts()).split * 132 // 128 // engine.tp
+            self.int8_weights = (sum(counts.layers, Counts()).split + counts.embedding) * 132 // 128 // engine.tp
         if not engine.shared:
             total = sum(counts.layers, Counts())
             self.streamed = (total.split + counts.tables * counts.embedding) * self._value_bytes // engine.tp

@@ -100,7 +100,7 @@ def test_the_kernels_read_an_int8_cache_and_int8_weights_which_a_validation_leav
     folder = checkpoint("qwen3")
     ((rounded, exact),) = on_ranks(1, decode_under_each_option, folder)
     gaps = [np.abs(sampled - logprobs_with_int8_cache(folder, batch)) for batch, sampled in (rounded, exact)]
-    assert gaps[0][0] < 2e-3 < gaps[0][1] < 0.1  # the prompt's pass is too long for the copy
+    assert 2e-3 < gaps[0].mean() < gaps[0].max() < 0.1
     assert gaps[1].max() < 2e-3  # the queries and attention's weights are in fp16
 
 

@@ -175,6 +175,41 @@ def int8_products(device):
         assert_within_roundings([*found, project_in_parts(inputs, copy).sum(0)], [*wanted, product], NARROW[device], 2)
 
 
+def int8_vector_products(device):
+    from spmd_rl.kernels import vector_products
+    from spmd_rl.kernels.int8_weights import empty_int8_like, round_weight
+
+    def exact_in_int8(rows, depth):
+        whole = torch.randint(-127, 128, (rows, depth))
+        whole[:, ::128] = 127
+        steps = 2.0 ** torch.randint(-13, -9, (rows, depth // 128 + 1)).repeat_interleave(128, 1)[:, :depth]
+        weight = (whole * steps).to(device, NARROW[device])
+        copy = empty_int8_like(weight)
+        round_weight(weight, copy)
+        return copy, weight.cpu().double()
+
+    torch.manual_seed(0)
+    for hidden, width in (64, 40), (72, 2312), (200, 24):
+        given = [torch.randn(shape).to(NARROW[device]) for shape in ((1, width), (1, hidden), hidden, 2 * width)]
+        down, exact_down = exact_in_int8(hidden, width)
+        up, exact_up = exact_in_int8(2 * width, hidden)
+        inputs, stream, norm, bias = (each.double() for each in given)
+        stream = stream + inputs @ exact_down.T
+        product = torch.rms_norm(stream, norm.shape, norm, 0.1) @ exact_up.T
+        gate, other = product.chunk(2, 1)
+        wanted = stream, product + bias, torch.nn.functional.silu(gate) * other
+
+        inputs, stream, norm, bias = (each.to(device) for each in given)
+        vector_products.add_projection(stream, inputs, down)
+        project = functools.partial(vector_products.project, stream, norm, 0.1, up)
+        assert_within_roundings((stream, project(bias), project(is_gated=True)), wanted, NARROW[device], 2)
+
+
+@ANYWHERE
+def test_one_tokens_products_read_int8_weights(device):
+    run_on(device, int8_vector_products)
+
+
 @ANYWHERE
 def test_int8_weights_have_a_scale_for_each_run_of_a_row(device):
     run_on(device, int8_products)
