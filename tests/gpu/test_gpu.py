@@ -217,7 +217,7 @@ def test_the_fast_paths_that_a_run_prints_are_the_ones_in_effect(checkpoint, tmp
 
 
 def train_watching_compilations(flags):
-    """For each of our and the runner's kernels that is compiled: its file, and whether a launch had to wait for all of that."""
+    """For each kernel of ours or of the runner: its file, and whether a launch had to wait for all its compilation."""
     import triton
 
     compiled = []
