@@ -6,13 +6,14 @@ which is never given back.
 
 import io
 
+import numpy as np
 import torch
 from torch import Tensor
 
 
 def as_own_storage(view: Tensor) -> Tensor:
-    """Return the same memory as a storage of its own. The writer would first copy a view that lies on the host."""
-    return torch.from_numpy(view.numpy()) if view.is_cpu else view
+    """Return a view on the host as a storage of its own, with no copy unless it has gaps. The writer would make one."""
+    return torch.from_numpy(np.ascontiguousarray(view.view(torch.uint8).numpy())).view(view.dtype)
 
 
 def apply() -> None:

@@ -5,10 +5,14 @@ the CRCs of all other files.
 """
 
 import io
+import mmap
+import os
 import pickle
 import struct
+import threading
 import zipfile
 import zlib
+from collections.abc import Buffer
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -17,9 +21,10 @@ from pathlib import Path
 from spmd_rl.storage import migration
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_THREADS = 8
+_THREADS = 12
 _PIECE_BYTES = 2**23
 _HEADER_BYTES = 30  # before a zip member's name. They end with the lengths of that name and of the extra field
+_thread = threading.local()
 
 
 @dataclass(frozen=True)
@@ -56,11 +61,16 @@ def find_damage(folder: Path, sums: dict[str, int], prefix: str = "", part: int 
         except Exception as error:  # a damaged pickle may raise anything
             return f"{index} cannot be read: {error}"
 
-    with ThreadPoolExecutor(_THREADS) as threads:
+    with ThreadPoolExecutor(_THREADS, initializer=_make_buffer) as threads:
         for damage in threads.map(lambda record: _check_record(folder, record), records[part::parts]):
             if damage is not None:
                 return damage
     return None
+
+
+def _make_buffer() -> None:
+    """Each thread reads into one buffer, since fresh memory costs as much as the reading."""
+    _thread.buffer = memoryview(mmap.mmap(-1, _PIECE_BYTES, mmap.MAP_PRIVATE))
 
 
 def _check_small_files(folder: Path, sums: dict[str, int]) -> str | None:
@@ -94,15 +104,10 @@ def _read_index(folder: Path, index: str, prefix: str) -> list[_Record]:
 def _check_record(folder: Path, record: _Record) -> str | None:
     end = record.offset + record.length
     try:
-        if (folder / record.file).stat().st_size < end:
-            return f"{record.file} is cut short"
-        with _RecordFile(folder, record) as file, zipfile.ZipFile(file) as archive:
-            members = archive.infolist()
-            is_intact = (
-                len(members) > 0
-                and min(member.header_offset for member in members) == 0
-                and all(_has_its_checksum(archive, member, file) for member in members)
-            )
+        with (folder / record.file).open("rb", buffering=0) as whole:
+            if os.fstat(whole.fileno()).st_size < end:
+                return f"{record.file} is cut short"
+            is_intact = _is_intact_archive(io.BufferedReader(_RecordFile(whole.fileno(), record)))
     except OSError as error:
         return f"{record.file} cannot be read: {error}"
     except Exception:  # a damaged zip may raise anything
@@ -112,15 +117,22 @@ def _check_record(folder: Path, record: _Record) -> str | None:
     return None
 
 
-def _has_its_checksum(archive: zipfile.ZipFile, member: zipfile.ZipInfo, file: io.FileIO) -> bool:
-    """Read a member into one buffer, piece by piece. Taking and freeing more memory would hold up the run's thread."""
+def _is_intact_archive(file: io.BufferedReader) -> bool:
+    with zipfile.ZipFile(file) as archive:
+        members = archive.infolist()
+        if not members or min(member.header_offset for member in members) != 0:
+            return False
+        return all(_has_its_checksum(archive, member, file) for member in members)
+
+
+def _has_its_checksum(archive: zipfile.ZipFile, member: zipfile.ZipInfo, file: io.BufferedReader) -> bool:
     archive.open(member).close()  # which checks its header
     if member.compress_type != zipfile.ZIP_STORED or member.compress_size != member.file_size:
         return False
     file.seek(member.header_offset + _HEADER_BYTES - 4)
     name_length, extra_length = struct.unpack("<HH", file.read(4))
     file.seek(name_length + extra_length, io.SEEK_CUR)
-    buffer = memoryview(bytearray(min(member.file_size, _PIECE_BYTES)))
+    buffer = _thread.buffer
     checksum = 0
     left = member.file_size
     while left:
@@ -132,32 +144,35 @@ def _has_its_checksum(archive: zipfile.ZipFile, member: zipfile.ZipInfo, file: i
     return checksum == member.CRC
 
 
-class _RecordFile(io.FileIO):
-    """One record, as if it were a whole file. An archive's offsets count from its own start."""
+class _RecordFile(io.RawIOBase):
+    """One record, as if it were a whole file. An archive's offsets count from its own start.
 
-    def __init__(self, folder: Path, record: _Record) -> None:
-        super().__init__(folder / record.file)
-        self._start = record.offset
-        self._end = record.length
-        self.seek(0)
+    Only a read asks the system. Each such call hands Python's lock to and fro, which slows the run's own thread.
+    """
 
-    def tell(self) -> int:
-        return super().tell() - self._start
+    def __init__(self, descriptor: int, record: _Record) -> None:
+        self._descriptor = descriptor
+        self._record = record
+        self._place = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
-        if whence == io.SEEK_END:
-            offset += self._end
-        elif whence == io.SEEK_CUR:
-            offset += self.tell()
-        if not 0 <= offset <= self._end:
+        place = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._place, io.SEEK_END: self._record.length}[whence]
+        if not 0 <= place <= self._record.length:
             raise ValueError("a place outside the record")
-        return super().seek(self._start + offset) - self._start
+        self._place = place
+        return place
 
-    def read(self, size: int | None = -1, /) -> bytes:
-        left = max(self._end - self.tell(), 0)
-        if size is None or not 0 <= size <= left:
-            size = left
-        return super().read(size)
+    def readinto(self, buffer: Buffer, /) -> int:
+        room = memoryview(buffer)[: self._record.length - self._place]
+        count = os.preadv(self._descriptor, [room], self._record.offset + self._place)
+        self._place += count
+        return count
 
 
 class _Stub:

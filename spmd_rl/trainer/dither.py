@@ -30,12 +30,15 @@ def dither(
     The offsets are computed on the `device`, wherever the master lies.
     """
     key = int.from_bytes(hashlib.sha256(f"{seed}/{box.name}".encode()).digest()[:8], signed=True)
+    gathered = master.contiguous()
     for start in range(0, master.numel(), _CHUNK):
-        chunk = master.view(-1)[start : start + _CHUNK]
+        chunk = gathered.view(-1)[start : start + _CHUNK]
         values = chunk.to(device)
         indices = box.places(torch.arange(start, start + len(chunk), device=values.device))
         bits = values.view(torch.int32) + _random_offsets(indices, key, dropped_bits(dtype)) * (values != 0)
         chunk.copy_(bits.view(torch.float32))
+    if gathered is not master:
+        master.copy_(gathered)
 
 
 def _random_offsets(indices: Tensor, key: int, bits: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import pickle
 import pickletools
 import shutil
 
@@ -18,7 +19,7 @@ from spmd_rl.config import CheckpointConfig
 from spmd_rl.errors import RunError, UsageError
 from spmd_rl.model.read import StoredWeights
 from spmd_rl.storage.checkpoints import Checkpoint, Checkpoints
-from spmd_rl.trainer.slices import Box
+from spmd_rl.trainer.slices import Box, join_boxes
 
 from support import oracle, runs, tiny
 from support.ranks import on_ranks
@@ -40,6 +41,37 @@ def test_the_boxes_of_a_range_hold_exactly_its_values(shape, start, end):
         part.places(torch.arange(part.end - part.start)).tolist() == buffer[part.start : part.end] for part in parts
     )
     assert [x for part in parts for x in values(part.corner, part.shape)] == buffer[max(start, 3) : end]
+
+
+@given(st.integers(1, 5), st.lists(st.integers(1, 3), min_size=1, max_size=3), st.integers(0, 60), st.integers(0, 150))
+def test_interleaved_heads_make_few_records_with_exactly_their_values(groups, rows_in_group, start, end):
+    width = 3
+    wholes = [1000 * number + torch.arange(groups * rows * width) for number, rows in enumerate(rows_in_group)]
+    wholes = [whole.view(-1, width) for whole in wholes]
+    boxes = []
+    buffer = torch.empty(0, dtype=torch.long)
+    for group in range(groups):
+        for number, rows in enumerate(rows_in_group):
+            box = Box(str(number), tuple(wholes[number].shape), (group * rows, 0), (rows, width), len(buffer))
+            boxes += box.within(start, end)
+            buffer = torch.cat([buffer, wholes[number][group * rows : (group + 1) * rows].flatten()])
+
+    records = join_boxes(boxes)
+    covered = []
+    for record in records:
+        (row, column), (rows, columns) = record.box.corner, record.box.shape
+        values = record.runs_in(buffer[record.box.start : record.end]).reshape(rows, columns)
+        assert values.equal(wholes[int(record.box.name)][row : row + rows, column : column + columns])
+        covered += values.flatten().tolist()
+    assert sorted(covered) == sorted(buffer[start:end].tolist())
+    assert len(records) <= len(wholes) + 4  # each end of the range may cut a head, and a row
+
+
+def test_one_rank_stores_each_tensor_in_one_record_however_many_heads_it_has(checkpoint, tmp_path):
+    on_ranks(1, update_and_save, checkpoint("llama-narrow"), {}, None, {tmp_path: 0})
+    index = pickle.loads((tmp_path / "state" / ".metadata").read_bytes())
+    tensors = [entry for name, entry in index.state_dict_metadata.items() if name.endswith("_proj.weight")]
+    assert {len(entry.chunks) for entry in tensors} == {1}
 
 
 @pytest.mark.parametrize(

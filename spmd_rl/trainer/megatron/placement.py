@@ -1,7 +1,7 @@
 """Where the values of a rank's parameters lie within Hugging Face's full tensors."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 from torch import Tensor
@@ -11,7 +11,7 @@ from spmd_rl.model.names import HEAD, Names
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.trainer.megatron.convert import Shard
 from spmd_rl.trainer.megatron.optimizer import Slice
-from spmd_rl.trainer.slices import Box
+from spmd_rl.trainer.slices import Box, Record, join_boxes
 
 
 @dataclass(frozen=True)
@@ -24,18 +24,35 @@ class _RowRun:
     rows: int  # past `tensor_rows` they are the vocabulary's padding
 
 
-def locate_slices(
-    model: Pretrained, shards: Iterable[Shard], slices: Mapping[Parameter, Slice]
-) -> Iterator[tuple[Box, Tensor]]:
-    """Yield views of the parameters' `slices`, each with the box it fills. The vocabulary's padding is left out."""
+@dataclass(frozen=True)
+class StoredPart:
+    """Consecutive values of one parameter, or of its state, and the records that hold them in a checkpoint."""
+
+    kind: str  # the first part of the records' names
+    values: Tensor  # flat. The records' places count from its start
+    records: list[Record]
+
+    def key_of(self, record: Record) -> str:
+        return f"{self.kind}/{record.box.name}"
+
+    def span_of(self, record: Record) -> Tensor:
+        return self.values[record.box.start : record.end]
+
+
+def locate_records(
+    model: Pretrained, shards: Iterable[Shard], slices: Mapping[Parameter, Slice], kind: str
+) -> Iterator[StoredPart]:
+    """Yield a view of each shard's part of the `slices`. The vocabulary's padding is in no record."""
     for shard in shards:
         if shard.parameter not in slices:
             continue
         start = slices[shard.parameter].start
         values = slices[shard.parameter].values.detach()
-        for shard_box in _boxes_of(model, shard):
-            for box in shard_box.within(start, start + len(values)):
-                yield box, values[box.start - start : box.end - start].view(box.shape)
+        boxes = [box for whole in _boxes_of(model, shard) for box in whole.within(start, start + len(values))]
+        if boxes:
+            first = boxes[0].start
+            records = join_boxes(replace(box, start=box.start - first) for box in boxes)
+            yield StoredPart(kind, values[first - start : boxes[-1].end - start], records)
 
 
 def _boxes_of(model: Pretrained, shard: Shard) -> Iterator[Box]:

@@ -10,20 +10,20 @@ import json
 from pathlib import Path
 from pickle import UnpicklingError
 
+import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.dist_checkpointing.core import CheckpointingConfig, CheckpointingException, save_config
 from torch.distributed.checkpoint.api import CheckpointException
 
-from spmd_rl.compat.writer_lets_go import as_own_storage
 from spmd_rl.errors import RunError
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.trainer.loss_scale import LossScale
 from spmd_rl.trainer.megatron.convert import Shard
 from spmd_rl.trainer.megatron.optimizer import STATE_KINDS, Counts, Optimizer, Slice
-from spmd_rl.trainer.megatron.placement import locate_slices
-from spmd_rl.trainer.megatron.state_writer import StateWriter
+from spmd_rl.trainer.megatron.placement import StoredPart, locate_records
+from spmd_rl.trainer.megatron.state_writer import StateWriter, describe_record
 
 _COUNTS = "counts.json"
 
@@ -33,14 +33,15 @@ def begin_save(model: Pretrained, shards: list[Shard], optimizer: Optimizer, fol
     if dist.get_rank() == 0:
         (folder / _COUNTS).write_text(json.dumps(dataclasses.asdict(optimizer.counts)) + "\n")
         save_config(CheckpointingConfig("torch_dist"), str(folder))
-    state = _sharded_state(model, [shard for shard in shards if not _is_duplicate(shard)], optimizer)
-    return StateWriter(list(state.values()), folder)
+    own_shards = [shard for shard in shards if not _is_duplicate(shard)]
+    return StateWriter([part for kind in STATE_KINDS for part in _locate(model, own_shards, optimizer, kind)], folder)
 
 
 def load(model: Pretrained, shards: list[Shard], optimizer: Optimizer, folder: Path) -> Counts:
     """Collective. Read the state into the optimizer's slices, and return the counts that go with it."""
     try:
-        dist_checkpointing.load(_sharded_state(model, shards, optimizer), str(folder), validate_access_integrity=False)
+        for kind in STATE_KINDS:
+            _load_parts(_locate(model, shards, optimizer, kind), folder)
         stored = json.loads((folder / _COUNTS).read_bytes())
         return Counts(loss_scale=LossScale(**stored.pop("loss_scale", {})), **stored)
     except (CheckpointException, CheckpointingException, OSError, EOFError, ValueError, UnpicklingError) as error:
@@ -52,26 +53,29 @@ def load(model: Pretrained, shards: list[Shard], optimizer: Optimizer, folder: P
         ) from error
 
 
-def _sharded_state(model: Pretrained, shards: list[Shard], optimizer: Optimizer) -> dict[str, ShardedTensor]:
-    """Describe this rank's slices to Megatron. The keys of the result mean nothing: each tensor has its own name."""
-    slices_by_kind = {kind: optimizer.slices(kind) for kind in STATE_KINDS}
-    for shard in shards:
-        if not shard.parameter.requires_grad:  # it has no master, so the model's own tensor is stored
-            slices_by_kind["weight"][shard.parameter] = Slice(0, shard.parameter.view(-1))
+def _load_parts(parts: list[StoredPart], folder: Path) -> None:
+    """Collective. Read each record into its place, through the host's memory if that place has gaps."""
+    state: dict[str, ShardedTensor] = {}  # its keys mean nothing, since each tensor has its own name
+    detours = []
+    for part in parts:
+        for record in part.records:
+            place = record.runs_in(part.span_of(record))
+            target = place
+            if not place.is_contiguous():
+                target = torch.empty(place.shape, dtype=place.dtype, device="cpu")
+                detours.append((place, target))
+            state[str(len(state))] = describe_record(part, record, target.view(record.box.shape))
+    dist_checkpointing.load(state, str(folder), validate_access_integrity=False)
+    for place, target in detours:
+        place.copy_(target)
 
-    state: dict[str, ShardedTensor] = {}
-    for kind, slices in slices_by_kind.items():
-        for box, values in locate_slices(model, shards, slices):
-            state[str(len(state))] = ShardedTensor(
-                key=f"{kind}/{box.name}",
-                data=as_own_storage(values),
-                dtype=values.dtype,
-                local_shape=box.shape,
-                global_shape=box.tensor_shape,
-                global_offset=box.corner,
-                axis_fragmentations=None,
-            )
-    return state
+
+def _locate(model: Pretrained, shards: list[Shard], optimizer: Optimizer, kind: str) -> list[StoredPart]:
+    slices = optimizer.slices(kind)
+    for shard in shards:
+        if kind == "weight" and not shard.parameter.requires_grad:  # it has no master, so the model's tensor is stored
+            slices[shard.parameter] = Slice(0, shard.parameter.view(-1))
+    return list(locate_records(model, shards, slices, kind))
 
 
 def _is_duplicate(shard: Shard) -> bool:

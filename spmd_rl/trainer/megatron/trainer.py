@@ -32,7 +32,7 @@ from spmd_rl.trainer.megatron.host_optimizer import HostOptimizer
 from spmd_rl.trainer.megatron.model import MegatronModel
 from spmd_rl.trainer.megatron.optimizer import DeviceOptimizer, Optimizer
 from spmd_rl.trainer.megatron.pictures import tower_weights
-from spmd_rl.trainer.megatron.placement import locate_slices
+from spmd_rl.trainer.megatron.placement import locate_records
 from spmd_rl.trainer.megatron.quantized import QuantizedLayers
 from spmd_rl.trainer.megatron.replicas import Replicas
 from spmd_rl.trainer.megatron.state_writer import StateWriter
@@ -86,8 +86,9 @@ class Trainer(MegatronModel):
             self._optimizer.resume(counts)
             self._refresh_tower()
         elif optim.dither and model.dtype != torch.float32:
-            for box, master in locate_slices(model, self._trained_shards, self._optimizer.slices("weight")):
-                dither(master, box, seed, mesh.device, model.dtype)
+            for part in locate_records(model, self._trained_shards, self._optimizer.slices("weight"), "weight"):
+                for record in part.records:
+                    dither(record.runs_in(part.span_of(record)), record.box, seed, mesh.device, model.dtype)
 
         self.quantized: QuantizedLayers | None = None
         if quantization is not None:
