@@ -1,6 +1,6 @@
 """Importing any part of Megatron-Bridge imports all of it: every model family, ModelOpt, PEFT and `datasets`.
-Megatron itself imports FlashInfer, ModelOpt and wandb if it finds them, and vLLM imports `scipy.signal` and the
-kernels of b12x. A plain run needs none of these, and they would take nearly half of its time for imports.
+Megatron itself imports FlashInfer, ModelOpt and wandb if it finds them, and vLLM imports `scipy.signal`, the
+kernels of b12x and `ml_dtypes`. A plain run needs none of these, and they would take half of its time for imports.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ from importlib.machinery import PathFinder
 from types import ModuleType
 
 _PACKAGES = ("megatron.bridge", "megatron.bridge.models", "megatron.bridge.models.conversion")  # each imports much
-_OPTIONAL = ("flashinfer", "modelopt", "wandb", "scipy.signal", "b12x")
+_OPTIONAL = ("flashinfer", "modelopt", "wandb", "scipy.signal", "b12x", "ml_dtypes")
 _deferred: list[ModuleType] = []  # the packages whose `__init__` has not run
 
 

@@ -2,11 +2,11 @@
 Nothing outside this package imports vLLM."""
 
 from spmd_rl.compat import in_order
-from spmd_rl.compat.unused_imports import without_optional_libraries
+from spmd_rl.compat.quick_imports import importing_quickly
 
 in_order.before_vllm()
 
-with without_optional_libraries():
+with importing_quickly():
     from spmd_rl.generator.generator import Generator
     from spmd_rl.generator.lora import ServedAdapter
     from spmd_rl.generator.sharing import SharedWeights

@@ -2,20 +2,23 @@
 
 import functools
 import itertools
-import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedModel
 
 from spmd_rl.batch import Picture
 from spmd_rl.errors import RunError, UsageError
 from spmd_rl.model.picture_tokens import Placement
 from spmd_rl.model.pretrained import Pretrained
+from spmd_rl.system.forks import own_cores
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 BATCH_PATCHES = {"cuda": 16384, "cpu": 1024}  # in one pass through the tower, unless a single picture has more
 _PREPARED_AHEAD = 16  # pictures, whose pixels wait on the host
@@ -44,11 +47,11 @@ class Tower:
         self._room = kept_tokens
         self._kept: OrderedDict[Picture, Tensor] = OrderedDict()  # the least recently used comes first
         self._expected: OrderedDict[Picture, Future[Pixels] | None] = OrderedDict()  # the first few are being prepared
-        self._threads = ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1), "pictures", _start_thread, (device,))
+        self._threads = ThreadPoolExecutor(min(_THREADS, own_cores()), "pictures", _start_thread, (device,))
         self._has_prepared = False
 
     @functools.cached_property
-    def module(self) -> PreTrainedModel:
+    def module(self) -> "PreTrainedModel":
         """transformers' own modules. Random weights are the same on every rank, and in every role."""
         model = self._model
         module = self.vision.skeleton(model.dtype).to_empty(device=self._device)
@@ -233,7 +236,7 @@ def check_tower_weights(model: Pretrained) -> None:
 
 
 @torch.no_grad()
-def _load_weights(module: PreTrainedModel, model: Pretrained) -> None:
+def _load_weights(module: "PreTrainedModel", model: Pretrained) -> None:
     check_tower_weights(model)
     stored = model.tower_weights()
     for name, weight in module.named_parameters():

@@ -4,11 +4,15 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
 from spmd_rl.model.read import StoredWeights, with_prefix
+
+if TYPE_CHECKING:  # importing it takes seconds, which a check of the inputs need not wait for
+    from transformers import PreTrainedModel
 
 TRAINED_TOWER = "tower."  # how the names of a trained tower's weights begin in our checkpoints, which hold them flat
 
@@ -27,7 +31,7 @@ class Vision:
     rope_axes: tuple[int, ...] = ()  # for each of RoPE's frequencies, the axis that turns it: time, row or column
     attends_both_ways: bool = False  # within a picture
 
-    def skeleton(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+    def skeleton(self, dtype: torch.dtype = torch.float32) -> "PreTrainedModel":
         """Build the tower on the meta device, where it takes no memory."""
         from transformers import AutoModel  # noqa: PLC0415 - only a run with pictures needs transformers' models
 

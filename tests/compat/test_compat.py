@@ -209,7 +209,7 @@ def test_importing_the_libraries_prints_no_traceback_starts_no_process_and_leave
         monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     program = """
 import sys, psutil, spmd_rl.trainer.megatron, spmd_rl.generator, humming
-unused = ["megatron.bridge.models.qwen", "modelopt", "peft", "wandb"]
+unused = ["megatron.bridge.models.qwen", "modelopt", "peft", "wandb", "scipy.optimize", "torch._inductor.lowering"]
 print([name for name in unused if name in sys.modules], psutil.Process().children())
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)

@@ -1,16 +1,19 @@
-"""While vLLM builds an engine, it spends seconds on two things that a run does not need.
+"""While vLLM builds an engine, it spends seconds on three things that a run does not need.
 
-It tries its sampler with every feature, in order to measure the memory, and so compiles a dozen kernels. And it twice
-lets the garbage collector walk all that has been imported. It also has no hooks for the moments before it lays out
-its cache, and before it captures.
+It tries its sampler with every feature, in order to measure the memory, and so compiles a dozen kernels. It twice
+lets the garbage collector walk all that has been imported. And it imports all of OpenAI's types, to render chats.
+It also has no hooks for the moments before it lays out its cache, and before it captures.
 """
 
 import contextlib
 import gc
 from collections.abc import Callable, Iterator
+from typing import NoReturn
 from unittest import mock
 
-from vllm.config import set_current_vllm_config
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.renderers import BaseRenderer
+from vllm.v1.engine import llm_engine
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker
 
@@ -37,8 +40,17 @@ def applied(before_cache: Hook, before_capture: Hook) -> Iterator[None]:
         mock.patch.object(GPUModelRunner, "capture_model", call_and_capture),
         mock.patch.object(GPUModelRunner, "_dummy_sampler_run", _do_nothing),
         mock.patch.object(gc, "unfreeze", _do_nothing),
+        mock.patch.object(llm_engine, "renderer_from_config", _TokenRenderer),
     ):
         yield
+
+
+class _TokenRenderer(BaseRenderer):
+    def __init__(self, config: VllmConfig) -> None:
+        super().__init__(config, tokenizer=None)
+
+    def render_messages(self, *_: object, **__: object) -> NoReturn:
+        raise NotImplementedError("this engine takes token ids")
 
 
 def _do_nothing(*_: object, **__: object) -> None:
