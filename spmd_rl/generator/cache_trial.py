@@ -20,6 +20,7 @@ from vllm.model_executor.layers.attention.attention import Attention
 
 from spmd_rl.generator.attention import attention_layers
 from spmd_rl.kernels.cache import as_from_int8
+from spmd_rl.kernels.plain import masked_attention
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -102,13 +103,11 @@ def _attend(
 ) -> Tensor:
     count = len(query)
     keys, values = cached(torch.stack([key, value]).view(2, count, -1, layer.head_size)).float()
-    queries = query.reshape(count, layer.num_kv_heads, -1, layer.head_size).float()
-    logits = torch.einsum("tgqd,sgd->gqts", queries * layer.impl.scale, keys)
+    queries = query.reshape(count, -1, layer.head_size).float()
     is_visible = torch.ones(count, count, dtype=torch.bool, device=query.device).tril()
     is_visible = is_visible.triu(1 - (layer.sliding_window or count))
-    logits.masked_fill_(~is_visible, -torch.inf)
-    weights = logits.softmax(3)
-    if layer.has_sink:
-        weights *= (logits.logsumexp(3, keepdim=True) - layer.impl.sinks.view(*logits.shape[:2], 1, 1)).sigmoid()
-    results = torch.einsum("gqts,sgd->tgqd", weights, values).to(query.dtype)
+    queries, keys, values = (heads.transpose(0, 1)[None] for heads in (queries, keys, values))
+    sinks = layer.impl.sinks if layer.has_sink else None
+    attended = masked_attention(queries, keys, values, is_visible, layer.impl.scale, sinks)
+    results = attended[0].transpose(0, 1).to(query.dtype)
     return weighted(results).flatten(1).to(query.dtype)
