@@ -10,6 +10,7 @@ from spmd_rl.model.names import Names, fused, module
 
 _CHUNK_TOKENS = 32
 _UNIT_EPS = 1e-6
+PENDING_ROOM = 16  # the entries for the tokens that the decode kernel has not yet added to a state
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,14 @@ class DeltaNet:
     @property
     def state_size(self) -> int:
         return self.width * self.key_dim
+
+    @property
+    def fits_decode_kernel(self) -> bool:
+        return all(size >= 16 and size.bit_count() == 1 for size in (self.key_dim, self.head_dim))
+
+    def pending_bytes(self, value_bytes: int) -> int:
+        """Return what the decode kernel keeps beside a state: each pending token's key, its move and its decay."""
+        return PENDING_ROOM * ((self.groups * self.key_dim + self.width) * value_bytes + self.heads * 4)
 
     @property
     def conv_rows(self) -> tuple[int, int, int]:
@@ -51,7 +60,7 @@ class DeltaNet:
 def decay_and_strength(b: Tensor, a: Tensor, a_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
     """Return, for each token and head, the log of what the state keeps, and how strongly the token is written."""
     log_decay = -a_log.float().exp() * functional.softplus(a.float() + dt_bias.float())
-    return log_decay, b.sigmoid()
+    return log_decay, b.float().sigmoid()
 
 
 def delta_rule(

@@ -37,7 +37,9 @@ def use_the_gpus_paths():
     from vllm.platforms.cpu import CpuPlatform
 
     from spmd_rl.generator.attention import Backend
+    from spmd_rl.trainer.megatron.mixer import Mixer
 
+    Mixer.has_kernels = lambda *_: True
     for name, module in list(sys.modules.items()):
         if name.startswith("spmd_rl.") and vars(module).get("choose_fast_paths") is choose_fast_paths:
             module.choose_fast_paths = choose_as_on_a_gpu

@@ -31,6 +31,7 @@ def rule_errors(device, name, lengths=(5, 70, 1, 24)):
     segments = zip(*(each.split(lengths) for each in given[:-1]), given[-1], strict=True)
     outputs, lasts = zip(*(token_by_token(*own) for own in segments), strict=True)
     *rest, states = (each.to(device) for each in given)
+    rest[:2] = (torch.nn.functional.normalize(each, dim=2) for each in rest[:2])
     row = Row(np.array(lengths), torch.device(device))
     found = [each.cpu() for each in getattr(delta_net, name)(rest, row, states)]
     pairs = found, (torch.cat(outputs), torch.stack(lasts))

@@ -6,10 +6,12 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor
 from torch.nn import functional
 
-from spmd_rl.kernels.plain import AutogradContext, fused
+from spmd_rl.kernels.convolution import Part, convolve
+from spmd_rl.kernels.gated_norm import gated_norm
+from spmd_rl.kernels.plain import AutogradContext
 from spmd_rl.model.delta_net import DeltaNet, decay_and_strength, delta_rule
-from spmd_rl.trainer.megatron.mixer import Mixer, convolve, draw_time_steps
-from spmd_rl.trainer.megatron.packed_params import Recurrence, Row
+from spmd_rl.trainer.megatron.mixer import Mixer, convolve_plainly, draw_time_steps
+from spmd_rl.trainer.megatron.packed_params import RULE_CHUNK_TOKENS, Recurrence, Row, TailsLast
 
 type RuleInputs = list[Tensor]  # the first five arguments of `delta_rule`, each [tokens, heads or groups, ...]
 
@@ -31,34 +33,47 @@ class DeltaNetMixer(Mixer):
         self.out_proj = self.build_output_projection(sizes.width)
 
     def mix(self, hidden_states: Tensor, recurrence: Recurrence) -> Tensor:
+        """The rule takes the tokens with the tails last. The kernels on both sides of it reorder them on the way."""
         sizes = self._sizes
         rows = self._local_rows  # of the queries, keys and values
+        tails_last = recurrence.tails_last
+        order = tails_last.order
+        places = tails_last.places
         projected, _ = self.in_proj(hidden_states)
         mixed, gate = projected.squeeze(1).split([sum(rows), rows[-1]], 1)
-        query, key, value = convolve(mixed.contiguous(), recurrence.previous, self.conv1d_weight, None).split(rows, 1)
+        if self.has_kernels(mixed):
+            parts = [Part(rows[0], sizes.key_dim), Part(rows[1], sizes.key_dim), Part(rows[2])]
+            query, key, value = convolve(mixed, self.conv1d_weight, None, recurrence.links, parts, places)
+        else:
+            convolved = convolve_plainly(mixed, recurrence.previous, self.conv1d_weight, None)
+            query, key, value = _Reorder.apply(convolved, order, places).split(rows, 1)
+
         rates, _ = self.rate_proj(hidden_states)
-        b, a = rates.squeeze(1).chunk(2, 1)
+        b, a = _Reorder.apply(rates.squeeze(1), order, places).chunk(2, 1)
         inputs = [
             query.unflatten(1, (-1, sizes.key_dim)),
             key.unflatten(1, (-1, sizes.key_dim)),
             value.unflatten(1, (-1, sizes.head_dim)),
             *decay_and_strength(b, a, self.A_log, self.dt_bias),
         ]
-        return self.norm(_apply_rule(inputs, recurrence), gate.contiguous())
+        heads = _apply_rule(inputs, tails_last)
+        if self.has_kernels(heads):
+            return gated_norm(heads, gate, self.norm.weight, self.norm.eps, places)
+        return self.norm(_Reorder.apply(heads, places, order), gate)
 
 
-def _apply_rule(inputs: RuleInputs, recurrence: Recurrence) -> Tensor:
+def _apply_rule(inputs: RuleInputs, tails_last: TailsLast) -> Tensor:
     """Compute first the segments that begin a sequence, and then the tails, each from its prefix's last state."""
     rule = rule_on_gpu if inputs[0].is_cuda else rule_by_segment
-    beginnings, tails, order, places, prefixes = recurrence.tails_last
+    beginnings, tails, _, _, prefixes = tails_last
     if not tails.tokens:
         output, _ = rule(inputs, beginnings, None)
         return output
 
-    halves = [_Reorder.apply(tensor, order, places).split([beginnings.tokens, tails.tokens]) for tensor in inputs]
+    halves = [tensor.split([beginnings.tokens, tails.tokens]) for tensor in inputs]
     first_output, states = rule([first for first, _ in halves], beginnings, None)
     tail_output, _ = rule([second for _, second in halves], tails, states.index_select(0, prefixes))
-    return _Reorder.apply(torch.cat([first_output, tail_output]), places, order)
+    return torch.cat([first_output, tail_output])
 
 
 class _Reorder(torch.autograd.Function):
@@ -75,18 +90,19 @@ class _Reorder(torch.autograd.Function):
 
 
 def rule_on_gpu(inputs: RuleInputs, row: Row, states: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Compute `delta_rule` for one row of packed segments, in fla's kernels."""
+    """Compute `delta_rule` for one row of packed segments, in fla's kernels, from unit queries and keys."""
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule  # noqa: PLC0415  # optional
 
     output, last_states = chunk_gated_delta_rule(
         *(tensor[None] for tensor in inputs),
         initial_state=states,
         output_final_state=True,
-        use_qk_l2norm_in_kernel=True,
         cu_seqlens=row.bounds,
         cu_seqlens_cpu=row.bounds_on_host,
+        chunk_indices=row.chunks,
+        chunk_size=RULE_CHUNK_TOKENS,
     )
-    return output[0], last_states
+    return output.squeeze(0), last_states
 
 
 def rule_by_segment(inputs: RuleInputs, row: Row, states: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -107,15 +123,10 @@ class _GatedNorm(torch.nn.Module):
 
     def __init__(self, config: TransformerConfig, size: int) -> None:
         super().__init__()
-        self._eps = config.layernorm_epsilon
+        self.eps = config.layernorm_epsilon
         self.weight = torch.nn.Parameter(torch.ones(size, dtype=config.params_dtype))
         self.weight.sum_gradients_across_tp_domain = True  # type: ignore[attr-defined]
 
     def forward(self, heads: Tensor, gate: Tensor) -> Tensor:
-        return _gated_norm(heads, gate, self.weight, self._eps)
-
-
-@fused
-def _gated_norm(heads: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
-    normalized = functional.rms_norm(heads.float(), weight.shape, weight.float(), eps)
-    return (normalized.flatten(1) * functional.silu(gate.float())).to(heads.dtype)
+        normalized = functional.rms_norm(heads.float(), self.weight.shape, self.weight.float(), self.eps)
+        return (normalized.flatten(1) * functional.silu(gate.float())).to(heads.dtype)

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from spmd_rl.compat.mamba_scan_alone import triton_scan
+from spmd_rl.kernels.convolution import Part, convolve
 from spmd_rl.kernels.plain import fused
 from spmd_rl.model.mamba import Mamba, scan
-from spmd_rl.trainer.megatron.mixer import Mixer, convolve, draw_time_steps
+from spmd_rl.trainer.megatron.mixer import Mixer, convolve_plainly, draw_time_steps
 from spmd_rl.trainer.megatron.packed_params import Recurrence
 
 
@@ -39,8 +40,11 @@ class MambaMixer(Mixer):
         width, *conv_rows, heads = self._local_rows
         projected, _ = self.in_proj(hidden_states)
         gate, mixed, dt = projected.squeeze(1).split([width, sum(conv_rows), heads], 1)
-        convolved = convolve(mixed.contiguous(), recurrence.previous, self.conv1d_weight, self.conv1d_bias)
-        x, b, c = convolved.split(conv_rows, 1)
+        weights = self.conv1d_weight, self.conv1d_bias
+        if self.has_kernels(mixed):
+            x, b, c = convolve(mixed, *weights, recurrence.links, [Part(rows) for rows in conv_rows])
+        else:
+            x, b, c = convolve_plainly(mixed, recurrence.previous, *weights).split(conv_rows, 1)
         x = x.unflatten(1, (heads, -1))
         b = b.unflatten(1, (-1, sizes.state))
         c = c.unflatten(1, (-1, sizes.state))

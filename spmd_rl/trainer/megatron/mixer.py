@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import functional
 
-from spmd_rl.kernels.plain import fused
 from spmd_rl.trainer.megatron.packed_params import PackedParams, Recurrence
 
 # The range of the time steps of random weights
@@ -40,6 +39,10 @@ class Mixer(torch.nn.Module):
         """Compute all that comes before the output projection."""
         raise NotImplementedError
 
+    def has_kernels(self, values: Tensor) -> bool:
+        """Whether our kernels serve these values. A CPU could only interpret them."""
+        return values.is_cuda
+
     def build_input_projection(self, rows: int) -> ColumnParallelLinear:
         config = self.config
         return ColumnParallelLinear(config.hidden_size, rows, init_method=config.init_method, **self._linear_options)
@@ -67,8 +70,7 @@ def draw_time_steps(heads: int) -> Tensor:
     return steps.expm1().log()
 
 
-@fused
-def convolve(mixed: Tensor, previous: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def convolve_plainly(mixed: Tensor, previous: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Apply a causal convolution and SiLU to each channel, never reaching back before a sequence's start."""
     values = mixed.float()
     taps = weight[:, 0].float()

@@ -10,9 +10,12 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
 from spmd_rl.batch import Ints
+from spmd_rl.kernels.convolution import link_tokens
 from spmd_rl.kernels.packed_attention import Segments
 from spmd_rl.losses.base import send_to_device
 from spmd_rl.trainer.microbatch import MicroBatch
+
+RULE_CHUNK_TOKENS = 64  # fla's
 
 
 class Bundle(NamedTuple):
@@ -31,6 +34,11 @@ class Row:
         self.tokens = int(lengths.sum())
         self.bounds_on_host = torch.from_numpy(np.pad(lengths.cumsum(), (1, 0)))
         self.bounds = send_to_device(self.bounds_on_host, device)
+        # For each chunk, its segment and its number within that. fla would wait for the device to send this.
+        counts = -(-lengths // RULE_CHUNK_TOKENS)
+        segments = np.repeat(np.arange(len(lengths)), counts)
+        numbers = np.arange(len(segments)) - (counts.cumsum() - counts)[segments]
+        self.chunks = send_to_device(torch.from_numpy(np.stack([segments, numbers], 1)), device)
 
 
 class TailsLast(NamedTuple):
@@ -65,8 +73,13 @@ class Recurrence:
         ]
 
     @cached_property
+    def links(self) -> Tensor:
+        """The table for the convolution's kernels."""
+        links = link_tokens(self.host.query_bounds, self.host.prefixes)
+        return send_to_device(torch.from_numpy(links), self._device)
+
+    @cached_property
     def tails_last(self) -> TailsLast:
-        """All layers share these tensors, so fla finds their chunks in its cache. Finding them waits for the device."""
         lengths = np.diff(self.host.query_bounds)
         is_tail = self.host.prefixes >= 0
         order = np.argsort(np.repeat(is_tail, lengths), kind="stable")
