@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _SIZES_CACHED = 4096
+_TOKEN_BUDGETS = (70, 140, 280, 560, 1120)  # that a processor with a budget takes
 _OF_THE_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")  # among a processor's outputs
 
 
@@ -116,6 +117,11 @@ class PictureProcessor:
             tile = images.max_image_size["longest_edge"]
             least = tile**2
             keywords["size"] = {"longest_edge": min(math.isqrt(max_pixels) // tile * tile, images.size["longest_edge"])}
+        elif self._has_budget:
+            token_pixels = (images.patch_size * images.pooling_kernel_size) ** 2
+            least = min(_TOKEN_BUDGETS) * token_pixels
+            fitting = [budget for budget in _TOKEN_BUDGETS if budget * token_pixels <= max_pixels]
+            keywords["max_soft_tokens"] = max(fitting, default=0)
         else:
             least = images.size["height"] * images.size["width"]
         if max_pixels < least:
@@ -134,6 +140,11 @@ class PictureProcessor:
         """Whether a picture is cut into square tiles, as with SmolVLM."""
         return hasattr(self._hf.image_processor, "max_image_size")
 
+    @property
+    def _has_budget(self) -> bool:
+        """Whether a picture keeps its shape, and is scaled up or down to a budget of tokens, as with Gemma 4."""
+        return hasattr(self._hf.image_processor, "max_soft_tokens")
+
     def _find_layout(self, size: tuple[int, int], max_pixels: int | None) -> Layout:
         """Work it out from the size, which is far quicker than to process a picture. `pixels` checks the result."""
         width, height = size
@@ -148,6 +159,9 @@ class PictureProcessor:
             elif self._has_tiles:
                 _, rows, columns = images.get_number_of_image_patches(height, width, keywords)
                 outputs = {"rows": [[rows]], "cols": [[columns]]}
+            elif self._has_budget:
+                counts = self._hf._get_num_multimodal_tokens([(height, width)], **keywords)
+                outputs = {"num_soft_tokens_per_image": counts.num_image_tokens}
         except ValueError as error:
             raise RefusedShape(f"the model's processor refuses a picture of {width} x {height}: {error}") from None
         text = self._hf.replace_image_token(outputs, image_idx=0)

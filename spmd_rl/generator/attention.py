@@ -56,6 +56,7 @@ class Pass:
     has_prompts: bool
     most_sequences: int  # of any pass
     horizons: Tensor | None = None  # [tokens] the last position that each sees, if that is not its own
+    is_causal_in_full_layers: bool = False  # then only the layers with a window have those horizons
     work: dict[int | None, _Work] = field(default_factory=dict)  # by window
 
 
@@ -120,7 +121,8 @@ class PagedAttention(AttentionImpl[Pass]):
         paged_attention(query, cache, step.table, work.spans, self.scale, self.sinks, output, are_new=is_first)
         if work.tiles is not None:
             options = self.scale, self.window, self.sinks
-            prompt_attention(query, cache, step.table, work.tiles, *options, output, step.horizons)
+            horizons = None if step.is_causal_in_full_layers and not self.window else step.horizons
+            prompt_attention(query, cache, step.table, work.tiles, *options, output, horizons)
         return output
 
     def _find_work(self, cache: Cache, step: Pass) -> _Work:

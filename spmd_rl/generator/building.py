@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 import torch
@@ -40,6 +39,7 @@ from spmd_rl.generator import (
 from spmd_rl.generator.cache_type import CacheType
 from spmd_rl.generator.int8_weights import Int8Weights
 from spmd_rl.generator.lean_decode import LeanScheduler, hash_each_prompt_once
+from spmd_rl.generator.served_class import served_class
 from spmd_rl.generator.sharing import SharedWeights
 from spmd_rl.generator.streaming import StreamedWeights
 from spmd_rl.model.architecture import KV_BLOCK_TOKENS
@@ -87,7 +87,7 @@ def build_engine(model: Pretrained, mesh: Mesh, workload: Workload, plan: Memory
     concurrent = max(min(workload.most_concurrent, plan.kv_cache_bytes // sequence_bytes - 1), 1)
 
     # Given the class itself, vLLM does not start a second Python just to inspect it.
-    ModelRegistry.register_model(model.architecture, resolve_name(f"vllm.model_executor.models.{model.vllm_class}"))
+    ModelRegistry.register_model(model.architecture, served_class(model))
     install_paths = functools.partial(_install_model_paths, model, fast_paths, fittings.int8_weights, concurrent)
     _register_loader(fittings.weights, [*fittings.additions, install_paths])
     if SLEEP in plan.savings:

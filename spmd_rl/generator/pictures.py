@@ -207,6 +207,7 @@ class PictureFeed:
             if positions.is_cuda and not isinstance(step, Pass):  # only a picture from an environment gets this far
                 raise RunError("this model's pictures need the generator's paged attention; see the line `without`")
             step.horizons = horizons
+            step.is_causal_in_full_layers = self._vision.is_causal_in_full_layers
 
     def _send(self, values: Ints) -> Tensor:
         return send_to_device(torch.from_numpy(values), self._device)

@@ -45,6 +45,8 @@ class Tiling:
 @functools.cache
 def tilings(device: torch.device, size: int) -> tuple[Tiling, Tiling, Tiling]:
     """Return the tilings for the output, for the queries' gradients, and for those of the keys and values."""
+    if size > 256:  # the sums of such wide heads need the registers of twice as many threads
+        return Tiling(32, 32, 8, 1), Tiling(32, 32, 8, 1), Tiling(16, 32, 8, 1)
     if size <= 128 and is_hopper(device):
         return Tiling(64, 64, 4, 3), Tiling(128, 64, 8, 3), Tiling(64, 32, 4, 3)
     tiling = Tiling(64, 32, 4, 2) if size <= 128 else Tiling(32, 32, 4, 1)

@@ -34,6 +34,8 @@ class Tiling:
 
 def _tiling(cache: Cache, count: int) -> Tiling:
     """Choose the tiling for a step of `count` sequences. These were tuned for heads of 64 and of 128."""
+    if cache.head_size > 256:  # a longer tile would not fit into the shared memory
+        return Tiling(tokens=32, stages=2)
     if not is_hopper(cache.entries.device) or cache.head_size > 128:
         return Tiling()
     is_fp8 = cache.entries.itemsize == 1

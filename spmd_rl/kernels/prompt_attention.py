@@ -23,6 +23,8 @@ class Tiling(NamedTuple):
 
 
 def _tiling(cache: Cache) -> Tiling:
+    if cache.head_size > 256:
+        return Tiling(rows=32, tokens=32, warps=8, stages=2)
     if not is_hopper(cache.entries.device) or cache.head_size > 128:
         return Tiling(rows=64, tokens=32, warps=4, stages=3)
     return Tiling(rows=64, tokens=64, warps=4, stages=5)

@@ -15,8 +15,6 @@ from spmd_rl.model.names import TRANSFORMER_PARTS, Names, Paths, names_of
 from spmd_rl.model.read import StoredWeights, Tensors, Wrapping, with_prefix
 
 KV_BLOCK_TOKENS = 16
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-_SOFT_CAPS = ("attn_logit_softcapping", "final_logit_softcapping")
 _VOCAB_MULTIPLE = 64  # vLLM's padding, which the trainer must copy in order to share the embeddings
 
 type Block = Literal["attention", "mixer", "mlp", "moe"]  # a mixer is recurrent
@@ -44,9 +42,13 @@ class Architecture:
     activation: ClassVar[Literal["swiglu", "geglu", "clamped_swiglu", "relu2"]] = "swiglu"
     has_moe_biases: ClassVar[bool] = False  # on routers and in experts
     has_output_norms: ClassVar[bool] = False  # a norm after each block, as well as before it
+    has_layer_scalars: ClassVar[bool] = False  # a stored constant, by which each layer multiplies its output
+    # The shared expert and the routed ones each have their own norms around them, and the router has learned scales.
+    has_experts_beside_mlp: ClassVar[bool] = False
     norm_offset: ClassVar[int] = 0  # which is added to a norm's weight
 
     # What it can do
+    rope_types: ClassVar[tuple[str, ...]] = ("default", "linear", "llama3", "yarn")  # any other is refused
     allows_partial_rope: ClassVar[bool] = False  # if not, a configuration that asks for partial RoPE is refused
     allows_windows: ClassVar[bool] = False  # if not, a configuration that asks for sliding windows is refused
     without_context_parallelism: ClassVar[str | None] = None  # the layers that cannot have it, in words
@@ -95,6 +97,10 @@ class Architecture:
             ropes=ropes,
         )
 
+    def attention_in(self, layer: int) -> Attention:
+        """Return this layer's attention block. Layers of different types may differ in their keys and values."""
+        return self.attention
+
     @property
     def mixer(self) -> Mamba | DeltaNet | None:
         """The recurrent block, if the family has one."""
@@ -117,6 +123,11 @@ class Architecture:
         return 1
 
     @property
+    def logit_soft_cap(self) -> float | None:
+        """With a cap, each logit becomes `cap * tanh(logit / cap)`."""
+        return None
+
+    @property
     def padding_id(self) -> int | None:
         """The embedding's `padding_idx` in Hugging Face's model."""
         if self.config.pad_token_id is None:
@@ -127,6 +138,10 @@ class Architecture:
     def experts(self) -> int:
         """The number of experts in each MoE layer; 0 for a dense model."""
         return 0
+
+    @property
+    def experts_per_token(self) -> int:
+        return self.config.num_experts_per_tok
 
     @property
     def shared_width(self) -> int:
@@ -145,7 +160,9 @@ class Architecture:
         if any(attention.windows) and not self.allows_windows:
             yield "sliding-window attention"
 
-        refused_settings = list(_SOFT_CAPS)
+        refused_settings = ["attn_logit_softcapping"]
+        if not self.logit_soft_cap:
+            refused_settings.append("final_logit_softcapping")
         if not attention.has_qkv_bias:
             refused_settings += ["attention_bias", "mlp_bias"]
         for name in refused_settings:
@@ -153,7 +170,7 @@ class Architecture:
                 yield name
 
         for rope in attention.ropes.values():
-            if rope["rope_type"] not in _ROPE_TYPES:
+            if rope["rope_type"] not in self.rope_types:
                 yield f"RoPE of type {rope['rope_type']!r}"
         if attention.has_partial_rope and not self.allows_partial_rope:
             yield "partial_rotary_factor"
@@ -177,7 +194,15 @@ class Architecture:
 
     def names(self, ours: str) -> Names:
         """Return the other libraries' names of the weight that Megatron calls `ours`."""
-        return names_of(ours, self.parts, self.stored_paths, self.served_paths)
+        parts = self.parts
+        if ours.endswith(".linear_qkv.weight"):  # whose rows depend on the layer
+            parts = self.attention_in(int(ours.split(".")[2])).parts
+        return names_of(ours, parts, self.stored_paths, self.served_paths)
+
+    @cached_property
+    def attentions(self) -> list[Attention]:
+        """The attention block of each layer that has one."""
+        return [self.attention_in(layer) for layer in self.layers_with("attention")]
 
     def settings_other_than(self, supported: Mapping[str, object]) -> Iterator[str]:
         """Yield, for `unsupported`, each setting that has another value in the configuration than in `supported`."""
@@ -197,9 +222,10 @@ class Architecture:
         attention_layers = self.count("attention")
         mixer_layers = self.count("mixer")
         if self.mixer is None or not mixer_layers:
-            per_token = attention_layers * layer_token_bytes
-            # A sample may waste part of a block, and repeats its prompt's last block.
-            return CacheBytes(per_token, per_sequence=2 * KV_BLOCK_TOKENS * per_token)
+            by_layer = [block.cached_on_a_rank(tp) * value_bytes for block in self.attentions]
+            # A sample may waste part of a block, and repeats its prompt's last block. All layers' are equally large.
+            block_bytes = KV_BLOCK_TOKENS * max(by_layer, default=0)
+            return CacheBytes(sum(by_layer), per_sequence=2 * attention_layers * block_bytes)
 
         # vLLM gives a block of keys and values the size of a mixer's state, and pads the layers into equal groups.
         convolution_bytes = sum(self.mixer.conv_rows) * (self.mixer.kernel - 1) * value_bytes
@@ -219,7 +245,7 @@ class Architecture:
     def split_sizes(self) -> dict[str, int]:
         """Return the sizes that tensor parallelism must divide, each under its name in words."""
         sizes = {
-            "key/value heads": self.attention.groups,
+            "key/value heads": math.gcd(self.attention.groups, *(block.groups for block in self.attentions)),
             "padded vocabulary rows": self.padded_vocab_size,
             "MLP units": self.mlp_width,
             "shared expert's units": self.shared_width,
@@ -250,8 +276,9 @@ class Architecture:
         return self.attention.ropes
 
     @property
-    def has_attention_gate(self) -> bool:
-        return self.attention.has_gate
+    def head_sizes(self) -> list[int]:
+        """The sizes that heads have in any layer, from the smallest on."""
+        return sorted({self.attention.head_dim, *(block.head_dim for block in self.attentions)})
 
     @property
     def mlp_width(self) -> int:
@@ -266,7 +293,7 @@ class Architecture:
         """The share of a layer's experts that one token goes to."""
         if not self.experts:
             return 0
-        return self.config.num_experts_per_tok / self.experts
+        return self.experts_per_token / self.experts
 
     @property
     def padded_vocab_size(self) -> int:

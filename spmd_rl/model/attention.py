@@ -22,6 +22,8 @@ class Attention:
     has_qkv_bias: bool = False
     has_output_bias: bool = False
     has_qk_norm: bool = False  # an RMSNorm of each query head and key head
+    has_value_norm: bool = False  # an RMSNorm of each value head, without a weight
+    has_keys_as_values: bool = False  # one projection gives both, before their norms. The cache holds both
     has_gate: bool = False  # each query head's rows are followed by as many for the gate of its output
     has_sinks: bool = False  # a learned logit for each head, which takes a share of its attention
 
@@ -34,6 +36,15 @@ class Attention:
     def cached_values(self) -> int:
         """How many values the KV cache holds for one token in one layer."""
         return 2 * self.groups * self.head_dim
+
+    @property
+    def projected_rows(self) -> dict[str, int]:
+        """The rows of each stored projection that the first product fuses."""
+        key_rows = self.groups * self.head_dim
+        rows = {"q_proj": 2 * self.width if self.has_gate else self.width, "k_proj": key_rows}
+        if not self.has_keys_as_values:
+            rows["v_proj"] = key_rows
+        return rows
 
     def cached_on_a_rank(self, tp: int) -> int:
         """Return how many of the `cached_values` each of an engine's `tp` ranks holds."""
@@ -58,9 +69,7 @@ class Attention:
     @property
     def parts(self) -> dict[str, Names]:
         """The block's weights by Megatron's names, including those that only some models have."""
-        query_rows = 2 * self.width if self.has_gate else self.width
-        key_rows = self.groups * self.head_dim
-        rows = {"q_proj": (query_rows,), "k_proj": (key_rows,), "v_proj": (key_rows,)}
+        rows = {name: (count,) for name, count in self.projected_rows.items()}
         return {
             "self_attention.linear_qkv.weight": fused("qkv_proj", rows, self.groups),
             "self_attention.linear_qkv.bias": fused("qkv_proj", rows, self.groups, leaf="bias"),

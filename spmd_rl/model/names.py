@@ -41,7 +41,7 @@ class Paths:
     attention: str = "self_attn"
     mixer: str = "mixer"
     second_norm: str = "post_attention_layernorm"  # before its MLP or experts
-    mlp: str = "mlp"
+    mlp: str = "mlp"  # "" if its parts lie in the layer itself
     after_first: str = "post_attention_layernorm"  # for a model with a norm after each block too
     after_second: str = "post_feedforward_layernorm"
 
@@ -92,16 +92,21 @@ _PATH_FIELDS = {  # the fields of `Paths`, by Megatron's names within a layer
     "pre_mlp_layernorm": "second_norm",
     "mlp": "mlp",
     "second_output_norm": "after_second",
+    "layer_scalar": None,  # it is the layer's own
 }
 
 
 def names_of(megatron_name: str, parts: dict[str, Names], stored: Paths, served: Paths) -> Names:
     """Return the full names of one of Megatron's weights. `parts` has those within a layer's modules."""
 
-    def under(field: str, names: Names, layer: str = "") -> Names:
+    def path_in(paths: Paths, field: str | None, layer: str) -> str:
+        owner = getattr(paths, field) if field else ""
+        return f"{paths.trunk}.{layer}{owner}".removesuffix(".") + "."
+
+    def under(field: str | None, names: Names, layer: str = "") -> Names:
         """Put the path that this field of `Paths` gives before each name."""
-        stored_path = f"{stored.trunk}.{layer}{getattr(stored, field)}."
-        served_path = f"{served.trunk}.{layer}{getattr(served, field)}."
+        stored_path = path_in(stored, field, layer)
+        served_path = path_in(served, field, layer)
         stored_names = tuple(stored_path + name for name in names.stored)
         return replace(names, served=served_path + names.served, stored=stored_names)
 

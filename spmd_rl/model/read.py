@@ -1,7 +1,9 @@
 """Stored weights by name, each read from the disk when it is asked for."""
 
 import functools
+import re
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +17,7 @@ from torch.distributed import checkpoint as dcp
 type Tensors = Iterable[tuple[str, Tensor]]
 
 _STACKED_MODULES = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_EXPERT = re.compile(r"(?P<path>.+\.experts)\.(?P<expert>\d+)\.(?P<projection>\w+)\.weight")
 
 
 def cast(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -38,6 +41,24 @@ def with_prefix(name: str, prefixes: Mapping[str, str]) -> str:
         if name.startswith(old):
             return new + name.removeprefix(old)
     return name
+
+
+def stack_experts(tensors: Tensors, experts: int) -> Iterator[tuple[str, Tensor]]:
+    """Undo `StoredWeights.unstacked`. Each stack is yielded as soon as all of its matrices have come."""
+    incomplete_stacks: dict[str, dict[tuple[int, str], Tensor]] = defaultdict(dict)
+    for name, tensor in tensors:
+        match = _EXPERT.fullmatch(name)
+        if match is None:
+            yield name, tensor
+            continue
+        leaf = "down_proj" if match["projection"] == "down_proj" else "gate_up_proj"
+        modules = _STACKED_MODULES[leaf]
+        stack_name = f"{match['path']}.{leaf}"
+        parts = incomplete_stacks[stack_name]
+        parts[int(match["expert"]), match["projection"]] = tensor.cpu()
+        if len(parts) == experts * len(modules):
+            matrices = [torch.cat([parts.pop((expert, module)) for module in modules]) for expert in range(experts)]
+            yield stack_name, torch.stack(matrices)
 
 
 class StoredWeights(Mapping[str, Tensor]):

@@ -76,7 +76,7 @@ def _sites_of_block(model: Architecture, layer: int, block: Block) -> Iterator[S
         yield site(f"{path}.linear_fc1", rows=first_rows, experts=experts)
         yield site(f"{path}.linear_fc2", width=width, experts=experts)
 
-    attention = model.attention
+    attention = model.attention_in(layer)
     if block == "attention" and isinstance(attention, LatentAttention):
         yield site("self_attention.to_latents", rows=attention.latent_rows)
         yield site("self_attention.to_queries", width=attention.query_rank or hidden, rows=attention.query_rows)
@@ -84,7 +84,7 @@ def _sites_of_block(model: Architecture, layer: int, block: Block) -> Iterator[S
         yield site("self_attention.linear_proj", width=attention.width)
     elif block == "attention":
         yield site("self_attention.linear_qkv")
-        yield site("self_attention.linear_proj", width=model.attention.width)
+        yield site("self_attention.linear_proj", width=attention.width)
     elif block == "mixer":
         assert model.mixer is not None
         projections = [name.removesuffix(".weight") for name in model.mixer.parts if name.endswith("_proj.weight")]

@@ -222,6 +222,7 @@ def check_tower_weights(model: Pretrained) -> None:
     assert model.vision is not None
     stored = model.tower_weights()
     missing = model.vision.shapes.keys() - stored.keys()
+    missing |= model.vision.stored_constants.keys() - model.untrained().keys()
     if missing:
         raise UsageError(
             f"{model.flag}: the weights of {model.options.name} lack {len(missing)} of its vision tower's, "
@@ -247,3 +248,6 @@ def _load_weights(module: "PreTrainedModel", model: Pretrained) -> None:
                 f"but {tuple(weight.shape)} by its config.json"
             )
         weight.copy_(values)
+    assert model.vision is not None
+    for stored_name, name in model.vision.stored_constants.items():
+        module.get_buffer(name).copy_(model.untrained()[stored_name])

@@ -30,6 +30,12 @@ class Vision:
     deep_layers: int = 0  # after each of so many first layers, a picture's tokens get a further feature added
     rope_axes: tuple[int, ...] = ()  # for each of RoPE's frequencies, the axis that turns it: time, row or column
     attends_both_ways: bool = False  # within a picture
+    is_causal_in_full_layers: bool = False  # then it does so only in the layers with a window
+    constants: tuple[str, ...] = ()  # the tower's stored buffers, which no training changes
+
+    def attends_both_ways_with(self, window: int | None) -> bool:
+        """Tell whether a picture's tokens all see each other in a layer with this window."""
+        return self.attends_both_ways and (window is not None or not self.is_causal_in_full_layers)
 
     def skeleton(self, dtype: torch.dtype = torch.float32) -> "PreTrainedModel":
         """Build the tower on the meta device, where it takes no memory."""
@@ -45,8 +51,15 @@ class Vision:
         """The shape of each of the tower's weights."""
         return {name: weight.shape for name, weight in self.skeleton().named_parameters()}
 
+    @property
+    def stored_constants(self) -> dict[str, str]:
+        """The tower's own name of each of the `constants`, by its name in the files."""
+        return {with_prefix(name, self.prefixes): name for name in self.constants}
+
     def is_in_tower(self, stored_name: str) -> bool:
-        return stored_name.startswith((*self.prefixes.values(), *self.former_names))
+        """Tell whether this is one of the tower's weights. A constant is not, and only passes through to an export."""
+        has_prefix = stored_name.startswith((*self.prefixes.values(), *self.former_names))
+        return has_prefix and stored_name not in self.stored_constants
 
     def from_files(self, stored: StoredWeights) -> StoredWeights:
         """Return the tower's tensors among those of the files, under the tower's own names."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from spmd_rl.config import ParallelConfig
 from spmd_rl.model.adapter import Adapter, Place
 from spmd_rl.model.architecture import Block
+from spmd_rl.model.attention import Attention
 from spmd_rl.model.latent_attention import LatentAttention
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.layout import expert_tp, has_sequence_parallelism, stage_layers
@@ -47,11 +48,14 @@ class ModelCounts:
         if has_sequence_parallelism(model, parallel):
             self.stream_width //= parallel.tp
 
+        kinds = list(zip(model.layers, model.attention.windows, strict=True))
         by_kind = {}  # a search over layouts counts many times, and most layers are alike
-        for blocks in set(model.layers):
-            block_counts = [_count_block(model, parallel, block, self.stream_width) for block in blocks]
-            by_kind[blocks] = sum(block_counts, Counts())
-        self.layers: list[Counts] = [by_kind[blocks] for blocks in model.layers]
+        for kind in set(kinds):
+            layer = kinds.index(kind)
+            blocks, _ = kind
+            block_counts = [_count_block(model, parallel, layer, block, self.stream_width) for block in blocks]
+            by_kind[kind] = sum(block_counts, Counts())
+        self.layers: list[Counts] = [by_kind[kind] for kind in kinds]
 
         self.layers_by_rank: list[list[int]] = [[] for _ in range(parallel.pp)]
         first = 0
@@ -93,7 +97,7 @@ def count_adapter(adapter: Adapter, tp: int, ep: int, layers: list[int]) -> Adap
     return AdapterCounts(common, experts, joined)
 
 
-def _count_block(model: Pretrained, parallel: ParallelConfig, block: Block, stream_width: int) -> Counts:
+def _count_block(model: Pretrained, parallel: ParallelConfig, layer: int, block: Block, stream_width: int) -> Counts:
     """A block keeps its norm's input and output for the backward pass, and what lies between its projections."""
     hidden = model.config.hidden_size
     counts = Counts(unsplit=hidden, activations=2 * stream_width)
@@ -103,11 +107,13 @@ def _count_block(model: Pretrained, parallel: ParallelConfig, block: Block, stre
         counts += Counts(activations=hidden - stream_width + 4 * model.adapter.rank)
 
     if block == "attention":
-        return counts + _count_attention(model, parallel.tp)
+        return counts + _count_attention(model.attention_in(layer), hidden, parallel.tp)
     if block == "mixer":
         return counts + _count_mixer(model, parallel.tp)
     if block == "mlp":
         return counts + _count_mlp(model, model.mlp_width, parallel.tp)
+    if model.has_experts_beside_mlp:  # three further norms, and the router's input in its three steps
+        counts += Counts(unsplit=4 * hidden + model.experts, activations=6 * stream_width)
     return counts + _count_mlp(model, model.shared_width, parallel.tp) + _count_routed_experts(model, parallel)
 
 
@@ -118,14 +124,15 @@ def _count_latent_attention(block: LatentAttention, hidden: int, tp: int) -> Cou
     return Counts(split=to_heads + block.width * hidden, unsplit=hidden * block.latent_rows, activations=kept // tp)
 
 
-def _count_attention(model: Pretrained, tp: int) -> Counts:
-    if isinstance(model.attention, LatentAttention):
-        return _count_latent_attention(model.attention, model.config.hidden_size, tp)
-    queries = model.config.num_attention_heads * model.head_dim
-    keys = model.config.num_key_value_heads * model.head_dim
-    gates = queries if model.has_attention_gate else 0
-    kept = 3 * queries + 4 * keys + 3 * gates  # Q, K and V before and after RoPE
-    return Counts(split=model.config.hidden_size * (2 * queries + 2 * keys + gates), activations=kept // tp)
+def _count_attention(block: Attention, hidden: int, tp: int) -> Counts:
+    if isinstance(block, LatentAttention):
+        return _count_latent_attention(block, hidden, tp)
+    keys = block.groups * block.head_dim
+    gates = block.width if block.has_gate else 0
+    kept = 3 * block.width + 4 * keys + 3 * gates  # Q, K and V before and after RoPE
+    if block.has_value_norm:
+        kept += keys
+    return Counts(split=hidden * (sum(block.projected_rows.values()) + block.width), activations=kept // tp)
 
 
 def _count_mixer(model: Pretrained, tp: int) -> Counts:
@@ -149,7 +156,7 @@ def _count_routed_experts(model: Pretrained, parallel: ParallelConfig) -> Counts
     """For each expert that a token goes to, a rank keeps that expert's products and a copy of the token."""
     hidden = model.config.hidden_size
     matrices = _matrices_in_an_mlp(model)
-    copies = model.config.num_experts_per_tok
+    copies = model.experts_per_token
     if parallel.ep > 1:
         copies *= _EXPERT_IMBALANCE
     per_copy = matrices * model.expert_width // parallel.tp + hidden * expert_tp(parallel) // parallel.tp

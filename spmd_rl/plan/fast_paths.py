@@ -131,6 +131,8 @@ def _heads_kernel_obstacle(model: Pretrained) -> str | None:
         return _LATENT
     if model.attention.has_gate:
         return "attention has a gate"
+    if model.attention.has_value_norm:
+        return "the values have a norm"
     if model.attention.has_partial_rope:
         return "RoPE rotates only a part of each head"
     return None
@@ -157,9 +159,9 @@ def _prompt_graphs_obstacle(model: Pretrained, engine: EngineLayout, reads_pictu
 def _paged_attention_obstacle(model: Pretrained) -> str | None:
     if isinstance(model.attention, LatentAttention):
         return _LATENT
-    head_dim = model.attention.head_dim
-    if head_dim % 8 or head_dim > 256:
-        return f"the heads have the size {head_dim}"
+    for size in model.head_sizes:
+        if size % 8 or (size > 256 and size != 512):
+            return f"the heads have the size {size}"
     return _fp32_obstacle(model)
 
 

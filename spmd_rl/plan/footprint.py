@@ -263,8 +263,8 @@ class Footprint:
         joined_adapters = in_flight * self._adapter.joined * self._value_bytes
         self._head_bytes = max(self._logit_chunk_bytes(), self._dense_gradient_bytes()) + joined_adapters
 
-        self.logits_per_token = 0.0  # what keeping them adds. A frozen head has no use for them
-        if model.adapter is None and not model.has_score:
+        self.logits_per_token = 0.0  # what keeping them adds. A frozen or a capped head has no use for them
+        if model.adapter is None and not model.has_score and not model.logit_soft_cap:
             self.logits_per_token = model.padded_vocab_size // parallel.tp * self._value_bytes / parallel.cp
 
     def _repeated_prompt_values(self) -> int:
@@ -272,10 +272,10 @@ class Footprint:
         has_our_kernel = self._device == "cuda" and self._value_bytes == 2
         if has_our_kernel or not self._config.train.share_prompts:
             return 0
-        shape = self._model.config
         group_size = self._workload.samples // self._workload.prompts
-        heads = 2 * shape.num_attention_heads + 4 * shape.num_key_value_heads
-        return group_size * heads * self._model.head_dim // self._config.parallel.tp
+        blocks = self._model.attentions or [self._model.attention]
+        values = max((2 * block.heads + 4 * block.groups) * block.head_dim for block in blocks)
+        return group_size * values // self._config.parallel.tp
 
     def _logit_chunk_bytes(self) -> int:
         """The head holds a chunk's fp32 logits and their gradient. On a CPU it is not fused, and holds eight arrays."""

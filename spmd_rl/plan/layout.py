@@ -135,7 +135,7 @@ def _why_streamed(model: Pretrained, parallel: ParallelConfig, rollout: RolloutC
         return f"the generator has TP {tp} and the trainer TP {parallel.tp}"
     if ep > 1 and ep % tp:
         return f"EP {ep} is no multiple of TP {tp}, as vLLM's must be"
-    if model.shared_width and ep > tp > 1:
+    if model.shared_width and not model.has_experts_beside_mlp and ep > tp > 1:
         return f"vLLM would not split the shared expert at TP {tp} with EP {ep}"
     if rollout.weights == "streamed":
         return "of --rollout.weights streamed"

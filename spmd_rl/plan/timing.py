@@ -1,6 +1,7 @@
 """The time of a step, from the models' shapes and the card: its products, its use of memory, and its exchanges."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from spmd_rl.config import PolicyGradientConfig
 from spmd_rl.config.models import REFERENCE
+from spmd_rl.model.attention import Attention
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.advice import PlanRequest
 from spmd_rl.plan.cards import Card
@@ -123,12 +125,11 @@ def _memory_seconds(card: Card, size: float) -> float:
     return size / (card.bandwidth * _SHARE_OF_BANDWIDTH)
 
 
-def _attended_tokens(model: Pretrained, context: float) -> float:
-    """Return the tokens that one with this context attends to, summed over the layers."""
+def _attended_tokens(model: Pretrained, context: float, size_of: Callable[[Attention], int]) -> float:
+    """Sum over the layers the tokens that one with this context attends to, each times the size of its layer."""
     total = 0.0
-    for blocks, window in zip(model.layers, model.attention.windows, strict=True):
-        if "attention" in blocks:
-            total += min(context, window or context)
+    for layer, block in zip(model.layers_with("attention"), model.attentions, strict=True):
+        total += min(context, block.windows[layer] or context) * size_of(block)
     return total
 
 
@@ -195,8 +196,8 @@ class _Passes:
         weights = max((rank.split + rank.experts * experts_share) / tp + rank.unsplit for rank in self._counts.by_rank)
         if self._request.config.train.products == "fp8" and model.role == "model":
             weights -= _SAVED_BY_FP8 * max(rank.split for rank in self._counts.by_rank) / tp
-        queries = model.attention.heads * model.attention.head_dim / tp
-        attention = 2 * queries * _attended_tokens(model, self._context) / self._parallel.pp
+        attended = _attended_tokens(model, self._context, lambda block: block.heads * block.head_dim)
+        attention = 2 * attended / tp / self._parallel.pp
         return _product_seconds(self._card, self._tokens * (weights + attention))
 
     def _layer_overhead(self) -> float:
@@ -216,7 +217,7 @@ class _Passes:
         cp_bytes = self._tokens * heads / parallel.tp * value_bytes
         in_all_layers += model.count("attention") * self._exchange("all_to_all", cp_ranks, cp_bytes, 2 * calls)
         if model.experts:
-            routed = stream / parallel.tp * model.config.num_experts_per_tok * self._expert_load
+            routed = stream / parallel.tp * model.experts_per_token * self._expert_load
             there_and_back = self._exchange("all_to_all", range(parallel.ep), 2 * routed, 2 * calls)
             in_all_layers += _count_expert_layers(self._counts) * there_and_back
         stages = range(0, self._request.ranks, self._request.ranks // parallel.pp)
@@ -278,7 +279,8 @@ class _Generation:
         context = self._prompt_tokens + float(self._lengths.mean())
         share_read = 1.0  # a layer with a window reads only its end of the cache
         if self._model.count("attention"):
-            share_read = _attended_tokens(self._model, context) / (context * self._model.count("attention"))
+            read = _attended_tokens(self._model, context, lambda block: block.cached_values)
+            share_read = read / (context * sum(block.cached_values for block in self._model.attentions))
         kernels = _KERNELS_IN_A_BLOCK * sum(len(layer) for layer in self._model.layers)
         seconds = (passes * (self._products(running / passes) + kernels * _KERNEL_SECONDS)).sum()
         seconds += _memory_seconds(self._card, cached_bytes.sum() * share_read)

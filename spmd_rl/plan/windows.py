@@ -14,7 +14,7 @@ _SLACK_TOKENS = 2 * KV_BLOCK_TOKENS
 
 @dataclass(frozen=True)
 class CachedWindows:
-    """The shares are of the model's attention layers. With vLLM's padding, they may add up to more than 1."""
+    """The shares are of a token's values in all layers. With vLLM's padding, they may add up to more than 1."""
 
     tokens: int  # the most that a decoding sequence holds in a layer with a window
     window_share: float  # the layers that give back what has left their window
@@ -38,10 +38,13 @@ def cached_windows(model: Architecture, longest: int) -> CachedWindows:
     # vLLM pads the layers of each kind into groups of one size.
     counts = [count for count in (len(sizes), complete) if count]
     group = max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
+    values = [block.cached_values for block in model.attentions]
+    has_window = [bool(window) for window in windows]
+    values_by_kind = dict(zip(has_window, values, strict=True))
     keeping_windows = CachedWindows(
-        tokens=max(sizes) + _SLACK_TOKENS,
-        window_share=math.ceil(len(sizes) / group) * group / len(windows),
-        complete_share=math.ceil(complete / group) * group / len(windows),
+        tokens=max(sizes) + _SLACK_TOKENS * max(values) // values_by_kind[True],  # narrower layers have longer blocks
+        window_share=math.ceil(len(sizes) / group) * group * values_by_kind[True] / sum(values),
+        complete_share=math.ceil(complete / group) * group * values_by_kind.get(False, 0) / sum(values),
     )
     if keeping_windows.count(longest, keeping_windows.tokens) >= longest:
         return keeping_all

@@ -44,6 +44,8 @@ def apply_experts(
         mixed = _product(hidden_states[tokens], w1, experts.w1_bias, expert)
         if activation.value == "swigluoai":
             mixed = clamped_swiglu(mixed)
+        elif activation.value == "gelu_tanh":
+            mixed = functional.gelu(mixed[:, :width], approximate="tanh") * mixed[:, width:]
         elif mixed.shape[1] > width:  # it is gated
             mixed = functional.silu(mixed[:, :width]) * mixed[:, width:]
         else:

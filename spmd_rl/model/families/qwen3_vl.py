@@ -1,21 +1,15 @@
 """Qwen3, with MLPs or with experts. Positions have three axes, and the tower also adds to the first layers' outputs."""
 
-import re
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
-import torch
 from torch import Tensor
 
 from spmd_rl.model.attention import Attention
 from spmd_rl.model.pretrained import Pretrained
-from spmd_rl.model.read import StoredWeights, Tensors, Wrapping
+from spmd_rl.model.read import StoredWeights, Tensors, Wrapping, stack_experts
 from spmd_rl.model.vision import Vision, interleaved_axes
-
-_EXPERT = re.compile(r"(?P<path>.+\.experts)\.(?P<expert>\d+)\.(?P<projection>\w+)\.weight")
-_STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 class Qwen3VL(Pretrained):
@@ -75,22 +69,13 @@ class Qwen3VLMoe(Qwen3VL):
         return super().from_files(stored.transformed(untranspose))
 
     def to_files(self, tensors: Tensors) -> Tensors:
-        """Stack each layer's experts as the published files do, as soon as all of them have come."""
-        incomplete_stacks: dict[str, dict[tuple[int, str], Tensor]] = defaultdict(dict)
-        for name, tensor in super().to_files(tensors):
-            match = _EXPERT.fullmatch(name)
-            if match is None:
+        """Stack and transpose each layer's experts as the published files do."""
+        for name, tensor in stack_experts(super().to_files(tensors), self.experts):
+            is_stack = name.endswith((".experts.gate_up_proj", ".experts.down_proj"))
+            if is_stack and tensor.shape[1] != tensor.shape[2]:  # transformers never transposes a square one
+                yield name, tensor.mT
+            else:
                 yield name, tensor
-                continue
-            leaf = "down_proj" if match["projection"] == "down_proj" else "gate_up_proj"
-            stack_name = f"{match['path']}.{leaf}"
-            parts = incomplete_stacks[stack_name]
-            parts[int(match["expert"]), match["projection"]] = tensor.cpu()
-            if len(parts) == self.experts * len(_STACKS[leaf]):
-                experts = [[parts.pop((expert, each)) for each in _STACKS[leaf]] for expert in range(self.experts)]
-                stack = torch.stack([torch.cat(matrices) for matrices in experts])
-                is_square = stack.shape[1] == stack.shape[2]  # which transformers never transposes
-                yield stack_name, stack if is_square else stack.mT
 
     def _is_transposed(self, name: str, tensor: Tensor) -> bool:
         if name.endswith(".experts.gate_up_proj"):

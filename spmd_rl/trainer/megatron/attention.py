@@ -1,5 +1,6 @@
 """Causal attention over a packed micro-batch, with RoPE by each token's own position."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,7 +9,9 @@ import numpy as np
 import torch
 from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
 from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor
+from torch.nn import functional
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from spmd_rl.batch import Ints
@@ -65,17 +68,24 @@ class PackedSelfAttention(SelfAttention):
     Without Transformer Engine, Megatron's own attention refuses packed input, and its RoPE waits for the host.
     """
 
-    def __init__(self, *args: object, model: Pretrained, fast_paths: FastPaths, **kwargs: object) -> None:
-        super().__init__(*args, **kwargs)
-        layer = self.layer_number - 1
-        self._block = model.attention
+    def __init__(
+        self, config: TransformerConfig, layer_number: int, model: Pretrained, fast_paths: FastPaths, **kwargs: object
+    ) -> None:
+        layer = layer_number - 1
+        block = model.attention_in(layer)
+        if (block.groups, block.head_dim) != (config.num_query_groups, config.kv_channels):
+            config = copy.copy(config)
+            config.num_query_groups = block.groups
+            config.kv_channels = block.head_dim
+        super().__init__(config=config, layer_number=layer_number, **kwargs)
+        self._block = block
         self._rope_key = self._block.rope_key(layer)
         self._window = self._block.windows[layer]
         self._norm_offset = model.norm_offset
         self._norm_eps = model.norm_eps
         self._has_fused_heads = FastPath.TRAINER_HEADS in fast_paths
         self._attend: _Attend = attend_in_kernel if FastPath.TRAINER_ATTENTION in fast_paths else attend_by_segment
-        if model.vision is not None and model.vision.attends_both_ways:
+        if model.vision is not None and model.vision.attends_both_ways_with(self._window):
             self._attend = functools.partial(_attend_both_ways_in_pictures, self._attend)
         self.sinks = None
         if self._block.has_sinks:
@@ -115,9 +125,14 @@ class PackedSelfAttention(SelfAttention):
             query, key, value = split_heads_with_gradients(mixed, groups, rotations, norms)
             return query, key, value, None
         grouped = mixed.view(len(mixed), groups, -1, self._block.head_dim)
-        return _split_any_heads(
+        if self._block.has_keys_as_values:
+            grouped = torch.cat([grouped, grouped[:, :, -1:]], 2)
+        query, key, value, gate = _split_any_heads(
             grouped, rotations, query_norm, key_norm, self._block.has_gate, self._norm_offset, self._norm_eps
         )
+        if self._block.has_value_norm:
+            value = functional.rms_norm(value, value.shape[2:], eps=self._norm_eps)
+        return query, key, value, gate
 
 
 @fused
@@ -153,10 +168,11 @@ def _split_any_heads(
 def attend_in_kernel(
     query: Tensor, key: Tensor, value: Tensor, packed: PackedParams, options: AttentionOptions
 ) -> Tensor:
-    if packed.segments is None:
-        _, groups, size = key.shape
-        packed.segments = Segments(packed.host.query_bounds, packed.host.prefixes, groups, size, key.device)
-    return packed_attention(query, key, value, packed.segments, options)
+    _, groups, size = key.shape
+    if (groups, size) not in packed.segments:
+        segments = Segments(packed.host.query_bounds, packed.host.prefixes, groups, size, key.device)
+        packed.segments[groups, size] = segments
+    return packed_attention(query, key, value, packed.segments[groups, size], options)
 
 
 def _attend_both_ways_in_pictures(

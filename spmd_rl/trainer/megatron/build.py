@@ -117,7 +117,7 @@ def _shape(model: Pretrained) -> dict[str, object]:
     }
     if model.experts:
         shape["num_moe_experts"] = model.experts
-        shape["moe_router_topk"] = config.num_experts_per_tok
+        shape["moe_router_topk"] = model.experts_per_token
         shape["moe_ffn_hidden_size"] = model.expert_width
         shape["moe_shared_expert_intermediate_size"] = model.shared_width or None
     return shape | model.megatron_settings

@@ -27,7 +27,7 @@ type MegatronModule = Any
 type MegatronParameter = Any  # with `main_grad`, `allreduce` and the like
 
 TOWER_MODULE = "tower"  # in the first chunk, if the vision tower trains
-_ROUTER_BIAS = "router.expert_bias"  # a buffer: it is stored with the weights, but never trained
+_CONSTANTS = ("router.expert_bias", "layer_scalar")  # buffers: they are stored with the weights, but never trained
 _MAPPINGS: dict[Split, type[param_mapping.MegatronParamMapping]] = {
     "none": param_mapping.ReplicatedMapping,
     "rows": param_mapping.ColumnParallelMapping,
@@ -148,7 +148,7 @@ class Converter:
     def _gather(self, exports: list[_Export], grads: bool) -> Iterator[tuple[str, Tensor]]:
         padded_tables = self._model.embedding, HEAD
         for export in exports:
-            if grads and export.mapping.megatron_param.endswith(_ROUTER_BIAS):
+            if grads and export.mapping.megatron_param.endswith(_CONSTANTS):
                 continue
             shard = export.shard
             if shard is None:
@@ -235,8 +235,8 @@ class _Reader:
 def named_weights(chunks: list[Chunk]) -> Iterator[tuple[str, MegatronModule, Tensor]]:
     """Yield each weight's name, its module and the weight itself. An adapter's and a tower's are left out."""
     for chunk in unwrap_model(chunks):
-        router_biases = [(name, buffer) for name, buffer in chunk.named_buffers() if name.endswith(_ROUTER_BIAS)]
-        for name, weight in (*chunk.named_parameters(), *router_biases):
+        constants = [(name, buffer) for name, buffer in chunk.named_buffers() if name.endswith(_CONSTANTS)]
+        for name, weight in (*chunk.named_parameters(), *constants):
             if ".lora_" not in name and not name.startswith(TOWER_MODULE):
                 module = chunk.get_submodule(name.rpartition(".")[0])
                 yield _name_in_complete_model(chunk, name), module, weight

@@ -120,4 +120,15 @@ def _weighted_swiglu(mixed: Tensor, probabilities: Tensor) -> Tensor:
     return (functional.silu(gate) * up * probabilities[:, None]).to(mixed.dtype)
 
 
-_ACTIVATIONS = {"swiglu": _weighted_swiglu, "clamped_swiglu": _weighted_clamped_swiglu, "relu2": _weighted_squared_relu}
+@fused
+def _weighted_geglu(mixed: Tensor, probabilities: Tensor) -> Tensor:
+    gate, up = mixed.float().chunk(2, -1)
+    return (functional.gelu(gate, approximate="tanh") * up * probabilities[:, None]).to(mixed.dtype)
+
+
+_ACTIVATIONS = {
+    "swiglu": _weighted_swiglu,
+    "geglu": _weighted_geglu,
+    "clamped_swiglu": _weighted_clamped_swiglu,
+    "relu2": _weighted_squared_relu,
+}

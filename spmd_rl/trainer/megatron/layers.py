@@ -5,7 +5,7 @@ import functools
 import torch
 from megatron.bridge.models.gpt.model_config import BridgeGPTModelConfig
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.tensor_parallel import RowParallelLinear
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
@@ -31,6 +31,7 @@ from spmd_rl.plan.fast_paths import FastPath, FastPaths
 from spmd_rl.trainer.megatron.attention import PackedSelfAttention
 from spmd_rl.trainer.megatron.delta_net import DeltaNetMixer
 from spmd_rl.trainer.megatron.experts import GroupedExperts
+from spmd_rl.trainer.megatron.experts_beside_mlp import ExpertsBesideMlp, ScaledRouter
 from spmd_rl.trainer.megatron.latent_attention import PackedLatentAttention
 from spmd_rl.trainer.megatron.mamba import MambaMixer
 from spmd_rl.trainer.megatron.router import Router
@@ -95,6 +96,18 @@ class LayerWithOutputNorms(TransformerLayer):
             block.register_forward_hook(functools.partial(_normalize_output, norm))
 
 
+class LayerWithScalar(LayerWithOutputNorms):
+    """It also multiplies its output, the residual stream, by a stored constant."""
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        super().__init__(*args, **kwargs)
+        self.register_buffer("layer_scalar", torch.ones(1, dtype=self.config.params_dtype))
+
+    def forward(self, *args: object, **kwargs: object) -> tuple[Tensor, Tensor | None]:
+        stream, context = super().forward(*args, **kwargs)
+        return stream * self.layer_scalar, context
+
+
 def _normalize_output(
     norm: RMSNorm, _block: torch.nn.Module, _inputs: object, result: tuple[Tensor, None]
 ) -> tuple[Tensor, None]:
@@ -106,6 +119,10 @@ def _row_linear_with_bias(*args: object, **kwargs: object) -> RowParallelLinear:
     """Megatron's own switch for this bias would also refuse to split the experts."""
     kwargs["bias"] = True
     return RowParallelLinear(*args, **kwargs)
+
+
+def _column_linear_with_rows(rows: int, columns: int, _megatrons_rows: int, **kwargs: object) -> ColumnParallelLinear:
+    return ColumnParallelLinear(columns, rows, **kwargs)
 
 
 def block_spec(
@@ -121,7 +138,9 @@ def block_spec(
 def _layer_spec(model: Pretrained, fast_paths: FastPaths, number: int) -> ModuleSpec:
     """Start from Megatron's layer of attention and an MLP, and put this layer's own blocks into its two halves."""
     layer = get_gpt_layer_local_spec(qk_layernorm=model.attention.has_qk_norm, normalization="RMSNorm")
-    if model.has_output_norms:
+    if model.has_layer_scalars:
+        layer.module = LayerWithScalar
+    elif model.has_output_norms:
         layer.module = LayerWithOutputNorms
     parts = layer.submodules
     norm = FusedForkedNorm if FastPath.TRAINER_NORMS in fast_paths else ForkedNorm
@@ -135,7 +154,7 @@ def _layer_spec(model: Pretrained, fast_paths: FastPaths, number: int) -> Module
         options = {"block": model.attention, "fast_paths": fast_paths}
         parts.self_attention = ModuleSpec(PackedLatentAttention, params=options)
     elif "attention" in blocks:
-        _use_packed_attention(parts.self_attention, model, fast_paths)
+        _use_packed_attention(parts.self_attention, model, fast_paths, number)
     else:
         parts.input_layernorm = IdentityOp
         parts.self_attention = IdentityOp
@@ -145,9 +164,15 @@ def _layer_spec(model: Pretrained, fast_paths: FastPaths, number: int) -> Module
     mlp_parts.activation_func = FusedSwiGLU
     if "moe" in blocks:
         experts = functools.partial(GroupedExperts, model=model)
-        router = functools.partial(Router, has_bias=model.has_moe_biases, replays=model.options.router_replay)
+        router_class = Router
+        block = MoELayer
+        if model.has_experts_beside_mlp:
+            router_class = ScaledRouter
+            block = functools.partial(ExpertsBesideMlp, build_norm=RMSNorm)
+            parts.pre_mlp_layernorm = IdentityOp
+        router = functools.partial(router_class, has_bias=model.has_moe_biases, replays=model.options.router_replay)
         shared_expert = functools.partial(SharedExpertMLP, submodules=mlp_parts)
-        parts.mlp = functools.partial(MoELayer, submodules=MoESubmodules(experts, shared_expert, router))
+        parts.mlp = functools.partial(block, submodules=MoESubmodules(experts, shared_expert, router))
     elif "mlp" not in blocks:
         parts.pre_mlp_layernorm = IdentityOp
         parts.mlp = IdentityOp
@@ -155,10 +180,13 @@ def _layer_spec(model: Pretrained, fast_paths: FastPaths, number: int) -> Module
     return layer
 
 
-def _use_packed_attention(spec: ModuleSpec, model: Pretrained, fast_paths: FastPaths) -> None:
+def _use_packed_attention(spec: ModuleSpec, model: Pretrained, fast_paths: FastPaths, number: int) -> None:
     spec.module = PackedSelfAttention
     spec.params.update(model=model, fast_paths=fast_paths)
     spec.submodules.core_attention = IdentityOp
+    block = model.attention_in(number)
+    if block.has_keys_as_values:
+        spec.submodules.linear_qkv = functools.partial(_column_linear_with_rows, sum(block.projected_rows.values()))
     if model.attention.has_output_bias:
         spec.submodules.linear_proj = _row_linear_with_bias
     if model.attention.has_qk_norm:

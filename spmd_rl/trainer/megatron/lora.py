@@ -139,7 +139,7 @@ class _LowRankProduct(LocalProduct):
         self._tp = _place(site).tp
         self._row_groups = 1
         if site.name.endswith("linear_qkv"):  # whose rows are ordered by key/value group
-            self._row_groups = model.attention.groups // self._tp
+            self._row_groups = model.attention_in(site.layer).groups // self._tp
 
     def linear(self, module: MegatronModule, inputs: Tensor, **_: object) -> tuple[Tensor, Tensor | None]:
         if self.factors is None:

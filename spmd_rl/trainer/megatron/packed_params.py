@@ -102,7 +102,8 @@ class PackedParams(PackedSeqParams):
 
     host: MicroBatch
     rotations: dict[str | None, Tensor]  # for each RoPE, [this rank's tokens, size] fp32: the cosines, then the sines
-    segments: Segments | None = None  # the first layer that needs them works them out for all
+    # By the number and the size of the key heads. The first layer that needs them works them out for all.
+    segments: dict[tuple[int, int], Segments] = field(default_factory=dict)
     recurrence: Recurrence | None = None  # the first mixer works it out for all
     routes: Tensor | None = None  # [this rank's tokens, layers, chosen experts] the generator's, or -1
     # By layer: how many of those routes the trainer would not have chosen, and how many are known.

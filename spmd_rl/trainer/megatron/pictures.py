@@ -203,4 +203,7 @@ class TrainedTower:
 
 def tower_weights(tower: Tower) -> StoredWeights:
     """Return a tower's present weights."""
-    return StoredWeights({name: weight.detach for name, weight in tower.module.named_parameters()})
+    tensors = dict(tower.module.named_parameters()) | {
+        name: tower.module.get_buffer(name) for name in tower.vision.constants
+    }
+    return StoredWeights({name: tensor.detach for name, tensor in tensors.items()})
