@@ -89,6 +89,8 @@ def _describe_unseen_pictures(fields: Fields) -> Iterator[str]:
         first = cell[0] if isinstance(cell, list) and cell else cell
         if isinstance(first, str) and names_picture_file(first):
             yield f"`{name}` may name a picture, which the model is not shown (see --data.columns images={name})"
+        elif name == "image" and str(first).isdecimal():
+            yield "`image` has a number, so the model is shown no picture; if it stands for a file, give the path"
 
 
 def refuse_forged_marks(row: Row, text: str) -> None:

@@ -263,6 +263,12 @@ def test_rows_of_text_have_the_fingerprint_that_they_have_for_a_model_of_text(se
     assert seeing().prompts(rows).fingerprint == blind.fingerprint
 
 
+@pytest.mark.parametrize("cell", [{"image": "123"}, {"image": 123}, {"figure": "plot.png"}])
+def test_a_column_that_may_stand_for_a_picture_gets_a_warning(seeing, cell):
+    (note,) = seeing().prompts([{"question": "a"} | cell]).altered
+    assert note.startswith(f"`{next(iter(cell))}` ") and "shown" in note
+
+
 def test_a_loaded_row_holds_no_pixels_and_leaves_the_callers_images_unread(seeing, tmp_path):
     noise(6, 300, 300).save(tmp_path / "large.png")
     opened = Image.open(tmp_path / "large.png")
