@@ -20,10 +20,16 @@ _PART = 2048  # of the vocabulary, for one block of threads
 class OnePassSampler(Sampler):
     """vLLM's sampler, for requests that ask for the sampled token's logprob and nothing else."""
 
+    # [the most sequences] each one's count of sampled and of rejected tokens, in a decode step
+    ones: Tensor
+    zeros: Tensor
+
     def __call__(self, logits: Tensor, input_batch: InputBatch) -> SamplerOutput:
         batch = input_batch
         rows = batch.expanded_idx_mapping
-        positions = batch.positions[batch.logits_indices]
+        positions = batch.positions[: batch.num_reqs]
+        if batch.has_prefill:
+            positions = batch.positions[batch.logits_indices]
         is_filtered = bool(self.may_mask_logits[batch.idx_mapping_np].any())  # by top-k or top-p
         if is_filtered:  # this also divides by the temperature
             logits = self.apply_sampling_params(
@@ -39,10 +45,12 @@ class OnePassSampler(Sampler):
         states = self.sampling_states
         ids, logprobs = draw(logits, rows, states.temperature.gpu, states.seeds.gpu, positions, is_divided=is_filtered)
 
-        ones = batch.seq_lens.new_ones(batch.num_reqs)
-        sampled, rejected = get_num_sampled_and_rejected(
-            ones, batch.seq_lens, batch.cu_num_logits, batch.idx_mapping, self.req_states.prefill_len.gpu
-        )
+        sampled = self.ones[: batch.num_reqs]
+        rejected = self.zeros[: batch.num_reqs]
+        if batch.has_prefill:  # a prompt that is not yet complete gets no token
+            sampled, rejected = get_num_sampled_and_rejected(
+                sampled.clone(), batch.seq_lens, batch.cu_num_logits, batch.idx_mapping, self.req_states.prefill_len.gpu
+            )
         tensors = LogprobsTensors(ids[:, None], logprobs[:, None], selected_token_ranks=ids)  # nothing reads the ranks
         return SamplerOutput(ids[:, None], tensors, num_nans=None, num_sampled=sampled, num_rejected=rejected)
 
@@ -50,6 +58,8 @@ class OnePassSampler(Sampler):
 def install(sampler: Sampler) -> None:
     """Turn the runner's sampler into ours, with the state that it has."""
     sampler.__class__ = OnePassSampler
+    sampler.ones = torch.ones_like(sampler.req_states.total_len.gpu)
+    sampler.zeros = torch.zeros_like(sampler.ones)
 
 
 def launch_on_blanks(sampler: Sampler, vocab_size: int, device: torch.device) -> None:
