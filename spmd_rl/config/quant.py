@@ -8,6 +8,7 @@ from spmd_rl.config.section import Section
 from spmd_rl.config.values import bounded
 
 FORMATS = ("nvfp4-w4a16", "nvfp4-w4a4", "fp8", "int4-w4a16")
+WEIGHT_ONLY_FORMATS = ("nvfp4-w4a16", "int4-w4a16")
 
 
 @dataclass(frozen=True)

@@ -61,9 +61,11 @@ class MismatchConfig(Section):
     """Stop the run above this. None: never."""
 
 
-def usual_mismatch(has_rounded_inputs: bool) -> float:
+def usual_mismatch(kv_dtype: str | None, products: str | None, quantizes_inputs: bool) -> float:
     """Return the largest mismatch that rounding explains. The terminal and the report warn above it."""
-    return 1.15 if has_rounded_inputs else 1.05
+    if kv_dtype == "fp8" or products == "fp8" or quantizes_inputs:
+        return 1.15
+    return 1.05
 
 
 @dataclass(frozen=True)

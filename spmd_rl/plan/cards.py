@@ -16,10 +16,11 @@ class Card:
     flops: float  # of dense products in 16 bits
     bandwidth: float  # of its memory, in bytes a second
     host_link: float  # the bytes a second that it really exchanges with pinned host memory, each way
+    has_fp8: bool = True
 
 
 CARDS = {
-    "a100": Card("A100", 80, 312e12, 2.04e12, 24e9),
+    "a100": Card("A100", 80, 312e12, 2.04e12, 24e9, has_fp8=False),
     "h100": Card("H100", 80, 989e12, 3.35e12, 48e9),
     "h200": Card("H200", 140, 989e12, 4.8e12, 48e9),
     "b200": Card("B200", 179, 2250e12, 7.7e12, 48e9),

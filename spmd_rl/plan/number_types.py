@@ -2,16 +2,18 @@
 
 import torch
 
-from spmd_rl.config import OnPolicyConfig
+from spmd_rl.config import OnPolicyConfig, RunConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.model.latent_attention import LatentAttention
 from spmd_rl.model.pretrained import Pretrained
+from spmd_rl.plan.cards import choose_card
 from spmd_rl.plan.fast_paths import FastPath, choose_fast_paths
 from spmd_rl.plan.hardware import device_type, plans_for_other_gpus
 from spmd_rl.plan.latent_attention import check_latent_attention
 from spmd_rl.plan.layout import EngineLayout
 
-_FIRST_WITH_FP8 = (8, 9)  # the compute capability
+FP8_CARDS = "a GPU such as the H100, H200 or B200"
+_GENERATIONS_WITH_FP8 = (9, 10)  # the compute capability's first number
 
 
 def check_number_types(config: OnPolicyConfig, model: Pretrained) -> None:
@@ -56,9 +58,14 @@ def _narrow_cache_obstacle(model: Pretrained, device: str) -> str | None:
     return choose_fast_paths(model, device, EngineLayout()).obstacles.get(FastPath.PAGED_ATTENTION)
 
 
-def _fp8_obstacle(config: OnPolicyConfig) -> str | None:
+def has_fp8(config: RunConfig) -> bool:
+    """Tell whether the run's GPU, or the one that a dry run plans for, is a Hopper or a Blackwell with FP8."""
     if plans_for_other_gpus(config):
+        return choose_card(config.plan).has_fp8
+    return torch.cuda.is_available() and torch.cuda.get_device_capability()[0] in _GENERATIONS_WITH_FP8
+
+
+def _fp8_obstacle(config: OnPolicyConfig) -> str | None:
+    if has_fp8(config):
         return None
-    if torch.cuda.is_available() and torch.cuda.get_device_capability() >= _FIRST_WITH_FP8:
-        return None
-    return "it needs a GPU such as the H100, H200 or B200"
+    return f"it needs {FP8_CARDS}"

@@ -207,9 +207,8 @@ class OnPolicy[C: OnPolicyConfig](Algorithm[C, PromptInputs]):
     def _warn_of_mismatch(self, error: float) -> None:
         if not self._guard.step_measures.compared_tokens and not self.config.rollout.max_lag:
             say("warning: this step's mismatch is not measured, since no batch had fresh `sampled_logprobs`")
-        has_rounded_inputs = self.config.rollout.kv_dtype == "fp8" or self.inputs.quantizes_inputs
-        has_rounded_inputs |= self.config.train.products == "fp8"
-        limit = self.config.mismatch.warn or usual_mismatch(has_rounded_inputs)
+        usual = usual_mismatch(self.config.rollout.kv_dtype, self.config.train.products, self.inputs.quantizes_inputs)
+        limit = self.config.mismatch.warn or usual
         if self._guard.step_measures.compared_tokens and (error > limit or math.isnan(error)):
             say(f"warning: the trainer/generator mismatch is {error:.6g}, above --mismatch.warn {limit}")
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from statistics import fmean
 
+from spmd_rl.config.quant import WEIGHT_ONLY_FORMATS
 from spmd_rl.config.sampling import usual_mismatch
 from spmd_rl.monitor.html.history import History
 
@@ -98,14 +99,14 @@ def _check_mismatch(run: History) -> Iterator[str]:
     third = max(len(errors) // 3, 1)
     first = fmean(errors[:third])
     last = fmean(errors[-third:])
-    is_rounded = bool(run.options.get("--quant.format")) or run.options.get("--rollout.kv-dtype") == "fp8"
-    is_rounded |= run.options.get("--train.products") == "fp8"
+    quantizes_inputs = run.options.get("--quant.format") not in (None, *WEIGHT_ONLY_FORMATS)  # a recipe may
+    usual = usual_mismatch(run.options.get("--rollout.kv-dtype"), run.options.get("--train.products"), quantizes_inputs)
     if last > 1.01 and last - 1 > 2 * (first - 1):
         yield (
             f"The mismatch between trainer and generator is rising, from {first:.4g} to {last:.4g}, where 1 is "
             "agreement. That often comes before a collapse. Lower --optim.lr, or set --loss.importance-mode mask."
         )
-    elif last > (run.options.get("--mismatch.warn") or usual_mismatch(is_rounded)):
+    elif last > (run.options.get("--mismatch.warn") or usual):
         yield f"The mismatch between trainer and generator is high: {last:.4g}, where 1 is agreement."
 
 
