@@ -4,10 +4,14 @@ import contextlib
 import mmap
 import weakref
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+from spmd_rl.system.forks import own_cores
 
 
 def allocate_pinned(size: int, device: torch.device) -> Tensor:
@@ -17,11 +21,19 @@ def allocate_pinned(size: int, device: torch.device) -> Tensor:
     page_start = -pages.ctypes.data % mmap.PAGESIZE
     memory = pages[page_start : page_start + size]
     if device.type == "cuda" and size:
+        _touch_pages(memory)
         runtime = torch.cuda.cudart()
         torch.cuda.check_error(runtime.cudaHostRegister(memory.ctypes.data, size, 0))
         unpin = weakref.finalize(pages, runtime.cudaHostUnregister, memory.ctypes.data)
         unpin.atexit = False
     return torch.from_numpy(memory)
+
+
+def _touch_pages(memory: NDArray[np.uint8]) -> None:
+    """Have the system provide and clear the pages on all cores. Pinning would have it do so on one."""
+    cores = own_cores()
+    with ThreadPoolExecutor(cores) as threads:
+        list(threads.map(lambda part: part.fill(0), np.array_split(memory[:: mmap.PAGESIZE], cores)))
 
 
 class Offload:
