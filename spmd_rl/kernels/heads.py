@@ -13,6 +13,7 @@ from torch import Tensor
 
 from spmd_rl.kernels.cache import Cache, rotate_halves, store_in_cache
 from spmd_rl.kernels.chaining import chaining_options, take_over
+from spmd_rl.kernels.partial_sums import weight_gradient
 from spmd_rl.kernels.plain import AutogradContext
 
 _VALUES = 2048  # of half heads, in one block of threads
@@ -126,6 +127,7 @@ class _SplitHeads(torch.autograd.Function):
             ctx.save_for_backward(None, table, None, None)
             return split_heads(mixed, groups, table, None)
         ctx.save_for_backward(mixed, table, query_norm, key_norm)
+        ctx.norms = query_norm, key_norm  # a saved tensor may come back without its attributes
         return split_heads(mixed, groups, table, HeadNorms(query_norm, key_norm, eps))
 
     @staticmethod
@@ -143,7 +145,7 @@ class _SplitHeads(torch.autograd.Function):
         )
         d_query_norm = d_key_norm = None
         if sums is not None:
-            d_query_norm, d_key_norm = sums.sum(0).to(query_norm.dtype)
+            d_query_norm, d_key_norm = map(weight_gradient, ctx.norms, sums.unbind(1))
         return d_mixed, None, None, d_query_norm, d_key_norm, None
 
 

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from spmd_rl.kernels.chaining import chaining_options, take_over
+from spmd_rl.kernels.partial_sums import weight_gradient
 from spmd_rl.kernels.plain import AutogradContext
 
 _TOKENS = 16  # over which a block of threads sums the weight's gradient
@@ -35,6 +36,7 @@ class _ForkedNorm(torch.autograd.Function):
         ctx.sizes = {"EPS": eps, "SIZE": len(weight), "PADDED": padded, "num_warps": min(max(padded // 512, 1), 16)}
         _forward[(stream.numel() // len(weight),)](normalized, stream, weight, **ctx.sizes)
         ctx.save_for_backward(stream, weight)
+        ctx.weight = weight  # a saved tensor may come back without its attributes
         return normalized, stream
 
     @staticmethod
@@ -45,8 +47,7 @@ class _ForkedNorm(torch.autograd.Function):
         sums = stream.new_empty(triton.cdiv(count, _TOKENS), len(weight), dtype=torch.float32)
         d_outputs = d_normalized.contiguous(), d_onward.contiguous()
         _backward[(len(sums),)](d_stream, sums, *d_outputs, stream, weight, count, _TOKENS, **ctx.sizes)
-        d_weight = sums.sum(0).to(weight.dtype) if weight.requires_grad else None
-        return d_stream, d_weight, None
+        return d_stream, weight_gradient(ctx.weight, sums), None
 
 
 @triton.jit

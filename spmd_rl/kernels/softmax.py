@@ -24,7 +24,8 @@ class StoredLogits(NamedTuple):
     """
 
     distances: Tensor  # [tokens, ids] each logit less its part's peak
-    peaks: Tensor  # [tokens, parts] the highest logit of the row, up to the end of each part
+    peaks: Tensor  # [tokens, parts] each is at least its part's highest logit, and at most the row's
+    span: int = _PART  # the ids in a part
 
     @classmethod
     def empty(cls, logits: Tensor, gradient_dtype: torch.dtype) -> "StoredLogits":
@@ -33,16 +34,23 @@ class StoredLogits(NamedTuple):
         return cls(torch.empty_like(logits, dtype=dtype), logits.new_empty(len(logits), parts))
 
 
+class Projected(NamedTuple):
+    """What is left of some tokens' logits. With z = scaled logits - peak, mass = sum(e^z) and moment = sum(z e^z)."""
+
+    peak: Tensor
+    mass: Tensor
+    moment: Tensor
+    at_ids: Tensor  # [tokens, k] the scaled logits that were asked for, or 0 for those of another rank
+    logits: Tensor | StoredLogits | None  # for their gradient
+
+
 def statistics(
     logits: Tensor, floor: Tensor, sampled: Tensor, scale: float, stored: StoredLogits | None = None
 ) -> tuple[Tensor, ...]:
-    """Return each row's peak, mass and moment. With z = scaled logits - peak, those are sum(e^z) and sum(z e^z).
-
-    The same pass fills `stored`.
-    """
+    """Return each row's peak, mass and moment, as in `Projected`. The same pass fills `stored`."""
     count, size = logits.shape
     results = logits.new_empty(3, count)
-    distances, peaks = stored or (None, None)
+    distances, peaks, _ = stored or (None, None, None)
     _statistics[(count,)](results, distances, peaks, logits, floor, sampled, scale, count, size, _PART, num_warps=8)
     return results.unbind()
 
@@ -53,11 +61,12 @@ def gradient(logits: Tensor | StoredLogits, dtype: torch.dtype, scale: float, *p
     `per_token` are the arguments of `_gradient` from `floor` on.
     """
     peaks = None
+    span = _PART
     if isinstance(logits, StoredLogits):
-        logits, peaks = logits
+        logits, peaks, span = logits
     count, size = logits.shape
     result = logits.view(dtype) if logits.itemsize == dtype.itemsize else torch.empty_like(logits, dtype=dtype)
-    _gradient[count, triton.cdiv(size, _PART)](result, logits, peaks, scale, *per_token, size, _PART)
+    _gradient[count, triton.cdiv(size, _PART)](result, logits, peaks, scale, *per_token, size, _PART, span)
     return result
 
 
@@ -120,15 +129,18 @@ def _gradient(
     d_entropy: tl.tensor,
     SIZE: tl.constexpr,
     PART: tl.constexpr,
+    SPAN: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * PART + tl.arange(0, PART)
+    span = tl.program_id(1) * (PART // SPAN) + tl.arange(0, PART // SPAN)[:, None]
+    column = span * SPAN + tl.arange(0, SPAN)[None, :]
     chosen = tl.load(sampled + row).to(tl.int32)
     if peaks is None:
         scaled = _scaled(logits + row * SIZE, column, tl.load(floor + row), chosen, scale, SIZE)
     else:
         scaled = tl.load(logits + row * SIZE + column, column < SIZE, _FARTHEST).to(tl.float32)
-        scaled += tl.load(peaks + row * tl.num_programs(1) + tl.program_id(1))
+        scaled = tl.maximum(scaled, _FARTHEST)  # the fused head stores an excluded logit as -inf
+        scaled += tl.load(peaks + row * tl.cdiv(SIZE, SPAN) + span, span * SPAN < SIZE, 0.0)
     logprobs = scaled - tl.load(normalizer + row)
     pull = tl.load(d_all + row) + tl.load(d_entropy + row) * (logprobs + tl.load(entropy + row))
     slopes = tl.where(column == chosen, tl.load(d_sampled + row), 0.0) - tl.exp(logprobs) * pull

@@ -1,13 +1,14 @@
 """Logprobs and entropy straight from hidden states, a chunk of tokens at a time.
 
 The logits are the product's fp32 sums, as in the generator. Only the backward pass reads a copy in the weights' width.
+Where it can, one kernel multiplies and takes the softmax's sums, and writes only that copy.
 Unless there is room for all, the forward pass stores only those of the chunk that it ends with, and the backward pass
 projects the others again. A frozen head spares that: its forward pass keeps each logprob's gradient by the hidden
 state. Under tensor parallelism a rank holds a slice of the vocabulary, and the ranks exchange only per-token numbers.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,9 +16,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from spmd_rl.batch import Sampling
-from spmd_rl.kernels import softmax
+from spmd_rl.kernels import head_product, softmax
 from spmd_rl.kernels.plain import add_product, added_to_buffer, fp32_product
-from spmd_rl.kernels.softmax import EXCLUDED, FARTHEST, StoredLogits
+from spmd_rl.kernels.softmax import EXCLUDED, FARTHEST, Projected, StoredLogits
 from spmd_rl.trainer.masks import MaskTable
 
 type _AutogradContext = Any  # torch's `FunctionCtx`, whose attributes are whatever the forward pass sets
@@ -25,6 +26,7 @@ type _AutogradContext = Any  # torch's `FunctionCtx`, whose attributes are whate
 _LOWEST_FLOOR = EXCLUDED / 2
 _FORBIDDEN = EXCLUDED * 0.75  # a masked logit: below any floor, yet likelier than the padding, which no model has
 _BITS_IN_A_PASS = 4  # of a cut, that one pass over the logits finds
+_FUSED_CHUNKS = 3  # without fp32 logits, a chunk has room for this many times the tokens
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,11 @@ class Head:
             return 0
         return self.group.rank() * len(self.weight)
 
+    @property
+    def real_rows(self) -> int:
+        """How many of this rank's rows are no padding."""
+        return min(max(self.vocab_size - self.first_id, 0), len(self.weight))
+
     def chunks(self, hidden: Tensor) -> list[slice]:
         return [slice(start, start + self.chunk_tokens) for start in range(0, len(hidden), self.chunk_tokens)]
 
@@ -54,8 +61,7 @@ class Head:
         logits = fp32_product(hidden[chunk], self.weight.T)
         if self.masks is not None:
             self.masks.select(chunk).fill_forbidden(logits, _FORBIDDEN)
-        first_padding = max(self.vocab_size - self.first_id, 0)
-        logits[:, first_padding:].fill_(EXCLUDED)
+        logits[:, self.real_rows :].fill_(EXCLUDED)
         return logits
 
     def all_reduce(self, values: Tensor, op: "dist.ReduceOp.RedOpType" = dist.ReduceOp.SUM) -> Tensor:
@@ -119,7 +125,10 @@ class _TokenLogprobs(torch.autograd.Function):
         """`weight` is the head's. It is an argument only so that autograd knows of it."""
         columns = ids - head.first_id
         scale = 1 / sampling.temperature
-        floor = hidden.new_empty(len(hidden), dtype=torch.float32)
+        is_fused = _can_fuse(hidden, head, ids, sampling)
+        if is_fused:
+            head = replace(head, chunk_tokens=_FUSED_CHUNKS * head.chunk_tokens)
+        floor = hidden.new_full((len(hidden),), _LOWEST_FLOOR, dtype=torch.float32)
         log_normalizer = torch.empty_like(floor)
         entropy = torch.empty_like(floor)
         logits_at_ids = hidden.new_empty(ids.shape, dtype=torch.float32)
@@ -131,26 +140,27 @@ class _TokenLogprobs(torch.autograd.Function):
 
         ctx.kept_logits = []
         for chunk in reversed(head.chunks(hidden)):  # so that it ends where the backward pass begins
-            logits = head.logits(hidden, chunk)
-            stored = None
-            if needs_grad and slopes is None and (head.keeps_logits or chunk.start == 0):
-                stored = StoredLogits.empty(logits, hidden.dtype)
-                ctx.kept_logits.append(stored)
-            chunk_floor = _lowest_kept_logit(logits, head, sampling)
-            floor[chunk] = chunk_floor
-            sampled = _aligned_copy(columns[chunk, 0])
-            peak, mass, moment = _softmax_statistics(logits, chunk_floor, sampled, scale, stored)
-            log_normalizer[chunk], entropy[chunk] = _combine_over_ranks(head, peak, mass, moment)
-            index, is_local = _clamp_to_rank(columns[chunk], logits)
-            logits_at_ids[chunk] = logits.gather(1, index) * scale * is_local
+            is_kept = needs_grad and slopes is None and (head.keeps_logits or chunk.start == 0)
+            if is_fused:
+                projected = _project_fused(hidden[chunk], head, columns[chunk], scale, is_kept or slopes is not None)
+            else:
+                logits = head.logits(hidden, chunk)
+                floor[chunk] = _lowest_kept_logit(logits, head, sampling)
+                projected = _summarize(logits, hidden.dtype, floor[chunk], columns[chunk], scale, is_kept)
+                del logits
+            if is_kept:
+                ctx.kept_logits.append(projected.logits)
+            log_normalizer[chunk], entropy[chunk] = _combine_over_ranks(head, projected)
+            logits_at_ids[chunk] = projected.at_ids
             if slopes is not None:
-                one = torch.ones_like(chunk_floor)
-                zero = torch.zeros_like(chunk_floor)
-                inputs = _GradientInputs(chunk_floor, sampled, log_normalizer[chunk], entropy[chunk], one, one, zero)
-                torch.mm(_logit_gradient(logits, hidden.dtype, scale, inputs), head.weight, out=slopes[chunk])
-            del logits  # or they would live beside the next chunk's
+                one = torch.ones_like(floor)
+                zero = torch.zeros_like(floor)
+                inputs = _GradientInputs(floor, columns[:, 0], log_normalizer, entropy, one, one, zero).select(chunk)
+                torch.mm(_logit_gradient(projected.logits, hidden.dtype, scale, inputs), head.weight, out=slopes[chunk])
+            del projected  # or its logits would live beside the next chunk's
 
         ctx.head = head
+        ctx.is_fused = is_fused
         ctx.scale = scale
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(hidden, columns, floor, log_normalizer, entropy, slopes)
@@ -178,7 +188,12 @@ class _TokenLogprobs(torch.autograd.Function):
             floor, columns[:, 0], log_normalizer, entropy, d_logprobs[:, 0], d_logprobs.sum(1), d_entropy
         )
         for chunk in head.chunks(hidden):
-            logits = ctx.kept_logits.pop() if ctx.kept_logits else head.logits(hidden, chunk)
+            if ctx.kept_logits:
+                logits = ctx.kept_logits.pop()
+            elif ctx.is_fused:
+                logits = _project_fused(hidden[chunk], head, columns[chunk], ctx.scale, stores=True).logits
+            else:
+                logits = head.logits(hidden, chunk)
             d_logits = _logit_gradient(logits, hidden.dtype, ctx.scale, inputs.select(chunk))
             if columns.shape[1] > 1:
                 index, is_local = _clamp_to_rank(columns[chunk, 1:], d_logits)
@@ -198,13 +213,35 @@ class _TokenLogprobs(torch.autograd.Function):
         return d_hidden, d_weight, None, None, None
 
 
+def _can_fuse(hidden: Tensor, head: Head, ids: Tensor, sampling: Sampling) -> bool:
+    """Masks, top-k, top-p and further ids all need to read whole rows of logits."""
+    if head.masks is not None or sampling.top_p < 1 or 0 < sampling.top_k < head.vocab_size or ids.shape[1] > 1:
+        return False
+    return head_product.is_usable(hidden, head.weight)
+
+
+def _project_fused(hidden: Tensor, head: Head, columns: Tensor, scale: float, stores: bool) -> Projected:
+    return head_product.project(hidden, head.weight, head.real_rows, _aligned_copy(columns[:, 0]), scale, stores)
+
+
+def _summarize(
+    logits: Tensor, dtype: torch.dtype, floor: Tensor, columns: Tensor, scale: float, stores: bool
+) -> Projected:
+    """If it `stores`, the result has a copy of the logits in the width of `dtype`, and otherwise they themselves."""
+    stored = StoredLogits.empty(logits, dtype) if stores else None
+    peak, mass, moment = _softmax_statistics(logits, _aligned_copy(floor), _aligned_copy(columns[:, 0]), scale, stored)
+    index, is_local = _clamp_to_rank(columns, logits)
+    return Projected(peak, mass, moment, logits.gather(1, index) * scale * is_local, stored or logits)
+
+
 def _aligned_copy(values: Tensor) -> Tensor:
     """Copy values for a kernel, which takes no strides and is compiled anew for an address that is not aligned."""
     return values.clone(memory_format=torch.contiguous_format)
 
 
-def _combine_over_ranks(head: Head, peak: Tensor, mass: Tensor, moment: Tensor) -> tuple[Tensor, Tensor]:
+def _combine_over_ranks(head: Head, projected: Projected) -> tuple[Tensor, Tensor]:
     """Collective. Return the log of the softmax's normalizer, and the entropy, from each rank's statistics."""
+    peak, mass, moment, *_ = projected
     common_peak = head.all_reduce(peak.clone(), dist.ReduceOp.MAX)
     shift = peak - common_peak  # every rank's sums move to the common peak before they add up
     mass, moment = head.all_reduce(torch.stack([mass, moment + mass * shift]) * shift.exp())
@@ -243,13 +280,17 @@ def _softmax_statistics(
     return peak, weights.sum(1), (weights * shifted).sum(1)
 
 
-def _logit_gradient(logits: Tensor | StoredLogits, dtype: torch.dtype, scale: float, inputs: _GradientInputs) -> Tensor:
+def _logit_gradient(
+    logits: Tensor | StoredLogits | None, dtype: torch.dtype, scale: float, inputs: _GradientInputs
+) -> Tensor:
     """Return the gradient of the logits, in `dtype`. On a GPU it may overwrite them."""
+    assert logits is not None
     inputs = _GradientInputs(*(_aligned_copy(values) for values in inputs))
     if inputs.floor.is_cuda:
         return softmax.gradient(logits, dtype, scale, *inputs)
     if isinstance(logits, StoredLogits):
-        scaled = logits.distances + logits.peaks[:, :1]
+        parts = torch.arange(logits.distances.shape[1]) // logits.span
+        scaled = logits.distances.clamp(min=FARTHEST) + logits.peaks[:, parts]
     else:
         scaled = _scale_and_filter(logits, inputs.floor, inputs.sampled, scale)
     logprobs = scaled - inputs.log_normalizer[:, None]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from spmd_rl.compat.triton_compiles_ahead import compiling_only
-from spmd_rl.kernels import softmax
+from spmd_rl.kernels import head_product, softmax
 from spmd_rl.kernels.heads import HeadNorms, split_heads_with_gradients
 from spmd_rl.kernels.norm import forked_norm
 from spmd_rl.kernels.packed_attention import AttentionOptions, Segments, packed_attention
@@ -37,10 +37,11 @@ def start_compiling(model: Pretrained, mesh: Mesh) -> None:
             for window in set(attention.windows):
                 _run_backward(_attend(model, mixed, groups, window))
         if FastPath.TRAINER_NORMS in fast_paths:
-            _run_backward(*forked_norm(blank(_TOKENS, hidden_size), blank(hidden_size), model.norm_eps))
+            weight = _with_buffer(blank(hidden_size))
+            _run_backward(*forked_norm(blank(_TOKENS, hidden_size), weight, model.norm_eps))
         if FastPath.TRAINER_SWIGLU in fast_paths and model.mlp_width:
             _run_backward(swiglu(blank(_TOKENS, 2 * model.mlp_width // tp)))
-        _run_head(torch.empty(_TOKENS, model.padded_vocab_size // tp, device=mesh.device), model.dtype)
+        _run_head(blank(_TOKENS, hidden_size).detach(), model.padded_vocab_size // tp)
 
 
 def _attend(model: Pretrained, mixed: Tensor, groups: int, window: int | None) -> Tensor:
@@ -48,7 +49,7 @@ def _attend(model: Pretrained, mixed: Tensor, groups: int, window: int | None) -
     size = attention.head_dim
     norms = None
     if attention.has_qk_norm:
-        norms = HeadNorms(mixed.new_empty(size), mixed.new_empty(size), model.norm_eps)
+        norms = HeadNorms(_with_buffer(mixed.new_empty(size)), _with_buffer(mixed.new_empty(size)), model.norm_eps)
     sinks = None
     if attention.has_sinks:
         sinks = mixed.new_empty(attention.heads)
@@ -58,12 +59,27 @@ def _attend(model: Pretrained, mixed: Tensor, groups: int, window: int | None) -
     return packed_attention(query, key, value, segments, AttentionOptions(window, attention.scale, sinks))
 
 
-def _run_head(logits: Tensor, dtype: torch.dtype) -> None:
+def _with_buffer(weight: Tensor) -> Tensor:
+    """Give a weight the buffer for its gradient that it has in the trainer."""
+    weight.main_grad = torch.empty_like(weight, dtype=torch.float32)  # type: ignore[attr-defined]
+    return weight.requires_grad_()
+
+
+def _run_head(hidden: Tensor, rows: int) -> None:
+    dtype = hidden.dtype
+    logits = hidden.new_empty(_TOKENS, rows, dtype=torch.float32)
     per_token = logits.new_empty(_TOKENS)
     sampled = logits.new_empty(_TOKENS, dtype=torch.int64)
     for stored in (softmax.StoredLogits.empty(logits, dtype), None):
         softmax.statistics(logits, per_token, sampled, 1.0, stored)
         softmax.gradient(stored or logits, dtype, 1.0, per_token, sampled, *[per_token] * 5)
+
+    if head_product.is_usable(hidden, hidden):
+        weight = hidden[:1].expand(rows, -1)  # which takes no memory
+        head_product.project(hidden, weight, rows, sampled, 1.0, stores=False)
+        projected = head_product.project(hidden, weight, rows, sampled, 1.0, stores=True)
+        assert projected.logits is not None
+        softmax.gradient(projected.logits, dtype, 1.0, per_token, sampled, *[per_token] * 5)
 
 
 def _run_backward(*outputs: Tensor) -> None:
