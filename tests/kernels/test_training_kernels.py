@@ -117,3 +117,19 @@ def buffered(device):
 @ANYWHERE
 def test_a_norms_gradient_is_added_to_its_buffer(device):
     run_on(device, buffered)
+
+
+def summed_rows(device):
+    from spmd_rl.kernels.expert_rows import launch_sums
+
+    torch.manual_seed(0)
+    owners = torch.tensor([3, 0, 3, 1, 3, 0])  # the tokens 2 and 4 have no row
+    for width in (24, 1100):
+        rows = torch.randn(6, width).to(NARROW[device])
+        wanted = torch.nn.functional.one_hot(owners, 5).T.double() @ rows.double()
+        assert_within_roundings([launch_sums(rows.to(device), owners.to(device), 5)], [wanted], NARROW[device])
+
+
+@ANYWHERE
+def test_the_rows_of_a_tokens_experts_are_summed_with_one_rounding(device):
+    run_on(device, summed_rows)
