@@ -30,6 +30,7 @@ from spmd_rl.errors import RunError
 from spmd_rl.generator import (
     attention,
     decode_pass,
+    delta_net,
     fused_heads,
     latent_attention,
     offset_norms,
@@ -123,6 +124,8 @@ def _install_model_paths(
         offset_norms.install(vllm_model)
     if FastPath.GENERATOR_HEADS in fast_paths:
         fused_heads.install(vllm_model, model)
+    if FastPath.DELTA_STEP in fast_paths:
+        delta_net.install(vllm_model, model)
     if FastPath.DECODE_PASS in fast_paths:
         decode_pass.install(vllm_model, model, concurrent, int8_weights)
 
@@ -209,6 +212,8 @@ def _engine_arguments(
     if model.experts and is_gpu:
         arguments["moe_backend"] = "triton"  # the others rearrange the weights
         arguments["all2all_backend"] = "allgather_reducescatter"  # a GB200 would get FlashInfer's, which needs nvcc
+    if FastPath.DELTA_STEP in fast_paths:
+        arguments |= delta_net.ENGINE_ARGUMENTS
     if FastPath.PAGED_ATTENTION in fast_paths:
         arguments["attention_backend"] = attention.Backend.get_name()
     elif is_gpu and isinstance(model.attention, LatentAttention):

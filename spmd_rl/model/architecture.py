@@ -216,7 +216,7 @@ class Architecture:
         """Whether an MLP's first projection has two halves, of which one gates the other."""
         return self.activation != "relu2"
 
-    def cache_bytes(self, tp: int, value_bytes: int) -> CacheBytes:
+    def cache_bytes(self, tp: int, value_bytes: int, device_type: str = "cuda") -> CacheBytes:
         """Return what an engine's cache takes on each of its `tp` ranks."""
         layer_token_bytes = self.attention.cached_on_a_rank(tp) * value_bytes
         attention_layers = self.count("attention")
@@ -230,6 +230,8 @@ class Architecture:
         # vLLM gives a block of keys and values the size of a mixer's state, and pads the layers into equal groups.
         convolution_bytes = sum(self.mixer.conv_rows) * (self.mixer.kernel - 1) * value_bytes
         state_bytes = (convolution_bytes + self.mixer.state_size * 4) // tp
+        if device_type == "cuda" and isinstance(self.mixer, DeltaNet) and self.mixer.fits_decode_kernel:
+            state_bytes += self.mixer.pending_bytes(value_bytes) // tp
         page_bytes = _round_up(state_bytes, KV_BLOCK_TOKENS * layer_token_bytes)
         counts = [count for count in (mixer_layers, attention_layers) if count]
         group = max(counts) if max(counts) < 1.5 * min(counts) else min(counts)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
+from spmd_rl.model.delta_net import DeltaNet
 from spmd_rl.model.latent_attention import LatentAttention
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.layout import EngineLayout
@@ -34,6 +35,7 @@ class FastPath(enum.Enum):
     PAGED_ATTENTION = "paged attention"  # reads a shared prefix once, from a cache of any type
     GENERATOR_HEADS = "generator's fused heads"  # the trainer's kernel, which here also writes the KV cache
     GENERATOR_NORMS = "generator's fused norms"  # only for weights with an offset; vLLM fuses the others itself
+    DELTA_STEP = "delta step"  # one kernel for a delta net's decode step, which seldom writes the state
     DECODE_PASS = "decode pass"  # the complete decode step in our kernels
     ONE_PASS_SAMPLER = "one-pass sampler"  # draws a token and finds its logprob together
 
@@ -80,6 +82,8 @@ def choose_fast_paths(
         candidates |= _generator_obstacles(model, engine, cuda_graphs, reads_pictures)
         if model.norm_offset:
             candidates[FastPath.GENERATOR_NORMS] = None
+        if isinstance(model.mixer, DeltaNet):
+            candidates[FastPath.DELTA_STEP] = _delta_step_obstacle(model.mixer)
     if device_type != "cuda":
         candidates = dict.fromkeys(candidates, _NO_GPU)
     obstacles = {path: reason for path, reason in candidates.items() if reason is not None}
@@ -171,6 +175,12 @@ def _generator_heads_obstacle(model: Pretrained) -> str | None:
     if model.attention.has_sinks:
         return "attention has sinks"
     return _heads_kernel_obstacle(model)
+
+
+def _delta_step_obstacle(mixer: DeltaNet) -> str | None:
+    if not mixer.fits_decode_kernel:
+        return f"the delta net's heads have the sizes {mixer.key_dim} and {mixer.head_dim}"
+    return None
 
 
 def _decode_pass_obstacle(model: Pretrained) -> str | None:

@@ -43,7 +43,7 @@ class EngineLayout:
             per_token, per_sequence = model.cache_bytes(self.tp, 1)
             return per_token // entry * (entry + INT8_SCALE_BYTES), per_sequence // entry * (entry + INT8_SCALE_BYTES)
         value_bytes = 1 if self.kv_dtype == "fp8" else model.dtype.itemsize
-        return model.cache_bytes(self.tp, value_bytes)
+        return model.cache_bytes(self.tp, value_bytes, device_type)
 
     def describe(self) -> str:
         if self.shared:

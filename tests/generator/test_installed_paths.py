@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from spmd_rl.batch import Batch, Sampling, Sequence
+from spmd_rl.batch import Batch, Request, Sampling, Sequence
 from spmd_rl.config import ModelConfig
 from spmd_rl.errors import RunError
 from spmd_rl.model.families import find_model
@@ -83,6 +83,27 @@ def test_exactly_the_promised_paths_run_and_compute_as_hugging_face_does(checkpo
     assert used == choose_as_on_a_gpu(find_model(ModelConfig(str(folder))), "cpu", EngineLayout()).active
     np.testing.assert_allclose(sampled, oracle.scores(oracle.load(folder), batch)[0].detach(), atol=1e-4)
     oracle.assert_same_gradients(gradients, expected(folder, SHARING_A_PROMPT)[2])
+
+
+def decode_beside_late_prompts(folder):
+    use_the_gpus_paths()
+    # The first outlasts the others, so prompts arrive while it has pending tokens. Two groups get used slots.
+    prompts = [[1, 7, 8], [20, 21], [30], [5, 6, 7, 8], [5, 6, 7, 8], [9, 10], [9, 10]]
+    lengths = [26, 3, 3, 3, 3, 2, 2]
+    requests = [Request(np.array(each), lengths[at], at) for at, each in enumerate(prompts)]
+    with join() as mesh:
+        generator = new_generator(folder, new_trainer(folder, mesh), mesh, samples=3)
+        done = dict(generator.generate(requests, Sampling()))
+    batch = Batch(tuple(Sequence.of(prompt, done[at].tokens) for at, prompt in enumerate(prompts)))
+    return batch, np.concatenate([done[at].logprobs for at in range(len(prompts))])
+
+
+@pytest.mark.slow
+def test_a_delta_nets_pending_tokens_survive_passes_with_prompts_and_leave_with_their_sequence(checkpoint):
+    folder = checkpoint("qwen3.5-text")
+    ((batch, sampled),) = on_ranks(1, decode_beside_late_prompts, folder)
+    assert batch.offsets[1] == 26
+    np.testing.assert_allclose(sampled, oracle.scores(oracle.load(folder), batch)[0].detach(), atol=1e-4)
 
 
 def decode_under_each_option(folder):

@@ -12,8 +12,8 @@ from spmd_rl.plan.layout import EngineLayout
 
 from support import tiny
 
-FOR_NORMS_WITH_AN_OFFSET = {FastPath.GENERATOR_NORMS}
-ALL = set(FastPath) - FOR_NORMS_WITH_AN_OFFSET
+FOR_SOME_FAMILIES = {FastPath.GENERATOR_NORMS, FastPath.DELTA_STEP}
+ALL = set(FastPath) - FOR_SOME_FAMILIES
 TRAINER = {path for path in FastPath if path.name.startswith("TRAINER_")}
 
 MISSING_BY_MODEL = {
@@ -47,7 +47,8 @@ def test_each_family_gets_its_paths(checkpoint, name):
     chosen = choose(checkpoint(name))
     assert set(chosen.obstacles) == paths(MISSING_BY_MODEL[name])
     assert chosen.active & ALL == ALL - paths(MISSING_BY_MODEL[name])
-    assert (chosen.active >= FOR_NORMS_WITH_AN_OFFSET) == name.startswith(("gemma3", "qwen3.5"))
+    assert (FastPath.GENERATOR_NORMS in chosen) == name.startswith(("gemma3", "qwen3.5"))
+    assert (FastPath.DELTA_STEP in chosen) == name.startswith("qwen3.5")
 
 
 def test_every_family_is_in_the_table(checkpoint):
@@ -114,7 +115,7 @@ def test_no_path_comes_without_the_one_that_it_builds_on(checkpoint):
     @given(st.sampled_from(range(len(models))), engines, st.booleans(), st.booleans())
     def check(number, engine, cuda_graphs, reads_pictures):
         chosen = choose_fast_paths(models[number], "cuda", engine, cuda_graphs, reads_pictures)
-        assert (chosen.active ^ set(chosen.obstacles)) - FOR_NORMS_WITH_AN_OFFSET == ALL
+        assert (chosen.active ^ set(chosen.obstacles)) - FOR_SOME_FAMILIES == ALL
         assert FastPath.STRIDES not in chosen or FastPath.DECODE_GRAPHS in chosen
         assert FastPath.PROMPT_GRAPHS not in chosen or FastPath.PAGED_ATTENTION in chosen
         assert FastPath.DECODE_PASS not in chosen or FastPath.GENERATOR_HEADS in chosen

@@ -12,7 +12,7 @@ def watch_paths():
     from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 
     from spmd_rl.generator import attention as paged
-    from spmd_rl.generator import decode_pass, fused_heads, offset_norms, one_pass_sampler, strides
+    from spmd_rl.generator import decode_pass, delta_net, fused_heads, offset_norms, one_pass_sampler, strides
     from spmd_rl.trainer.megatron import attention, layers
 
     used = set()
@@ -36,6 +36,7 @@ def watch_paths():
     watch(paged, "paged_attention", FastPath.PAGED_ATTENTION)
     watch(fused_heads, "split_heads", FastPath.GENERATOR_HEADS)
     watch(offset_norms, "offset_norm", FastPath.GENERATOR_NORMS)
+    watch(delta_net, "delta_step", FastPath.DELTA_STEP)
     watch(decode_pass, "add_and_normalize", FastPath.DECODE_PASS)
     watch(one_pass_sampler, "draw", FastPath.ONE_PASS_SAMPLER)
 
