@@ -13,6 +13,7 @@ from torch import Tensor
 
 from spmd_rl.kernels.cache import Cache, rotate_halves, store_in_cache
 from spmd_rl.kernels.chaining import chaining_options, take_over
+from spmd_rl.kernels.norm import add_offset
 from spmd_rl.kernels.partial_sums import weight_gradient
 from spmd_rl.kernels.plain import AutogradContext
 
@@ -27,7 +28,7 @@ class HeadNorms(NamedTuple):
     query_weight: Tensor
     key_weight: Tensor
     eps: float
-    offset: int = 0  # is added to the weights. The backward pass knows none
+    offset: int = 0  # is added to the weights
 
 
 class CacheSlots(NamedTuple):
@@ -107,7 +108,7 @@ def split_heads_with_gradients(
     mixed: Tensor, groups: int, table: Tensor, norms: HeadNorms | None
 ) -> tuple[Tensor, ...]:
     """Do what `split_heads` does with a row of `table` for each token, and have a backward pass."""
-    return _SplitHeads.apply(mixed, groups, table, *(norms or _NO_NORMS)[:3])
+    return _SplitHeads.apply(mixed, groups, table, *(norms or _NO_NORMS))
 
 
 class _SplitHeads(torch.autograd.Function):
@@ -120,15 +121,16 @@ class _SplitHeads(torch.autograd.Function):
         query_norm: Tensor | None,
         key_norm: Tensor | None,
         eps: float,
+        offset: int,
     ) -> tuple[Tensor, ...]:
-        ctx.eps = eps
+        ctx.eps_and_offset = eps, offset
         ctx.parts, ctx.sizes = _sizes(groups, mixed.shape[1] // (groups * table.shape[1]) - 2, table.shape[1])
         if query_norm is None or key_norm is None:  # only the norms' gradients need `mixed`
             ctx.save_for_backward(None, table, None, None)
             return split_heads(mixed, groups, table, None)
         ctx.save_for_backward(mixed, table, query_norm, key_norm)
         ctx.norms = query_norm, key_norm  # a saved tensor may come back without its attributes
-        return split_heads(mixed, groups, table, HeadNorms(query_norm, key_norm, eps))
+        return split_heads(mixed, groups, table, HeadNorms(query_norm, key_norm, eps, offset))
 
     @staticmethod
     def backward(ctx: AutogradContext, d_query: Tensor, d_key: Tensor, d_value: Tensor) -> tuple[Tensor | None, ...]:
@@ -141,12 +143,22 @@ class _SplitHeads(torch.autograd.Function):
             sums = table.new_empty(runs * ctx.parts, 2, size, dtype=torch.float32)
         d_heads = d_query.contiguous(), d_key.contiguous(), d_value.contiguous()
         _backward[runs, ctx.parts](
-            d_mixed, sums, *d_heads, mixed, table, query_norm, key_norm, ctx.eps, count, _TOKENS, **ctx.sizes
+            d_mixed,
+            sums,
+            *d_heads,
+            mixed,
+            table,
+            query_norm,
+            key_norm,
+            *ctx.eps_and_offset,
+            count,
+            _TOKENS,
+            **ctx.sizes,
         )
         d_query_norm = d_key_norm = None
         if sums is not None:
             d_query_norm, d_key_norm = map(weight_gradient, ctx.norms, sums.unbind(1))
-        return d_mixed, None, None, d_query_norm, d_key_norm, None
+        return d_mixed, None, None, d_query_norm, d_key_norm, None, None
 
 
 def _sizes(groups: int, queries: int, size: int, values: int = _VALUES) -> tuple[int, dict[str, int]]:
@@ -201,9 +213,8 @@ def _forward(
     if table is not None:
         cos, sin = _angles(table, token if positions is None else tl.load(positions + token), column, kind, HALF)
     if query_norm is not None:
-        offset = tl.where(kind > 0, 0, OFFSET)
-        first_weights = _weights(query_norm, key_norm, column, kind, column < HALF) + offset
-        second_weights = _weights(query_norm, key_norm, column + HALF, kind, column < HALF) + offset
+        first_weights = _weights(query_norm, key_norm, column, kind, column < HALF, OFFSET)
+        second_weights = _weights(query_norm, key_norm, column + HALF, kind, column < HALF, OFFSET)
     if entries is not None:
         slot = tl.load(slots + token, token < slot_count, -1)
     take_over(IS_CHAINED, "before")
@@ -239,6 +250,7 @@ def _backward(
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     EPS: tl.constexpr,
+    OFFSET: tl.constexpr,
     count: tl.int32,
     TOKENS: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -270,8 +282,8 @@ def _backward(
             second = second * scale
             first_sum = first_sum + d_first * first
             second_sum = second_sum + d_second * second
-            d_first *= _weights(query_norm, key_norm, column, kind, column < HALF)
-            d_second *= _weights(query_norm, key_norm, column + HALF, kind, column < HALF)
+            d_first *= _weights(query_norm, key_norm, column, kind, column < HALF, OFFSET)
+            d_second *= _weights(query_norm, key_norm, column + HALF, kind, column < HALF, OFFSET)
             along = tl.where(kind > 0, 0.0, tl.sum(d_first * first + d_second * second, 1, keep_dims=True) / (2 * HALF))
             d_first = (d_first - first * along) * scale
             d_second = (d_second - second * along) * scale
@@ -292,9 +304,11 @@ def _scale(first: tl.tensor, second: tl.tensor, kind: tl.tensor, EPS: tl.constex
 
 
 @triton.jit
-def _weights(query: tl.tensor, key: tl.tensor, column: tl.tensor, kind: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def _weights(
+    query: tl.tensor, key: tl.tensor, column: tl.tensor, kind: tl.tensor, mask: tl.tensor, OFFSET: tl.constexpr
+) -> tl.tensor:
     weights = tl.where(kind < 0, tl.load(query + column, mask, 0), tl.load(key + column, mask, 0))
-    return tl.where(kind > 0, 1.0, weights.to(tl.float32))
+    return tl.where(kind > 0, 1.0, add_offset(weights.to(tl.float32), OFFSET))
 
 
 @triton.jit

@@ -12,28 +12,29 @@ from spmd_rl.kernels.plain import AutogradContext
 _TOKENS = 16  # over which a block of threads sums the weight's gradient
 
 
-def forked_norm(stream: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """Return the normalized stream, and the stream itself as it goes on."""
-    return _ForkedNorm.apply(stream.contiguous(), weight, eps)
+def forked_norm(stream: Tensor, weight: Tensor, eps: float, offset: int = 0) -> tuple[Tensor, Tensor]:
+    """Return the normalized stream, and the stream itself as it goes on. The `offset` is added to the weight."""
+    return _ForkedNorm.apply(stream.contiguous(), weight, eps, offset)
 
 
-def add_and_normalize(stream: Tensor, parts: Tensor, weight: Tensor, eps: float) -> Tensor:
+def add_and_normalize(stream: Tensor, parts: Tensor, weight: Tensor, eps: float, offset: int = 0) -> Tensor:
     """In a decode step, add the `parts` [parts, tokens, size] to the stream in place, and return that normalized."""
     normalized = torch.empty_like(stream)
     padded = triton.next_power_of_2(len(weight))
     options = {"num_warps": min(max(padded // 256, 1), 16), **chaining_options(stream.device)}
     _add_and_normalize[(len(stream),)](
-        normalized, stream, parts, weight, eps, len(parts), len(weight), padded, **options
+        normalized, stream, parts, weight, eps, offset, len(parts), len(weight), padded, **options
     )
     return normalized
 
 
 class _ForkedNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: AutogradContext, stream: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    def forward(ctx: AutogradContext, stream: Tensor, weight: Tensor, eps: float, offset: int) -> tuple[Tensor, Tensor]:
         normalized = torch.empty_like(stream)
         padded = triton.next_power_of_2(len(weight))
-        ctx.sizes = {"EPS": eps, "SIZE": len(weight), "PADDED": padded, "num_warps": min(max(padded // 512, 1), 16)}
+        warps = min(max(padded // 512, 1), 16)
+        ctx.sizes = {"EPS": eps, "OFFSET": offset, "SIZE": len(weight), "PADDED": padded, "num_warps": warps}
         _forward[(stream.numel() // len(weight),)](normalized, stream, weight, **ctx.sizes)
         ctx.save_for_backward(stream, weight)
         ctx.weight = weight  # a saved tensor may come back without its attributes
@@ -47,7 +48,15 @@ class _ForkedNorm(torch.autograd.Function):
         sums = stream.new_empty(triton.cdiv(count, _TOKENS), len(weight), dtype=torch.float32)
         d_outputs = d_normalized.contiguous(), d_onward.contiguous()
         _backward[(len(sums),)](d_stream, sums, *d_outputs, stream, weight, count, _TOKENS, **ctx.sizes)
-        return d_stream, weight_gradient(ctx.weight, sums), None
+        return d_stream, weight_gradient(ctx.weight, sums), None, None
+
+
+@triton.jit
+def add_offset(weights: tl.tensor, OFFSET: tl.constexpr) -> tl.tensor:
+    """The sum is in fp32, since 16 bits would round most of a small weight away."""
+    if OFFSET:
+        weights = weights.to(tl.float32) + OFFSET
+    return weights
 
 
 @triton.jit
@@ -56,6 +65,7 @@ def _forward(
     stream: tl.tensor,
     weight: tl.tensor,
     EPS: tl.constexpr,
+    OFFSET: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
@@ -63,7 +73,7 @@ def _forward(
     place = tl.program_id(0).to(tl.int64) * SIZE + column
     is_valid = column < SIZE
     values = tl.load(stream + place, is_valid, 0).to(tl.float32)
-    weights = tl.load(weight + column, is_valid, 0)
+    weights = add_offset(tl.load(weight + column, is_valid, 0), OFFSET)
     tl.store(normalized + place, values * tl.rsqrt(tl.sum(values * values) / SIZE + EPS) * weights, is_valid)
 
 
@@ -74,6 +84,7 @@ def _add_and_normalize(
     parts: tl.tensor,
     weight: tl.tensor,
     EPS: tl.constexpr,
+    OFFSET: tl.constexpr,
     PARTS: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
@@ -82,12 +93,12 @@ def _add_and_normalize(
     column = tl.arange(0, PADDED)
     place = tl.program_id(0) * SIZE + column
     is_valid = column < SIZE
-    weights = tl.load(weight + column, is_valid, 0)
+    weights = add_offset(tl.load(weight + column, is_valid, 0), OFFSET)
     take_over(IS_CHAINED)
     values = tl.load(stream + place, is_valid, 0).to(tl.float32)
     for part in tl.static_range(PARTS):
         values += tl.load(parts + part * tl.num_programs(0) * SIZE + place, is_valid, 0)
-    values = values.to(weights.dtype).to(tl.float32)
+    values = values.to(stream.dtype.element_ty).to(tl.float32)
     tl.store(stream + place, values, is_valid)
     tl.store(normalized + place, values * tl.rsqrt(tl.sum(values * values) / SIZE + EPS) * weights, is_valid)
 
@@ -103,6 +114,7 @@ def _backward(
     count: tl.int32,
     TOKENS: tl.constexpr,
     EPS: tl.constexpr,
+    OFFSET: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
@@ -110,7 +122,7 @@ def _backward(
     column = tl.arange(0, PADDED)
     is_valid = column < SIZE
     total = tl.zeros([PADDED], tl.float32)
-    weights = tl.load(weight + column, is_valid, 0).to(tl.float32)
+    weights = add_offset(tl.load(weight + column, is_valid, 0).to(tl.float32), OFFSET)
     for token in range(run * TOKENS, tl.minimum(run * TOKENS + TOKENS, count)):
         place = token * SIZE + column
         values = tl.load(stream + place, is_valid, 0).to(tl.float32)

@@ -96,8 +96,8 @@ def choose_fast_paths(
 def _trainer_obstacles(model: Pretrained) -> dict[FastPath, str | None]:
     return {
         FastPath.TRAINER_ATTENTION: _fp32_obstacle(model),
-        FastPath.TRAINER_HEADS: _heads_kernel_obstacle(model) or _norms_obstacle(model),
-        FastPath.TRAINER_NORMS: _norms_obstacle(model),
+        FastPath.TRAINER_HEADS: _heads_kernel_obstacle(model),
+        FastPath.TRAINER_NORMS: None,
         FastPath.TRAINER_SWIGLU: _swiglu_obstacle(model),
     }
 
@@ -121,12 +121,6 @@ def _generator_obstacles(
 def _fp32_obstacle(model: Pretrained) -> str | None:
     if model.dtype == torch.float32:
         return "the model is in fp32"
-    return None
-
-
-def _norms_obstacle(model: Pretrained) -> str | None:
-    if model.norm_offset:
-        return "the norms' weights have an offset"
     return None
 
 

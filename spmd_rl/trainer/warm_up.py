@@ -38,7 +38,7 @@ def start_compiling(model: Pretrained, mesh: Mesh) -> None:
                 _run_backward(_attend(model, mixed, groups, window))
         if FastPath.TRAINER_NORMS in fast_paths:
             weight = _with_buffer(blank(hidden_size))
-            _run_backward(*forked_norm(blank(_TOKENS, hidden_size), weight, model.norm_eps))
+            _run_backward(*forked_norm(blank(_TOKENS, hidden_size), weight, model.norm_eps, model.norm_offset))
         if FastPath.TRAINER_SWIGLU in fast_paths and model.mlp_width:
             _run_backward(swiglu(blank(_TOKENS, 2 * model.mlp_width // tp)))
         _run_head(blank(_TOKENS, hidden_size).detach(), model.padded_vocab_size // tp)
@@ -49,7 +49,8 @@ def _attend(model: Pretrained, mixed: Tensor, groups: int, window: int | None) -
     size = attention.head_dim
     norms = None
     if attention.has_qk_norm:
-        norms = HeadNorms(_with_buffer(mixed.new_empty(size)), _with_buffer(mixed.new_empty(size)), model.norm_eps)
+        weight = _with_buffer(mixed.new_empty(size))
+        norms = HeadNorms(weight, weight, model.norm_eps, model.norm_offset)
     sinks = None
     if attention.has_sinks:
         sinks = mixed.new_empty(attention.heads)

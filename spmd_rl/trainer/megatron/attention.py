@@ -120,7 +120,7 @@ class PackedSelfAttention(SelfAttention):
         if self._block.has_qk_norm:
             query_norm = self.q_layernorm.weight
             key_norm = self.k_layernorm.weight
-            norms = HeadNorms(query_norm, key_norm, self._norm_eps)
+            norms = HeadNorms(query_norm, key_norm, self._norm_eps, self._norm_offset)
         if self._has_fused_heads:
             query, key, value = split_heads_with_gradients(mixed, groups, rotations, norms)
             return query, key, value, None

@@ -72,7 +72,7 @@ class FusedForkedNorm(ForkedNorm):
     """The norm in front of a block, in our kernel, whose backward pass also adds the residual stream's gradient."""
 
     def forward(self, stream: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        return forked_norm(stream, self.weight, self.eps or 0)
+        return forked_norm(stream, self.weight, self.eps or 0, self._offset)
 
 
 class FusedSwiGLU(torch.nn.Module):
