@@ -172,6 +172,20 @@ def test_each_trouble_gets_its_hint_and_a_healthy_run_none(tmp_path, later, hint
     assert [hint in text for text in found] == [True] * (hint is not None)
 
 
+@pytest.mark.parametrize(
+    ("options", "is_high"),
+    [
+        ({}, True),
+        ({"--quant.format": "nvfp4-w4a16"}, True),
+        ({"--quant.format": "nvfp4-w4a4"}, False),
+        ({"--train.products": "fp8"}, False),
+    ],
+)
+def test_rounded_inputs_explain_a_mismatch_that_rounded_weights_do_not(options, is_high):
+    run = history.History(None, "grpo", options, [{"step": 1, "mismatch/mult_prob_error": 1.1}])
+    assert any("is high" in text for text in hints(run)) == is_high
+
+
 def test_a_run_whose_episodes_fail_is_not_told_to_take_harder_rows(tmp_path):
     folder = write_run(tmp_path / "run", [HEALTHY | {"reward/no_signal": 1.0, "env/failed": 0.5}] * 10)
     text = " ".join(hints(history.History.read(folder)))

@@ -36,6 +36,16 @@ def test_a_type_that_cannot_work_is_refused_with_its_flag_and_the_reason(checkpo
         pass
 
 
+@pytest.mark.parametrize("flag", ["--rollout.kv-dtype", "--train.products"])
+def test_both_uses_of_fp8_are_refused_for_a_planned_a100(checkpoint, tmp_path, flag):
+    flags = runs.flags(checkpoint("qwen3-bf16"), tmp_path, flag, "fp8", *FOR_A_GPU, "--plan.card", "a100")
+    with (
+        pytest.raises(UsageError, match=f"{flag} fp8 .*needs a GPU such as the H100"),
+        prepare_prompts(parse(GRPO.Config, flags, "grpo")),
+    ):
+        pass
+
+
 @pytest.mark.parametrize(
     ("kv_dtype", "device", "entry_bytes"),
     [("auto", "cuda", 512), ("model", "cuda", 512), ("fp8", "cuda", 256), ("int8", "cuda", 260), ("int8", "cpu", 512)],
