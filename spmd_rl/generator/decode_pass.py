@@ -15,6 +15,7 @@ from torch import Tensor
 from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 
 from spmd_rl.errors import RunError
+from spmd_rl.generator import delta_net, gated_attention
 from spmd_rl.generator.int8_weights import Int8Weights
 from spmd_rl.generator.products import has_plain_product
 from spmd_rl.kernels import vector_products
@@ -31,9 +32,14 @@ if TYPE_CHECKING:
 def install(
     vllm_model: LlamaForCausalLM, model: Architecture, most_tokens: int, int8_weights: Int8Weights | None = None
 ) -> None:
-    """Take over the passes of up to `most_tokens`, of a model with Llama's parts. `fused_heads` must come first."""
+    """Take over the passes of up to `most_tokens`, of a model with Llama's parts or with delta nets.
+
+    `fused_heads` must come first, unless attention has a gate.
+    """
+    if model.attention.has_gate:
+        gated_attention.install(vllm_model, model)
     for number, layer in enumerate(vllm_model.model.layers):
-        if not hasattr(layer.self_attn, "attend"):
+        if not _has_delta_net(layer) and not hasattr(layer.self_attn, "attend"):
             raise RunError(f"cannot install the decode pass: layer {number} lacks the fused heads")
     if int8_weights is not None:
         int8_weights.add_head(vllm_model)
@@ -49,7 +55,7 @@ def _forward(
     positions: Tensor,
     **options: object,
 ) -> Tensor:
-    if len(input_ids) > most_tokens:
+    if len(input_ids) > most_tokens or not decode_pass.can_run():
         return vllms_forward(input_ids, positions, **options)
     return decode_pass.run(input_ids, positions)
 
@@ -58,12 +64,19 @@ class _DecodePass:
     def __init__(self, body: LlamaModel, model: Architecture, int8_weights: Int8Weights | None) -> None:
         self._body = body
         self._eps = model.norm_eps
+        self._offset = model.norm_offset
         self._int8_weights = int8_weights
+        self._delta_nets = [layer.linear_attn for layer in body.layers if _has_delta_net(layer)]
         projections = [projection for layer in body.layers for projection in _projections(layer)]
-        self._is_all_ours = not model.experts and all(map(_needs_only_its_weight, projections))
+        is_like_llama = not model.experts and not self._delta_nets and not self._offset
+        self._is_all_ours = is_like_llama and all(map(_needs_only_its_weight, projections))
         if int8_weights is not None:
             for projection in filter(_needs_only_its_weight, projections):
                 int8_weights.add(projection)
+
+    def can_run(self) -> bool:
+        """A delta net's prompts need vLLM's layers."""
+        return not self._delta_nets or delta_net.only_decodes(self._delta_nets[0])
 
     def run(self, input_ids: Tensor, positions: Tensor) -> Tensor:
         stream = self._body.embed_tokens(input_ids)  # [tokens, hidden] the residual stream; the kernels add in place
@@ -91,18 +104,29 @@ class _DecodePass:
         norms = [layer.input_layernorm for layer in layers] + [self._body.norm]
         inputs = norms[0](stream)
         for layer, next_norm in zip(layers, norms[1:], strict=True):
-            attention = layer.self_attn
-            attended = attention.attend(positions, self._project(attention.qkv_proj, inputs))
-            parts = self._project_in_parts(attention.o_proj, attended)
-            inputs = add_and_normalize(stream, parts, layer.post_attention_layernorm.weight, self._eps)
+            parts = self._run_first_block(layer, inputs, positions)
+            inputs = add_and_normalize(stream, parts, layer.post_attention_layernorm.weight, self._eps, self._offset)
 
             if _has_experts(layer):
                 parts = layer.mlp(inputs).contiguous()[None]
             else:
                 inner = self._project(layer.mlp.gate_up_proj, inputs, is_gated=True)
                 parts = self._project_in_parts(layer.mlp.down_proj, inner)
-            inputs = add_and_normalize(stream, parts, next_norm.weight, self._eps)
+            inputs = add_and_normalize(stream, parts, next_norm.weight, self._eps, self._offset)
         return inputs
+
+    def _run_first_block(self, layer: LlamaDecoderLayer, inputs: Tensor, positions: Tensor) -> Tensor:
+        if not _has_delta_net(layer):
+            attention = layer.self_attn
+            attended = attention.attend(positions, self._project(attention.qkv_proj, inputs))
+            return self._project_in_parts(attention.o_proj, attended)
+        mixer = layer.linear_attn
+        projected = self._project(mixer.in_proj_qkvz, inputs)
+        if _needs_only_its_weight(mixer.in_proj_ba):  # it is too small to gain from int8
+            rates = project(inputs, mixer.in_proj_ba.weight)
+        else:
+            rates, _ = mixer.in_proj_ba(inputs)
+        return self._project_in_parts(mixer.out_proj, delta_net.decode(mixer, projected, rates))
 
     def _project(self, layer: LinearBase, inputs: Tensor, is_gated: bool = False) -> Tensor:
         if _needs_only_its_weight(layer):
@@ -126,8 +150,15 @@ def _has_experts(layer: LlamaDecoderLayer) -> bool:
     return hasattr(layer.mlp, "experts")
 
 
+def _has_delta_net(layer: LlamaDecoderLayer) -> bool:
+    return hasattr(layer, "linear_attn")
+
+
 def _projections(layer: LlamaDecoderLayer) -> list[LinearBase]:
-    projections = [layer.self_attn.qkv_proj, layer.self_attn.o_proj]
+    if _has_delta_net(layer):
+        projections = [layer.linear_attn.in_proj_qkvz, layer.linear_attn.out_proj]
+    else:
+        projections = [layer.self_attn.qkv_proj, layer.self_attn.o_proj]
     if not _has_experts(layer):
         projections += [layer.mlp.gate_up_proj, layer.mlp.down_proj]
     return projections

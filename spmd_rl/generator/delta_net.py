@@ -52,7 +52,7 @@ def decode(layer: Layer, projected: Tensor, rates: Tensor) -> Tensor:
 
 
 def _forward(layer: Layer, vllms_forward: Callable[[Tensor], Tensor], hidden_states: Tensor) -> Tensor:
-    if only_decodes(layer):
+    if only_decodes(layer):  # and the run has no decode pass
         projected, _ = layer.in_proj_qkvz(hidden_states)
         rates, _ = layer.in_proj_ba(hidden_states)
         output, _ = layer.out_proj(decode(layer, projected, rates))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import torch
@@ -25,13 +26,23 @@ def install(vllm_model: torch.nn.Module, model: Architecture) -> None:
 
     This must come after the weights, and before CUDA graphs are captured.
     """
+    norms = model.attention.has_qk_norm, model.norm_eps, model.norm_offset
+    for block in attention_blocks(vllm_model, model):
+        set_attend(block, functools.partial(_attend, block, *norms))
+
+
+def attention_blocks(vllm_model: torch.nn.Module, model: Architecture) -> Iterator[AttentionBlock]:
     for layer in model.layers_with("attention"):
         weight_name = model.names(f"decoder.layers.{layer}.self_attention.linear_qkv.weight").served
-        block: AttentionBlock = vllm_model.get_submodule(weight_name.removesuffix(".qkv_proj.weight"))
-        if has_megatrons_order(block.qkv_proj):
-            block.qkv_proj.reordering.remove()  # the kernel takes the heads in either order
-        block.attend = functools.partial(_attend, block, model.attention.has_qk_norm, model.norm_eps, model.norm_offset)
-        block.forward = functools.partial(_forward, block)
+        yield vllm_model.get_submodule(weight_name.removesuffix(".qkv_proj.weight"))
+
+
+def set_attend(block: AttentionBlock, attend: Callable[[Tensor, Tensor], Tensor]) -> None:
+    """`attend` takes the positions and the QKV projection's output, whose heads are in the order of its weight."""
+    if has_megatrons_order(block.qkv_proj):
+        block.qkv_proj.reordering.remove()
+    block.attend = attend
+    block.forward = functools.partial(_forward, block)
 
 
 def _forward(block: AttentionBlock, positions: Tensor, hidden_states: Tensor, **_options: object) -> Tensor:

@@ -106,14 +106,13 @@ def _generator_obstacles(
     model: Pretrained, engine: EngineLayout, cuda_graphs: bool, reads_pictures: bool
 ) -> dict[FastPath, str | None]:
     graphs_obstacle = None if cuda_graphs else "--rollout.no-cuda-graphs"
-    heads_obstacle = _generator_heads_obstacle(model)
     return {
         FastPath.DECODE_GRAPHS: graphs_obstacle,
         FastPath.STRIDES: graphs_obstacle,
         FastPath.PROMPT_GRAPHS: graphs_obstacle or _prompt_graphs_obstacle(model, engine, reads_pictures),
         FastPath.PAGED_ATTENTION: _paged_attention_obstacle(model),
-        FastPath.GENERATOR_HEADS: heads_obstacle,
-        FastPath.DECODE_PASS: heads_obstacle or _decode_pass_obstacle(model),
+        FastPath.GENERATOR_HEADS: _generator_heads_obstacle(model),
+        FastPath.DECODE_PASS: _decode_pass_obstacle(model, engine),
         FastPath.ONE_PASS_SAMPLER: None,
     }
 
@@ -177,7 +176,15 @@ def _delta_step_obstacle(mixer: DeltaNet) -> str | None:
     return None
 
 
-def _decode_pass_obstacle(model: Pretrained) -> str | None:
+def _decode_pass_obstacle(model: Pretrained, engine: EngineLayout) -> str | None:
+    if isinstance(model.mixer, DeltaNet) and model.attention.has_gate:
+        if model.experts and engine.tp > 1:  # vLLM's layers may then split the tokens among the ranks
+            return "the model has delta nets and experts, under tensor parallelism"
+        return _delta_step_obstacle(model.mixer) or _fp32_obstacle(model)
+    return _generator_heads_obstacle(model) or _plain_layers_obstacle(model)
+
+
+def _plain_layers_obstacle(model: Pretrained) -> str | None:
     if not set(model.layers) <= {("attention", "mlp"), ("attention", "moe")}:
         return "not every layer has attention and an MLP or experts"
     if model.activation != "swiglu":

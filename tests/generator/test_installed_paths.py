@@ -74,6 +74,7 @@ def train_and_sample(folder):
         "gpt-oss",
         "hybrid",
         "qwen3.5-text",
+        pytest.param("qwen3.5-moe", marks=pytest.mark.slow),
         pytest.param("deepseek", marks=pytest.mark.slow),
     ],
 )
