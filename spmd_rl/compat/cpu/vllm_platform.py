@@ -84,11 +84,15 @@ def _horizons(has_window: bool) -> Tensor | None:
     return getattr(step, "horizons", None)
 
 
-def apply() -> None:
-    """This must come before any other import of vLLM, which settles on a platform at first use."""
+def set_variables() -> None:
+    """This must come before any import of Triton, whose own functions are interpreted or not from then on."""
     os.environ["TRITON_INTERPRET"] = "1"  # for the runner's kernels that `vllm_runner` leaves
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # its few compiled functions would need a C++ compiler
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # vLLM reads this as GPUs yet to come, and keeps Triton
+
+
+def apply() -> None:
+    """This must come before any other import of vLLM, which settles on a platform at first use."""
     import vllm.platforms
     import vllm.utils.torch_utils
     from vllm.platforms.cpu import CpuPlatform
