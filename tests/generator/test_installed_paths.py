@@ -128,6 +128,21 @@ def test_the_kernels_read_an_int8_cache_and_int8_weights_which_a_validation_leav
     assert gaps[1].max() < 2e-3  # the queries and attention's weights are in fp16
 
 
+def decode_with_int8_weights(folder):
+    use_the_gpus_paths()
+    with join() as mesh:
+        generator = new_generator(folder, new_trainer(folder, mesh), mesh, samples=2, weight_dtype="int8")
+        return sample(generator, [[1, 7, 8]], Sampling(), 3)[:2]
+
+
+@pytest.mark.slow
+def test_a_delta_nets_decode_steps_read_int8_weights(checkpoint):
+    folder = checkpoint("qwen3.5-text")
+    ((batch, sampled),) = on_ranks(1, decode_with_int8_weights, folder)
+    gaps = np.abs(sampled - oracle.scores(oracle.load(folder), batch)[0].detach().numpy())
+    assert 1e-3 < gaps[1:].max() < 0.1
+
+
 def install_what_does_not_fit(folder):
     from spmd_rl.generator import decode_pass
     from spmd_rl.generator.products import Product, swap_product
