@@ -7,12 +7,13 @@ from typing import Literal
 
 import jinja2
 
+from spmd_rl.data.channel_format import CALL_CLOSER, CALL_OPENER
 from spmd_rl.data.chat import Chat, Malformed, Message, tool_call
 from spmd_rl.data.template_capabilities import MARK, probe_tools
 from spmd_rl.data.tokenizer import Tokenizer
 from spmd_rl.data.toolcalls import parse_reply
 
-type Style = Literal["json", "qwen_xml", "glm_xml"]  # of the arguments, under xgrammar's names
+type Style = Literal["json", "qwen_xml", "glm_xml", "gemma"]  # of the arguments, under xgrammar's names
 
 CALL_ID = "zq0id00qz"  # stands in a syntax's texts wherever the model makes up an id of nine letters or digits
 _NAME = "zq0name0qz"
@@ -37,6 +38,7 @@ class CallSyntax:
 
 
 _HARMONY = CallSyntax("<|channel|>commentary to=functions.", " <|constrain|>json<|message|>", "")
+_QUOTED = CallSyntax(f"{CALL_OPENER}call:", "", CALL_CLOSER, f"{CALL_CLOSER}{CALL_OPENER}call:", "gemma")
 _SPELLED_OUT = CallSyntax('<tool_call>{"name": "', '", "arguments": ', "}</tool_call>")
 
 
@@ -44,6 +46,8 @@ def find_call_syntax(tokenizer: Tokenizer) -> CallSyntax:
     """The template's own syntax if `parse_reply` can read it, and else one that it can."""
     if tokenizer.has_token("<|channel|>"):
         return _HARMONY
+    if tokenizer.has_token(CALL_OPENER):
+        return _QUOTED
     single = _render_calls(tokenizer, 1)
     for style, pattern in _ARGUMENTS.items():
         parts = pattern.split(single)

@@ -42,6 +42,8 @@ def arrange_turns(messages: Messages, capabilities: Capabilities) -> Messages:
         messages = _with_user_first(messages)
     if capabilities.joins_replies:
         messages = _join_where(messages, _are_one_reply)
+    if capabilities.has_results_within_turn:
+        messages = _with_text_before_calls(messages)
     arranged: Messages = []
     for tool_round in _split_into_rounds(messages):
         turns = tool_round.calling_turns
@@ -67,8 +69,8 @@ def fit_tools(messages: Messages, tools: Tools, capabilities: Capabilities) -> t
 
 def fit_plain(messages: Messages, capabilities: Capabilities) -> Messages:
     """Fit what even a plain chat has: its reasoning, and the system message that opens it."""
-    if capabilities.has_thoughts_apart:
-        messages = [_with_thought_apart(message, capabilities) for message in messages]
+    if capabilities.thought_key:
+        messages = [_with_thought_apart(message, capabilities.thought_key, capabilities) for message in messages]
     if capabilities.system is not SystemSupport.ALWAYS and messages and messages[0]["role"] == "system":
         messages = _with_system_in_a_turn(messages, capabilities.system)
     return messages
@@ -100,6 +102,18 @@ def _with_user_first(messages: Messages) -> Messages:
         if message["role"] != "system":
             break
     return messages
+
+
+def _with_text_before_calls(messages: Messages) -> Messages:
+    """Give the text of a calling turn a turn of its own, so that it stays before the calls and their results."""
+    split: Messages = []
+    for message in messages:
+        if message["role"] == "assistant" and "tool_calls" in message and thought_and_reply(message)[1].strip():
+            split.append(without_keys(message, "tool_calls"))
+            split.append(without_keys(message, *REASONING_KEYS, PARTS) | {"content": ""})
+        else:
+            split.append(message)
+    return split
 
 
 @dataclass
@@ -230,8 +244,8 @@ def _with_system_in_a_turn(messages: Messages, support: SystemSupport) -> Messag
     return rest
 
 
-def _with_thought_apart(message: Message, capabilities: Capabilities) -> Message:
-    """Move an assistant's reasoning to the key `thinking`."""
+def _with_thought_apart(message: Message, key: str, capabilities: Capabilities) -> Message:
+    """Move an assistant's reasoning to this key."""
     if message["role"] != "assistant":
         return message
     thought, reply = thought_and_reply(message)
@@ -239,5 +253,5 @@ def _with_thought_apart(message: Message, capabilities: Capabilities) -> Message
         return message
     bare = without_keys(message, *REASONING_KEYS)
     if "tool_calls" in message and capabilities.takes_text_or_thought:
-        return bare | {"content": "", "thinking": _join_paragraphs(thought.strip(), reply.strip())}
-    return bare | {"content": reply.lstrip(), "thinking": thought.strip()}
+        return bare | {"content": "", key: _join_paragraphs(thought.strip(), reply.strip())}
+    return bare | {"content": reply.lstrip(), key: thought.strip()}

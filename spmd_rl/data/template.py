@@ -5,12 +5,14 @@ import functools
 import inspect
 import itertools
 import json
+import re
 from dataclasses import replace
 
 import jinja2
 from transformers import PreTrainedTokenizerBase
 
-from spmd_rl.data.chat import Chat, Malformed, Message, Messages, Tools, Unusable, Value, tool_call
+from spmd_rl.data.channel_format import END_OF_CALLS
+from spmd_rl.data.chat import Chat, Malformed, Message, Messages, Tools, Unusable, Value, tool_call, without_keys
 from spmd_rl.data.fitting import arrange_turns, fit_plain, fit_roles, fit_tools, is_plain
 from spmd_rl.data.picture_marks import OPENER, PICTURE_MARK, split_at_marks
 from spmd_rl.data.template_capabilities import EXCHANGE, MARK, Capabilities, probe_capabilities, probe_tools
@@ -59,6 +61,8 @@ class Template:
         capabilities = self._capabilities_for(following.tools)
         answers = list(itertools.takewhile(lambda message: message["role"] != "assistant", following.messages))
         results = [message for message in answers if message["role"] == "tool"]
+        if results and capabilities.has_results_within_turn:
+            return self._render_within_turn(following, len(answers))
         if not (results and capabilities.names_results_by_calls):
             return self._render_after(EXCHANGE[1], following, open_turn=True)
         if len(results) == 1 or not capabilities.takes_one_call:
@@ -74,6 +78,17 @@ class Template:
         rest = replace(following, messages=[results[-1], *others, *following.messages[len(answers) :]])
         pieces.append(self._render_after(_make_call_for(results[-1]), rest, open_turn=True))
         return end_of_call + "".join(piece.removeprefix(end_of_call) for piece in pieces)
+
+    def _render_within_turn(self, following: Chat, answer_count: int) -> str:
+        """Render the results among the first `answer_count` messages behind a turn that has a call for each."""
+        answers = following.messages[:answer_count]
+        results = [without_keys(message, "tool_call_id") for message in answers if message["role"] == "tool"]
+        others = [message for message in answers if message["role"] != "tool"]
+        calling = _make_call_for(results[-1])
+        calling["tool_calls"][:0] = [tool_call(result.get("name") or "tool", {}) for result in results[:-1]]
+        rest = replace(following, messages=[*results, *others, *following.messages[answer_count:]])
+        text = self._render_after(calling, rest, open_turn=True)
+        return text[max(text.find(END_OF_CALLS), 0) :]
 
     def render_ending(self) -> str:
         """Return what the template puts after a last reply."""
@@ -178,6 +193,8 @@ class Template:
             marks += found
             with_parts.append(_with_parts(message) if found or self._takes_only_parts else message)
         text = self._run(with_parts, tools, open_turn, switches)
+        if text.count(self.picture_placeholder + OPENER) < len(marks):
+            text = _with_marks_moved(text, self.picture_placeholder)
         if not all(self.picture_placeholder + mark in text for mark in marks):
             raise Unusable("from which the chat template cuts a picture")
         return text.replace(self.picture_placeholder + OPENER, OPENER)
@@ -204,6 +221,23 @@ def _with_parts(message: Message) -> Message:
             parts.append({"type": "image"})
         parts.append(_text_part(piece))
     return message | {"content": parts}
+
+
+def _with_marks_moved(text: str, placeholder: str) -> str:
+    """Some templates show a tool's pictures after all of its text. Move each such mark to its placeholder."""
+    waiting = []
+
+    def move(match: re.Match[str]) -> str:
+        found = match.group()
+        if not found.startswith(placeholder):
+            waiting.append(found)
+            return ""
+        if found == placeholder and waiting:
+            return placeholder + waiting.pop(0)
+        return found
+
+    moved = re.sub(f"(?:{re.escape(placeholder)})?{PICTURE_MARK.pattern}|{re.escape(placeholder)}", move, text)
+    return text if waiting else moved
 
 
 def _make_call_for(result: Message) -> Message:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from spmd_rl.data.channel_format import THOUGHT_OPENER
 from spmd_rl.data.chat import Message, Messages, Tools, tool_call
 
 type Render = Callable[[Messages, Tools | None], str]  # gives the template's text, or "" if it refuses
@@ -46,7 +47,8 @@ class Capabilities:
     hides_definitions: bool = False  # it omits the definitions that a tool's schema points to with `$ref`
     takes_one_call: bool = False  # it shows at most one tool call in a turn
     names_results_by_calls: bool = False  # it labels a result with the name of the call before it
-    has_thoughts_apart: bool = False  # it shows reasoning only from a key `thinking`, and in a form of its own
+    has_results_within_turn: bool = False  # it shows a result only within the turn of its call, before that turn's text
+    thought_key: str | None = None  # it shows reasoning only from this key, and in a form of its own
     takes_text_or_thought: bool = False  # it refuses a tool call that has both text and reasoning
     takes_one_system: bool = False  # it does not show two system messages in a row
     takes_later_system: bool = True  # it shows a system message in the middle of a chat
@@ -84,7 +86,10 @@ def probe_capabilities(try_render: Render, has_tools: bool) -> Capabilities:
     reply = _make_turn("assistant", "a")
     other_system = _make_turn("system", _OTHER_MARK)
     other_user = _make_turn("user", _OTHER_MARK)
-    thought = render(_USER, reply | {"thinking": MARK})
+    with_text = render(_USER, calling | {"content": _OTHER_MARK}, result)
+    has_results_within_turn = has_calls and _OTHER_MARK in with_text.partition(_RESULT)[2]
+    if has_results_within_turn and calls is CallSupport.PLAIN:  # it shows no id, but finds a result's name by one
+        calls = CallSupport.WITH_IDS
     return Capabilities(
         calls=calls,
         system=_probe_system(render),
@@ -92,7 +97,8 @@ def probe_capabilities(try_render: Render, has_tools: bool) -> Capabilities:
         hides_definitions=shows_tools and MARK not in try_render([_USER], _tools_with_definition()),
         takes_one_call=has_calls and not shows_both(_USER, _make_calls(_SHORT_ID, MARK, _OTHER_MARK)),
         names_results_by_calls=_TOOL in render(_USER, calling, _make_turn("tool", "a")).partition(MARK)[2],
-        has_thoughts_apart=MARK in thought and "<think>" not in thought,
+        has_results_within_turn=has_results_within_turn,
+        thought_key=_probe_thought_key(render),
         takes_text_or_thought=has_calls and not render(_USER, calling | {"content": "a", "thinking": "b"}),
         takes_one_system=not shows_both(_make_turn("system", MARK), other_system, _USER, reply),
         takes_later_system=shows_both(*EXCHANGE, other_system, _USER, reply),
@@ -114,6 +120,15 @@ def _probe_calls(render: Callable[..., str]) -> CallSupport:
     if MARK in text and _RESULT in text:
         return CallSupport.WITH_SHORT_IDS
     return CallSupport.IGNORED
+
+
+def _probe_thought_key(render: Callable[..., str]) -> str | None:
+    text = render(_USER, _make_turn("assistant", "a") | {"thinking": MARK})
+    if MARK in text and "<think>" not in text:
+        return "thinking"
+    if THOUGHT_OPENER + MARK in render(_USER, _make_calls(_SHORT_ID, "a") | {"reasoning_content": MARK}):
+        return "reasoning_content"
+    return None
 
 
 def _probe_system(render: Callable[..., str]) -> SystemSupport:

@@ -13,6 +13,7 @@ import jinja2
 from transformers import PreTrainedTokenizerBase
 
 from spmd_rl.batch import FIRST_PICTURE_ID, Picture
+from spmd_rl.data import channel_format
 from spmd_rl.data.chat import Chat, Malformed, Message, Messages, as_list
 from spmd_rl.data.encoding import BREAK, Encoded, encode_texts
 from spmd_rl.data.harmony import read_turn
@@ -27,6 +28,7 @@ from spmd_rl.model.pretrained import Pretrained
 
 _MARKUP = re.compile(r"<[^{}]+>|\[\D.*\]")  # such as <think> and [INST]
 _THOUGHT_TAGS = {"[THINK]": "<think>", "[/THINK]": "</think>", "<think>": "<think>", "</think>": "</think>"}
+_THOUGHT_TAGS |= {token: token for token in (channel_format.CHANNEL, channel_format.THOUGHT_CLOSER)}  # renamed later
 _CHARACTERS_PER_TOKEN = 8  # more than usual text has
 _TOKENS_AT_A_CUT = 64  # cutting a text may change this many of its last tokens
 
@@ -208,7 +210,29 @@ class Tokenizer:
             if token in self._thought_tags:
                 text += self.decode(ids[start:position]) + self._thought_tags[token]
                 start = position + 1
-        return text + self.decode(ids[start:])
+        return self._with_usual_tags(text + self.decode(ids[start:]))
+
+    def decode_with_tags(self, ids: list[int]) -> str:
+        """Decode with the special tokens, but with `<think>` for a thought that the model writes on a channel."""
+        return self._with_usual_tags(self.decode(ids, special=True))
+
+    def _with_usual_tags(self, text: str) -> str:
+        if self._thinks_on_a_channel:
+            return channel_format.with_usual_tags(text)
+        return text
+
+    @cached_property
+    def _thinks_on_a_channel(self) -> bool:
+        return self.has_token(channel_format.CHANNEL)
+
+    @property
+    def thought_marks(self) -> tuple[str, str] | None:
+        """The texts with which the model opens and closes a thought, if it has tokens for that."""
+        if self._thinks_on_a_channel:
+            return channel_format.THOUGHT_OPENER, channel_format.THOUGHT_CLOSER
+        if self.has_token("<think>"):
+            return "<think>", "</think>"
+        return None
 
     @cached_property
     def _thought_tags(self) -> dict[int, str]:
@@ -221,7 +245,7 @@ class Tokenizer:
         """Decode a turn without the token that ended it, but with other special tokens, which may mark a tool call."""
         if ids[-1] in self.stop_ids:
             ids = ids[:-1]
-        return self.decode(ids, special=True)
+        return self.decode_with_tags(ids)
 
     def vocabulary(self) -> dict[int, str]:
         return {index: token for token, index in self._hf.get_vocab().items()}
@@ -229,7 +253,7 @@ class Tokenizer:
     @cached_property
     def stop_ids(self) -> list[int]:
         """Every token that ends a turn: those that any of the model's files names, and the chat template's."""
-        ids = {self._hf.eos_token_id, self.end_of_turn}
+        ids = {self._hf.eos_token_id, self.end_of_turn, self._hf.get_added_vocab().get(channel_format.END_OF_CALLS)}
         ids.update(as_list(getattr(self._model.config, "eos_token_id", None)))
         generation_config = self._model.folder / "generation_config.json"
         if generation_config.exists():

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 
+from spmd_rl.data.channel_format import read_quoted_calls
 from spmd_rl.data.chat import Malformed, Message, Messages, ToolCall, Tools, Value, tool_call, without_keys
 from spmd_rl.data.harmony import read_turn
 from spmd_rl.data.schemas import AllowedValues, Schema, find_allowed
@@ -105,7 +106,7 @@ def _usable_id(call_id: object, place: str, only_short: bool) -> str:
 
 def _extract_calls(reply: str, tools: Tools) -> tuple[str, list[ToolCall]]:
     """Return the reply without its calls, and the calls."""
-    section = read_section(reply)
+    section = read_section(reply) or read_quoted_calls(reply)
     if section is not None:
         return section[0], [_read_json_call(call) for call in section[1]]
 

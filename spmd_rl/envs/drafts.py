@@ -3,12 +3,13 @@
 import re
 from dataclasses import dataclass
 
+from spmd_rl.data.channel_format import CALL_OPENER
 from spmd_rl.data.chat import Message
 from spmd_rl.data.toolcalls import parse_reply
 from spmd_rl.envs.thoughts import find_stop, with_reasoning_apart
 
 _THOUGHT_TAGS = ("<think>", "</think>")
-_CALL_MARKERS = ("<tool_call>", "<TOOLCALL>", "<|python_tag|>", "[TOOL_CALLS]")
+_CALL_MARKERS = ("<tool_call>", "<TOOLCALL>", "<|python_tag|>", "[TOOL_CALLS]", CALL_OPENER)
 _HARMONY_RECIPIENT = re.compile(r"\s*(to?|to=\S*)\s*")  # may come before the first mark of that format
 _PART_OF_A_CHARACTER = "\ufffd"
 

@@ -47,7 +47,7 @@ class Grammars:
         self._tokenizer = tokenizer
         self._calls = find_call_syntax(tokenizer)
         self._has_channels = tokenizer.has_token("<|channel|>")
-        self._may_think = tokenizer.has_token("<think>")
+        self._thought_marks = tokenizer.thought_marks
         vocabulary = xgrammar.TokenizerInfo.from_huggingface(
             tokenizer.pretrained, vocab_size=tokenizer.vocab_size, stop_token_ids=tokenizer.stop_ids
         )
@@ -108,11 +108,12 @@ class Grammars:
         if self._has_channels:
             thought = _thought("<|channel|>analysis<|message|>", "<|end|>")
             return [_optional(_sequence(thought, *_text("<|start|>assistant")))]
+        opener, closer = self._thought_marks or ("<think>", "</think>")
         if opens_thought(prompt, self._tokenizer):
-            return [_thought("", "</think>"), _SPACES]
+            return [_thought("", closer), _SPACES]
         ending = self._tokenizer.decode(prompt[-_TOKENS_FOR_A_CLOSER:].tolist(), special=True)
-        if self._may_think and not ending.rstrip().endswith("</think>"):
-            return [_optional(_sequence(_SPACES, _thought("<think>", "</think>"))), _SPACES]
+        if self._thought_marks and not ending.rstrip().endswith(closer):
+            return [_optional(_sequence(_SPACES, _thought(opener, closer))), _SPACES]
         return []
 
     def _tool_calls(self, constraint: Constraint) -> _Format:

@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterable
 
 from spmd_rl.batch import Ints
+from spmd_rl.data.channel_format import THOUGHT_CLOSER
 from spmd_rl.data.chat import Message, thought_and_reply
 from spmd_rl.data.tokenizer import Tokenizer
 
-THOUGHT_ENDS = ("</think>", "<|end|>")
+THOUGHT_ENDS = ("</think>", "<|end|>", THOUGHT_CLOSER)
 
 _THOUGHT = re.compile(r"<think>.*?(?:</think>|\Z)", re.DOTALL)
 # In Harmony, all of a turn is reasoning or a header, up to the text of its first message on another channel.
@@ -18,7 +19,7 @@ _TOKENS_FOR_AN_OPENER = 16
 
 def opens_thought(prompt: list[int] | Ints, tokenizer: Tokenizer) -> bool:
     """Whether the prompt ends with a `<think>`, so that the model begins within a thought."""
-    ending = tokenizer.decode([int(token) for token in prompt[-_TOKENS_FOR_AN_OPENER:]], special=True)
+    ending = tokenizer.decode_with_tags([int(token) for token in prompt[-_TOKENS_FOR_AN_OPENER:]])
     return ending.rstrip().endswith("<think>")
 
 

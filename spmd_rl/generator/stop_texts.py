@@ -46,7 +46,7 @@ class StopTexts:
         if not candidates or (self._is_thinking and not any(names_a_tag(text) for text in candidates)):
             return False
 
-        completion = self.tokenizer.decode(ids[start:end], special=True)
+        completion = self.tokenizer.decode_with_tags(ids[start:end])
         starts_in_thought = opens_thought(ids[:start], self.tokenizer)
         if find_stop(completion, self._reply_texts, starts_in_thought) is not None:
             return True

@@ -283,7 +283,8 @@ class Footprint:
             return 0
         logits = self._config.train.logprob_chunk_tokens * self._model.padded_vocab_size // self._config.parallel.tp
         if self._device == "cuda":
-            return logits * (_FP32 + self._value_bytes)
+            cap_slopes = self._value_bytes if self._model.logit_soft_cap else 0
+            return logits * (_FP32 + self._value_bytes + cap_slopes)
         return logits * 8 * _FP32
 
     def _dense_gradient_bytes(self) -> int:

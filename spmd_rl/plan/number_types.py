@@ -42,7 +42,9 @@ def check_number_types(config: OnPolicyConfig, model: Pretrained) -> None:
 def int8_cache_obstacle(model: Pretrained, device: str) -> str | None:
     if isinstance(model.attention, LatentAttention):
         return _narrow_cache_obstacle(model, device)
-    size = model.attention.head_dim
+    *smaller, size = model.head_sizes
+    if smaller or size > 256:
+        return f"it needs heads of one size up to 256, and they have {' and '.join(map(str, model.head_sizes))}"
     if size < 16 or size.bit_count() > 1:
         return f"its rotation needs heads whose size is a power of 2 from 16 on, and not {size}"
     return _narrow_cache_obstacle(model, device)

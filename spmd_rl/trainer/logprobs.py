@@ -40,6 +40,7 @@ class Head:
     grad_buffer: Tensor | None = None  # fp32; if given, the weight's gradient is added here and not returned
     keeps_logits: bool = False  # of all chunks, for the backward pass
     masks: MaskTable | None = None  # of the tokens whose hidden states it is given
+    soft_cap: float | None = None  # of the logits. Its slope needs them in fp32, so the backward pass projects anew
 
     @property
     def first_id(self) -> int:
@@ -59,6 +60,8 @@ class Head:
     def logits(self, hidden: Tensor, chunk: slice) -> Tensor:
         """Return this rank's fp32 logits [tokens, rows] of a chunk, with the masked ones and the padding excluded."""
         logits = fp32_product(hidden[chunk], self.weight.T)
+        if self.soft_cap:
+            logits.div_(self.soft_cap).tanh_().mul_(self.soft_cap)
         if self.masks is not None:
             self.masks.select(chunk).fill_forbidden(logits, _FORBIDDEN)
         logits[:, self.real_rows :].fill_(EXCLUDED)
@@ -133,14 +136,14 @@ class _TokenLogprobs(torch.autograd.Function):
         entropy = torch.empty_like(floor)
         logits_at_ids = hidden.new_empty(ids.shape, dtype=torch.float32)
 
-        needs_grad = ctx.needs_input_grad[0]
+        prepares_backward = ctx.needs_input_grad[0] and not head.soft_cap
         slopes = None  # [tokens, hidden] each logprob's gradient by its hidden state
-        if needs_grad and not head.weight.requires_grad and ids.shape[1] == 1:
+        if prepares_backward and not head.weight.requires_grad and ids.shape[1] == 1:
             slopes = torch.empty_like(hidden)
 
         ctx.kept_logits = []
         for chunk in reversed(head.chunks(hidden)):  # so that it ends where the backward pass begins
-            is_kept = needs_grad and slopes is None and (head.keeps_logits or chunk.start == 0)
+            is_kept = prepares_backward and slopes is None and (head.keeps_logits or chunk.start == 0)
             if is_fused:
                 projected = _project_fused(hidden[chunk], head, columns[chunk], scale, is_kept or slopes is not None)
             else:
@@ -194,16 +197,19 @@ class _TokenLogprobs(torch.autograd.Function):
                 logits = _project_fused(hidden[chunk], head, columns[chunk], ctx.scale, stores=True).logits
             else:
                 logits = head.logits(hidden, chunk)
+            cap_slopes = _cap_slopes(logits, head.soft_cap, hidden.dtype) if head.soft_cap else None
             d_logits = _logit_gradient(logits, hidden.dtype, ctx.scale, inputs.select(chunk))
             if columns.shape[1] > 1:
                 index, is_local = _clamp_to_rank(columns[chunk, 1:], d_logits)
                 d_logits.scatter_add_(1, index, (d_logprobs[chunk, 1:] * ctx.scale * is_local).to(d_logits.dtype))
                 if head.masks is not None:  # a further id may be masked, and then its logit is a constant
                     head.masks.select(chunk).fill_forbidden(d_logits, 0)
+            if cap_slopes is not None:
+                d_logits *= cap_slopes
             torch.mm(d_logits, head.weight, out=d_hidden[chunk])
             if d_weight is not None:
                 add_product(d_weight, d_logits.T, hidden[chunk])
-            del logits, d_logits  # or they would live beside the next chunk's
+            del logits, d_logits, cap_slopes  # or they would live beside the next chunk's
 
         head.all_reduce(d_hidden)
         if head.grad_buffer is not None:
@@ -213,11 +219,17 @@ class _TokenLogprobs(torch.autograd.Function):
         return d_hidden, d_weight, None, None, None
 
 
+def _cap_slopes(capped: Tensor, cap: float, dtype: torch.dtype) -> Tensor:
+    """Return 1 - tanh^2 for each logit, rounded once. An excluded one gets 0."""
+    slopes = torch.empty_like(capped, dtype=dtype)
+    return torch.addcmul(capped.new_ones(()), capped, capped, value=-(cap**-2), out=slopes).clamp_(min=0)
+
+
 def _can_fuse(hidden: Tensor, head: Head, ids: Tensor, sampling: Sampling) -> bool:
     """Masks, top-k, top-p and further ids all need to read whole rows of logits."""
     if head.masks is not None or sampling.top_p < 1 or 0 < sampling.top_k < head.vocab_size or ids.shape[1] > 1:
         return False
-    return head_product.is_usable(hidden, head.weight)
+    return not head.soft_cap and head_product.is_usable(hidden, head.weight)
 
 
 def _project_fused(hidden: Tensor, head: Head, columns: Tensor, scale: float, stores: bool) -> Projected:

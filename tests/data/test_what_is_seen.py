@@ -19,7 +19,7 @@ from spmd_rl.model.families import find_model
 from spmd_rl.rewards.graders import gold_answer
 
 from support import tiny
-from support.templates import FAMILIES, GEMMA3, GLM, HARMONY, MISTRAL, NEEDS_TOOLS, QWEN3, R1
+from support.templates import FAMILIES, GEMMA3, GEMMA4, GLM, HARMONY, MISTRAL, NEEDS_TOOLS, QWEN3, R1
 
 USER = {"role": "user", "content": "q"}
 TOOLS = [{"name": "add", "description": "sums"}]
@@ -81,7 +81,7 @@ def chats(draw):
     return {"messages": messages, "tools": draw(st.sampled_from([None, TOOLS]))}, words
 
 
-TEMPLATES = FAMILIES | {"gemma3": GEMMA3}
+TEMPLATES = FAMILIES | {"gemma3": GEMMA3, "gemma4": GEMMA4}
 
 
 @pytest.mark.parametrize("family", TEMPLATES)

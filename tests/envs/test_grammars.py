@@ -48,13 +48,15 @@ def walk(tokenizer, matcher, rng):
         matcher.fill_next_token_bitmask(mask)
         ids.append(int(rng.choice(np.unpackbits(mask.numpy().view(np.uint8), bitorder="little").nonzero()[0])))
         assert matcher.accept_token(ids[-1])
-        if any(opener in tokenizer.decode(ids, special=True) for opener in ("<think>", "analysis")):
+        if any(opener in tokenizer.decode(ids, special=True) for opener in ("<think>", "analysis", "<|channel>")):
             matcher.reset()
             ids = []
     return tokenizer.decode_turn(ids)
 
 
-@pytest.mark.parametrize("family", ["QWEN3", "LLAMA3", "MISTRAL", "NEEDS_TOOLS", "GLM", "HARMONY", "GEMMA3", "QWEN35"])
+@pytest.mark.parametrize(
+    "family", ["QWEN3", "LLAMA3", "MISTRAL", "NEEDS_TOOLS", "GLM", "HARMONY", "GEMMA3", "GEMMA4", "QWEN35"]
+)
 def test_whatever_a_forced_call_may_be_is_read_as_a_valid_call(folders, family):
     _, tokenizer = folders(getattr(templates, family))
     rng = np.random.default_rng(0)

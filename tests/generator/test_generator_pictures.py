@@ -46,18 +46,19 @@ def sample_twice(folder, chats, layout, rollout):
     """First at ease. Then in another order, with prompts cut into pieces of 24 tokens, in strides, and preempted."""
     with join(ParallelConfig(**layout)) as mesh:
         trainer, tower = seeing.seeing_trainer(folder, mesh)
-        generator = new_generator(folder, trainer, mesh, longest=256, tower=tower, **rollout)
+        longest = seeing.room_for(chats)
+        generator = new_generator(folder, trainer, mesh, longest=longest, tower=tower, **rollout)
         first = seeing.sample_chats(generator, chats)
         padding = generator.runner.input_buffers.input_ids  # which a graph of more sequences would look up
         assert padding.max() < find_model(ModelConfig(str(folder))).padded_vocab_size
 
         scheduler = generator.scheduler
-        scheduler.max_num_scheduled_tokens = 24
+        scheduler.max_num_scheduled_tokens = 24 if longest == 256 else 80  # a piece must hold a picture of Gemma 4's
         model = find_model(ModelConfig(str(folder)))
         if model.mixer is None:
             stride_as_in_graphs(generator, model)
             pool = scheduler.kv_cache_manager.block_pool
-            held = pool.get_new_blocks(pool.get_num_free_blocks() - 16)
+            held = pool.get_new_blocks(pool.get_num_free_blocks() - longest // 16)
             scheduler.reset_prefix_cache = lambda *_, reset=scheduler.reset_prefix_cache: (
                 pool.free_blocks(held),
                 reset(),

@@ -35,6 +35,13 @@ def latent(head_count, plain, value, query_rank):
     return sizes | counts | {"v_head_dim": value, "q_lora_rank": query_rank, "up_from_latents": 0.03}
 
 
+def gemma4(groups, wide_groups):
+    """Half of the published models' heads, and their own soft cap."""
+    counts = {"num_attention_heads": groups, "num_key_value_heads": groups // 2}
+    sizes = {"head_dim": 256, "global_head_dim": 512, "sliding_window": 1024, "final_logit_softcapping": 30.0}
+    return counts | sizes | {"num_global_key_value_heads": wide_groups // 2}
+
+
 DELTA_NET = {"linear_key_head_dim": 128, "linear_value_head_dim": 128} | {
     "rope_parameters": tiny.MODELS["qwen3.5"]["rope_parameters"] | {"mrope_section": [11, 11, 10]}
 }
@@ -47,6 +54,8 @@ SHAPES = {  # by the name of the tiny model that they change
     "qwen3.5-text": heads(256, 4, **DELTA_NET),  # Qwen3.5-2B
     "qwen3.5-moe": heads(256, 8, **DELTA_NET),  # Qwen3.5-35B-A3B
     "gemma3": heads(256, 4, sliding_window=512, query_pre_attn_scalar=256),  # Gemma-3-1B
+    "gemma4": gemma4(16, 4),  # Gemma-4-31B
+    "gemma4-moe": gemma4(8, 2),  # Gemma-4-26B-A4B
     "glm": heads(128, 12),  # GLM-4.5-Air
     "deepseek": latent(128, 128, 128, 1536)  # DeepSeek-V3
     | {"rope_parameters": tiny.MODELS["deepseek"]["rope_parameters"] | {"original_max_position_embeddings": 4096}},

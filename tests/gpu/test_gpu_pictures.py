@@ -23,7 +23,7 @@ def sample_around_an_update(folder, chats):
         trainer, tower = seeing.seeing_trainer(folder, mesh, OptimConfig(lr=3e-3), "bf16", train_vision=True)
         fused_tower_rope.apply(tower.vision.config.model_type)
         generator = runs.new_generator(
-            folder, trainer, mesh, kv_cache_bytes=2**28, dtype="bf16", longest=256, tower=tower
+            folder, trainer, mesh, kv_cache_bytes=2**28, dtype="bf16", longest=seeing.room_for(chats), tower=tower
         )
         rounds = []
         for _ in range(2):

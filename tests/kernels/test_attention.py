@@ -63,3 +63,9 @@ def packed_cases(device):
 @ANYWHERE
 def test_packed_segments_see_their_prefix_and_themselves_and_give_it_their_gradients(device):
     run_on(device, packed_cases)
+
+
+@ANYWHERE
+def test_heads_of_512_have_tiles_of_their_own(device):
+    lengths = {"cpu": [40, 35, 3], "cuda": [255, 512, 511]}[device]
+    run_on(device, packed, lengths, [-1, 0, 0], 1, 8 if device == "cuda" else 2, 512)

@@ -119,8 +119,12 @@ def test_groups_behind_one_system_prompt_each_share_their_whole_prompt(device):
 @ANYWHERE
 @pytest.mark.parametrize(
     "layer",
-    [Layer(queries=3, window=21, has_sinks=True), Layer(groups=2, size=32, cache="int8", has_sinks=True)],
-    ids=["window", "int8"],
+    [
+        Layer(queries=3, window=21, has_sinks=True),
+        Layer(groups=2, size=32, cache="int8", has_sinks=True),
+        Layer(queries=8, size=512),
+    ],
+    ids=["window", "int8", "wide heads"],
 )
 def test_a_pass_may_have_prompts_among_its_decoding_sequences_and_padding(device, layer):
     table = [[1, 2, 0, 0, 0], [1, 3, 0, 0, 0], [4, 5, 6, 7, 8], [1, 9, 0, 0, 0], [10, 0, 0, 0, 0], [0] * 5]

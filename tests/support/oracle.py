@@ -5,7 +5,7 @@ import zlib
 import torch
 from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
 
-_ROUTERS = ("mlp.gate", "mlp.router", "mixer.gate")
+_ROUTERS = ("mlp.gate", "mlp.router", "mixer.gate", ".router")
 
 
 def load(folder):

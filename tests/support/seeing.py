@@ -18,7 +18,7 @@ from spmd_rl.model.families import find_model
 from spmd_rl.model.tower import Tower
 
 from support import tiny
-from support.tiny import _COMMON, _GEMMA3, _QWEN35, _rope
+from support.tiny import _COMMON, _GEMMA3, _GEMMA4, _GEMMA4S_EXPERTS, _GEMMA4S_TOWER, _QWEN35, _rope
 
 _TEXT = _COMMON | {"hidden_size": 64, "intermediate_size": 96}
 _QWENS_TOWER = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 64}
@@ -46,9 +46,13 @@ SEEING = {  # the model type, the text model's settings, and the tower's
         _QWENS_TOWER | {"patch_size": 4, "window_size": 16, "fullatt_block_indexes": [1]},
     ),
     "gemma3": ("gemma3", _GEMMA3, _SIGLIP | {"image_size": 32, "vision_use_head": False}),
+    "gemma4": ("gemma4", _GEMMA4 | {"sliding_window": 40}, _GEMMA4S_TOWER),
+    "gemma4-moe": ("gemma4", _GEMMA4 | _GEMMA4S_EXPERTS | {"sliding_window": 40}, _GEMMA4S_TOWER),
 }
 _QWENS_MARKS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
 _GEMMAS_MARKS = {"boi_token": "<start_of_image>", "image_token": "<image_soft_token>", "eoi_token": "<end_of_image>"}
+_GEMMA4S_MARKS = {"boi_token": "<|image>", "image_token": "<|image|>", "eoi_token": "<image|>"}
+_GEMMA4S_MARKS |= {"boa_token": "<|audio>", "audio_token": "<|audio|>", "eoa_token": "<audio|>"}
 _SMOLVLMS_MARKS = ["<fake_token_around_image>", "<image>", "<end_of_utterance>", "<global-img>"]
 _SMOLVLMS_MARKS += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
 
@@ -89,14 +93,23 @@ def _gemmas_processor(folder, _):
     return processor, ids | {"mm_tokens_per_image": 16}
 
 
+def _gemma4s_processor(folder, _):
+    tokenizer = AutoTokenizer.from_pretrained(folder, extra_special_tokens=_GEMMA4S_MARKS)
+    images = transformers.Gemma4ImageProcessor(patch_size=2, max_soft_tokens=70)
+    sound, videos = transformers.Gemma4AudioFeatureExtractor(), transformers.Gemma4VideoProcessor()
+    processor = transformers.Gemma4Processor(sound, images, tokenizer, videos, _template("<|image|>"))
+    return processor, {"image_token_id": processor.image_token_id}
+
+
 def write_seeing_model(name, folder, **changes):
     """`changes` are to the text model's settings. A Qwen makes 4 to 36 tokens of a picture, one for 8 x 8 pixels.
 
-    Gemma 3 makes 16, and SmolVLM 4 for each of 3 or 5 tiles.
+    Gemma 3 makes 16, Gemma 4 up to 70, and SmolVLM 4 for each of 3 or 5 tiles.
     """
     model_type, text, tower = SEEING[name]
     tiny.write_tokenizer(folder)
-    make_processor = {"idefics3": _smolvlms_processor, "gemma3": _gemmas_processor}.get(model_type, _qwens_processor)
+    processors = {"idefics3": _smolvlms_processor, "gemma3": _gemmas_processor, "gemma4": _gemma4s_processor}
+    make_processor = processors.get(model_type, _qwens_processor)
     processor, settings = make_processor(folder, model_type)
     processor.tokenizer.chat_template = processor.chat_template
     processor.save_pretrained(folder)
@@ -115,6 +128,8 @@ def write_seeing_model(name, folder, **changes):
                 parameter.normal_({"A_log": -2.0, "dt_bias": -0.5}.get(key.rpartition(".")[2], 0.0), 0.7)
             else:
                 parameter.normal_(0.0, 0.1)
+        if model_type == "gemma4":
+            tiny.vary_gemma4(model)
     model.save_pretrained(folder)
     return folder
 
@@ -199,6 +214,11 @@ def mixed_chats(folder):
             ["no picture at all"],
         ],
     )
+
+
+def room_for(chats):
+    """The length of an engine's sequences that leaves each of these 40 new tokens."""
+    return 256 if max(len(chat.prompt) for chat in chats) <= 216 else 384
 
 
 def new_tower(model, mesh, kept_tokens=10_000):

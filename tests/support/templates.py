@@ -118,6 +118,36 @@ QWEN35 = (
     "</function></tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# Results lie within the model's turn, before its text, and take their names from their calls' ids. A result's pictures
+# follow all of its text. Reasoning is on a channel, which a prompt without thinking opens and closes.
+GEMMA4 = (
+    "{% macro value(x) %}{% if x is string %}<|\"|>{{ x }}<|\"|>{% elif x is mapping %}{{ '{' }}"
+    "{% for k, v in x | dictsort %}{{ k }}:{{ value(v) }}{{ ',' if not loop.last }}{% endfor %}{{ '}' }}"
+    "{% else %}{{ x | tojson | replace(' ', '') }}{% endif %}{% endmacro %}"
+    "{% macro words(m, picture) %}{% if m.content is string %}{{ m.content | trim }}{% else %}{% for p in m.content %}"
+    "{{ picture if p.type == 'image' else p.text | trim }}{% endfor %}{% endif %}{% endmacro %}"
+    "{{ bos_token }}{% if tools %}<|turn>system\n{{ tools | tojson }}<turn|>\n{% endif %}"
+    "{% set state = namespace(is_open=false) %}{% for m in messages %}{% if m.role != 'tool' %}"
+    "{% set later = messages[loop.index:] %}"
+    "{% set roles = later | map(attribute='role') | reject('eq', 'tool') | list %}"
+    "{% if not state.is_open %}<|turn>{{ 'model' if m.role == 'assistant' else m.role }}\n{% endif %}"
+    "{% if m.reasoning_content and 'user' not in roles %}<|channel>thought\n{{ m.reasoning_content }}\n<channel|>"
+    "{% endif %}{% for c in m.tool_calls or [] %}"
+    "<|tool_call>call:{{ c.function.name }}{{ value(c.function.arguments) }}<tool_call|>{% endfor %}"
+    "{% for r in later if m.tool_calls %}{% if r.role != 'tool' %}{% break %}{% endif %}"
+    "{% set own = m.tool_calls | selectattr('id', 'eq', r.tool_call_id) | list %}"
+    "<|tool_response>response:{{ own[-1].function.name if own else r.name or 'unknown' }}"
+    "{{ value({'value': words(r, '')}) }}<tool_response|>"
+    "{% for p in r.content if p.type == 'image' %}<|image|>{% endfor %}{% endfor %}{{ words(m, '<|image|>') }}"
+    "{% set is_waiting = m.tool_calls and not roles and not m.content %}"
+    "{% set state.is_open = is_waiting or (m.role == 'assistant' and roles[:1] == ['assistant']) %}"
+    "{% if m.tool_calls and not later %}<|tool_response>{% elif not state.is_open %}<turn|>\n{% endif %}"
+    "{% endif %}{% endfor %}{% if add_generation_prompt and not state.is_open %}<|turn>model\n"
+    "{% if not enable_thinking %}<|channel>thought\n<channel|>{% endif %}"
+    "{% elif add_generation_prompt and enable_thinking %}<|channel>thought\n{% endif %}"
+)
+_PAIRED = ("turn", "channel", "tool_call", "tool_response")
+GEMMA4_TOKENS = [*(f"<|{name}>" for name in _PAIRED), *(f"<{name}|>" for name in _PAIRED), '<|"|>']
 _STOPS = {GLM: ["<|user|>", "<|observation|>"], HARMONY: ["<|return|>", "<|call|>"]}
 FAMILIES = {"qwen3": QWEN3, "r1": R1, "llama3": LLAMA3, "mistral": MISTRAL, "chatml": tiny.CHATML}
 _MARKUP = "<think> </think> <User> <Assistant> [INST] [/INST] [TOOL_CALLS] [TOOL_RESULTS] [/TOOL_RESULTS]"
@@ -133,6 +163,11 @@ def folders(factory):
         folder = tiny.write_talker(
             factory.mktemp("talker"), ["assistant user"], [*_MARKUP.split(), *dict.fromkeys(own)]
         )
+        if "<|turn>" in template:
+            tokenizer = AutoTokenizer.from_pretrained(folder)
+            tokenizer.add_tokens(GEMMA4_TOKENS, special_tokens=True)
+            tokenizer.save_pretrained(folder)
+            tiny.edit_config(folder, vocab_size=len(tokenizer))
         if own:
             tiny.edit_config(folder, eos_token_id=AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids(own[:2]))
         (folder / "chat_template.jinja").write_text(template)

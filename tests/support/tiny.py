@@ -54,6 +54,23 @@ _GEMMA3 = {
         "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
     },
 }
+_GEMMA4 = {
+    "model_type": "gemma4_text",
+    "hidden_size": 96,
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 11,
+    **{"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 16},
+    **{"attention_k_eq_v": True, "num_global_key_value_heads": 2, "global_head_dim": 32},
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 3.0,  # so that it bends these small logits
+    "use_bidirectional_attention": "vision",
+    "rope_parameters": {
+        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 500.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+    },
+}
+_GEMMA4S_EXPERTS = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32}
 _GLM = {
     "model_type": "glm4_moe",
     "hidden_size": 64,
@@ -84,6 +101,10 @@ _QWENS_TOWER = _TOWER | {
     "patch_size": 2,
 }
 _GEMMAS_TOWER = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "vision_use_head": False}
+_GEMMA4S_TOWER = _TOWER | {
+    **{"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8},
+    **{"patch_size": 2, "position_embedding_size": 256, "standardize": True},
+}
 MODELS = {
     "qwen3.5": _QWEN35 | {"within": ("qwen3_5", _QWENS_TOWER), "further": "mtp.fc.weight"},
     "qwen3.5-text": _QWEN35,
@@ -100,6 +121,10 @@ MODELS = {
     | {"within": ("qwen3_5_moe", _QWENS_TOWER), "further": "mtp.layers.0.mlp.experts.down_proj", "is_stacked": True},
     "gemma3": _GEMMA3,
     "gemma3-vision": _GEMMA3 | {"within": ("gemma3", _GEMMAS_TOWER)},
+    "gemma4": _GEMMA4,
+    "gemma4-moe": _GEMMA4 | _GEMMA4S_EXPERTS,
+    "gemma4-vision": _GEMMA4 | {"within": ("gemma4", _GEMMA4S_TOWER)},
+    "gemma4-moe-vision": _GEMMA4 | _GEMMA4S_EXPERTS | {"within": ("gemma4", _GEMMA4S_TOWER)},
     "glm": _GLM | {"further": "model.layers.2.eh_proj.weight"},
     "deepseek": _LATENT | _DEEPSEEKS_YARN | {"further": "model.layers.2.eh_proj.weight"},
     "moonlight": _LATENT | _UNGROUPED | {"q_lora_rank": None, "n_shared_experts": 2},
@@ -156,6 +181,17 @@ def write_tokenizer(folder, template=CHATML):
     tokenizer.save_pretrained(folder)
 
 
+def vary_gemma4(model):
+    """Its attention has no scale but the keys' norm, and its other scales and constants are 1 or 0 at first."""
+    for key, tensor in model.state_dict().items():
+        if key.endswith("k_norm.weight"):
+            tensor *= len(tensor) ** -0.5
+        elif key.endswith(("layer_scalar", "router.scale", "per_expert_scale", "std_scale", "std_bias")):
+            tensor.uniform_(0.6, 1.4)
+        elif key.endswith("router.proj.weight"):
+            tensor *= tensor.shape[1] ** 0.5
+
+
 def write_model(name, folder, **changes):
     """Default initialization hides mistakes: norms are 1, biases 0, and attention is almost uniform."""
     torch.manual_seed(0)
@@ -164,7 +200,7 @@ def write_model(name, folder, **changes):
     up_from_latents = settings.pop("up_from_latents", None)
     config, usual_norm = (
         AutoConfig.for_model(**settings),
-        float(not settings["model_type"].startswith(("qwen3_5", "gemma"))),
+        float(not settings["model_type"].startswith(("qwen3_5", "gemma3"))),
     )
     if within:
         parts = {"text_config": config, "vision_config": within[1], "tie_word_embeddings": config.tie_word_embeddings}
@@ -183,6 +219,8 @@ def write_model(name, folder, **changes):
         for key, buffer in model.named_buffers():
             if key.endswith("e_score_correction_bias"):
                 buffer.normal_(0.0, 0.1)
+        if settings["model_type"] == "gemma4_text":
+            vary_gemma4(model)
     model.save_pretrained(folder, save_original_format=not is_stacked)
     if further:  # a head that transformers has no place for
         file = folder / "model.safetensors"

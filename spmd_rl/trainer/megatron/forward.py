@@ -45,6 +45,7 @@ class Forward:
         self._device = mesh.device
         self._vocab_size = vocab_size
         self._gives_values = model.has_score
+        self._soft_cap = model.logit_soft_cap
         self._fp8 = None
         # A frozen copy of the policy has its role, and rounds as it does. Or the two would differ before any update.
         if config.products == "fp8" and model.role == "model":
@@ -179,7 +180,8 @@ class Forward:
         config = self.config
         group = parallel_state.get_tensor_model_parallel_group()
         grad_buffer = getattr(weight, "main_grad", None)  # a frozen head has none
-        return Head(weight, self._vocab_size, config.logprob_chunk_tokens, group, grad_buffer, bool(config.keep_logits))
+        head = Head(weight, self._vocab_size, config.logprob_chunk_tokens, group, grad_buffer, bool(config.keep_logits))
+        return replace(head, soft_cap=self._soft_cap)
 
     def _gather_over_cp(self, values: Tensor, places: Ints, count: int) -> Tensor:
         """Collective. Each CP rank gets all `count` per-token values, and differentiates through its own alone."""
