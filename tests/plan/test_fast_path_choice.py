@@ -26,12 +26,12 @@ MISSING_BY_MODEL = {
     "glm": "TRAINER_HEADS GENERATOR_HEADS DECODE_PASS",
     "deepseek": "TRAINER_HEADS PROMPT_GRAPHS PAGED_ATTENTION GENERATOR_HEADS DECODE_PASS",
     "glm-flash": "TRAINER_HEADS PROMPT_GRAPHS PAGED_ATTENTION GENERATOR_HEADS DECODE_PASS",
-    "gemma3": "TRAINER_HEADS TRAINER_NORMS TRAINER_SWIGLU DECODE_PASS",
+    "gemma3": "TRAINER_SWIGLU DECODE_PASS",
     "gemma4": "TRAINER_HEADS TRAINER_SWIGLU GENERATOR_HEADS DECODE_PASS",
     "gpt-oss": "TRAINER_SWIGLU GENERATOR_HEADS DECODE_PASS",
     "hybrid": "PROMPT_GRAPHS TRAINER_SWIGLU GENERATOR_HEADS DECODE_PASS",
-    "qwen3.5-text": "PROMPT_GRAPHS TRAINER_HEADS TRAINER_NORMS GENERATOR_HEADS DECODE_PASS",
-    "qwen3.5-moe": "PROMPT_GRAPHS TRAINER_HEADS TRAINER_NORMS GENERATOR_HEADS DECODE_PASS",
+    "qwen3.5-text": "PROMPT_GRAPHS TRAINER_HEADS GENERATOR_HEADS",
+    "qwen3.5-moe": "PROMPT_GRAPHS TRAINER_HEADS GENERATOR_HEADS",
 }
 
 
@@ -119,6 +119,6 @@ def test_no_path_comes_without_the_one_that_it_builds_on(checkpoint):
         assert (chosen.active ^ set(chosen.obstacles)) - FOR_SOME_FAMILIES == ALL
         assert FastPath.STRIDES not in chosen or FastPath.DECODE_GRAPHS in chosen
         assert FastPath.PROMPT_GRAPHS not in chosen or FastPath.PAGED_ATTENTION in chosen
-        assert FastPath.DECODE_PASS not in chosen or FastPath.GENERATOR_HEADS in chosen
+        assert FastPath.DECODE_PASS not in chosen or FastPath.GENERATOR_HEADS in chosen or FastPath.DELTA_STEP in chosen
 
     check()
