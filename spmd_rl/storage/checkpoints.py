@@ -6,6 +6,7 @@ import json
 import math
 import re
 import shutil
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,7 @@ QUANTIZERS = "quantizers.json"  # in the trainer's state and in hf/, if the run 
 ADAPTER = "adapter.json"  # in the trainer's state, if that holds only an adapter
 BACKLOG = "backlog.npz"  # in the trainer's state, if lag has left groups unfinished
 _MANIFEST = "checkpoint.json"
+_OWN_CHECKSUM = "manifest_checksum"  # of the manifest's other keys. Earlier releases wrote none
 _BEST = "best"
 
 
@@ -59,6 +61,8 @@ class Checkpoint:
     def read(cls, path: Path) -> Self:
         try:
             stored = json.loads((path / _MANIFEST).read_bytes())
+            if _OWN_CHECKSUM in stored and stored[_OWN_CHECKSUM] != _checksum_of_manifest(stored):
+                raise Damaged(path, f"{_MANIFEST} fails its checksum")
             check_version(path, stored, FORMAT_VERSION)
             if stored.get("settings") is not None:
                 stored["settings"] = Settings(**stored["settings"])
@@ -90,6 +94,7 @@ class Checkpoint:
     def write_manifest(self) -> None:
         stored = stamp(FORMAT_VERSION) | dataclasses.asdict(self)
         del stored["path"]
+        stored[_OWN_CHECKSUM] = _checksum_of_manifest(stored)
         replace_file(self.path / _MANIFEST, json.dumps(stored, indent=1) + "\n")
 
     def damage(self, prefix: str = "", part: int = 0, parts: int = 1) -> str | None:
@@ -110,6 +115,11 @@ class Checkpoint:
     def model_files(self) -> Path:
         """The folder with all files of a Hugging Face model except the weights."""
         return self.path / "model"
+
+
+def _checksum_of_manifest(stored: dict[str, object]) -> int:
+    others = {key: value for key, value in stored.items() if key != _OWN_CHECKSUM}
+    return zlib.crc32(json.dumps(others).encode())
 
 
 def _refuse_newer_final_model(run: Path, checkpoint: Checkpoint) -> None:

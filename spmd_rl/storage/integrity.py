@@ -1,7 +1,7 @@
 """Whether a checkpoint's files still hold what was written.
 
 Each stored tensor is a zip record with a CRC of its own, which torch never looks at. The checkpoint's manifest has
-the CRCs of all other files.
+the CRCs of all other files, and its own.
 """
 
 import io
@@ -21,6 +21,7 @@ from pathlib import Path
 from spmd_rl.storage import migration
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_ONLY_FOR_RESUMING = ("state/*.npz", "state/counts.json", "state/patience.json", "state/own_state*", "state/*/*")
 _THREADS = 12
 _PIECE_BYTES = 2**23
 _HEADER_BYTES = 30  # before a zip member's name. They end with the lengths of that name and of the extra field
@@ -45,15 +46,17 @@ def checksums(folder: Path) -> dict[str, int]:
 def find_damage(folder: Path, sums: dict[str, int], prefix: str = "", part: int = 0, parts: int = 1) -> str | None:
     """Say what is wrong with a checkpoint, if anything.
 
-    Only the tensors whose names begin with `prefix` are read. Ranks share that work: each reads its `part` of `parts`.
+    With a `prefix`, only the tensors whose names begin so are read, and no file that only a resume needs.
+    Ranks share the work: each reads its `part` of `parts` of the tensors.
     """
+    if prefix:
+        sums = {name: crc for name, crc in sums.items() if not _is_only_for_resuming(name)}
     damage = _check_small_files(folder, sums)
     if damage is not None:
         return damage
 
     indexes = ["state/.metadata"]
-    if not prefix:  # only a resume, which checks all tensors, needs another model such as a critic
-        indexes += [name for name in sums if fnmatch(name, "state/*/.metadata")]
+    indexes += [name for name in sums if fnmatch(name, "state/*/.metadata")]  # of other models, such as a critic
     records = []
     for index in indexes:
         try:
@@ -66,6 +69,10 @@ def find_damage(folder: Path, sums: dict[str, int], prefix: str = "", part: int 
             if damage is not None:
                 return damage
     return None
+
+
+def _is_only_for_resuming(name: str) -> bool:
+    return any(fnmatch(name, pattern) for pattern in _ONLY_FOR_RESUMING)
 
 
 def _make_buffer() -> None:

@@ -257,6 +257,24 @@ def test_sound_weights_are_exported_from_beside_a_damaged_optimizer_state(run, t
     torch.testing.assert_close(*weights, atol=0, rtol=0)
 
 
+def test_a_changed_digit_in_the_manifest_is_damage(run):
+    manifest = run / "checkpoints" / "step-000003" / "checkpoint.json"
+    manifest.write_text(manifest.read_text().replace('"step": 3', '"step": 1'))
+    newest, (error,) = newest_good(RunFolder(run).checkpoints.paths())
+    assert newest.path.name == "step-000002"
+    assert "step-000003 is damaged (checkpoint.json fails its checksum)" in str(error)
+
+
+@pytest.mark.parametrize("name", ["counts.json", "position.npz"])
+def test_a_damaged_file_that_only_a_resume_needs_does_not_hinder_an_export(run, tmp_path, name):
+    folder = run / "checkpoints" / "step-000003"
+    (folder / "state" / name).write_bytes(b"")
+    assert Checkpoint.read(folder).damage() == f"state/{name} fails its checksum"
+    export_model(ExportConfig(str(run), str(tmp_path / "model")))
+    weights = (load_file(each / "model.safetensors") for each in (tmp_path / "model", run / "hf"))
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+
+
 def test_lines_after_a_blank_or_foreign_one_stay(flags, run):
     first, *rest = (run / "metrics.jsonl").read_text().splitlines(keepends=True)
     (run / "metrics.jsonl").write_text(edited := "".join([first, "\n", "# a note\r\n", *rest]))
