@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from spmd_rl import launch
 from spmd_rl.config import ExportConfig, ModelConfig, OptimConfig, ParallelConfig
 from spmd_rl.errors import RunError, UsageError
 from spmd_rl.export import export_model
@@ -164,6 +165,23 @@ def test_activations_beyond_fp16_stop_the_trainer_and_the_generator(checkpoint, 
 def test_a_family_that_always_overflows_is_refused_before_it_loads(checkpoint):
     with pytest.raises(UsageError, match=r"overflow fp16.*--model.dtype bf16"):
         find_model(ModelConfig(str(checkpoint("gemma3")), dtype="fp16"))
+
+
+@SLOW
+@pytest.mark.parametrize("program", ["eval", "grpo"])
+def test_a_model_in_fp16_is_not_rounded_to_bf16_without_a_warning(checkpoint, tmp_path, capsys, program):
+    model = shutil.copytree(checkpoint("qwen3"), tmp_path / "model")
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"question": "one?", "answer": "1"}])
+    given = {"model.name": model, "data.train": rows, "reward.fn": "last_number", "output-dir": tmp_path / "run"}
+
+    def warns(stored_as, dtype):
+        tiny.edit_config(model, dtype=stored_as)
+        launch.main([program, *runs.spelled(given | {"model.dtype": dtype, "plan.gpus": 1}), "--dry-run"])
+        return "is stored in fp16" in capsys.readouterr().out
+
+    assert warns("float16", "auto")
+    assert not warns("float16", "bf16")
+    assert not warns("bfloat16", "auto")
 
 
 def test_dithered_masters_round_back_to_every_fp16_value():
