@@ -32,6 +32,8 @@ TINY = {  # the model of the same family, and what else must shrink
     "qwen3-30b-a3b": ("moe", ["--parallel.ep", 2]),
     "qwen3.5-2b": ("qwen3.5", []),
     "gemma-3-1b": ("gemma3", []),
+    "gemma-4-31b": ("gemma4-vision", ["--parallel.tp", 1]),
+    "gemma-4-26b-a4b": ("gemma4-moe-vision", ["--parallel.ep", 1]),
     "gpt-oss-20b": ("gpt-oss", ["--parallel.ep", 1]),
     "glm-4.5-air": ("glm", ["--parallel.tp", 1, "--parallel.ep", 1]),
     "glm-4.7-flash": ("glm-flash", ["--parallel.ep", 1]),
@@ -62,6 +64,10 @@ FULL = {  # ranks, the published number of parameters, the sizes above, and the 
     ),
 }
 
+_GEMMA4 = {
+    **{"model_type": "gemma4_text", "attention_k_eq_v": True, "global_head_dim": 512, "sliding_window": 1024},
+    **{"hidden_size_per_layer_input": 0, "final_logit_softcapping": 30.0, "max_position_embeddings": 262144},
+}
 PUBLIC = {  # GPUs, the sizes above, and the other values of config.json that differ from transformers' defaults
     "qwen3.5-2b": (
         1,
@@ -85,6 +91,18 @@ PUBLIC = {  # GPUs, the sizes above, and the other values of config.json that di
             "rope_scaling": None,
             "max_position_embeddings": 32768,
         },
+    ),
+    "gemma-4-31b": (
+        8,
+        (60, 5376, 32, 16, 262144),
+        _GEMMA4 | {"intermediate_size": 21504, "num_global_key_value_heads": 4},
+    ),
+    "gemma-4-26b-a4b": (
+        8,
+        (30, 2816, 16, 8, 262144),
+        _GEMMA4
+        | {"intermediate_size": 2112, "num_global_key_value_heads": 2, "enable_moe_block": True}
+        | {"num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704},
     ),
     "gpt-oss-20b": (
         8,

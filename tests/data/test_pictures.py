@@ -34,7 +34,7 @@ from spmd_rl.model.families import find_model
 from support import runs, tiny
 from support.seeing import noise, write_seeing_model
 
-PROCESSORS = ("smolvlm", "qwen3-vl", "gemma3")  # the other families have one of these
+PROCESSORS = ("smolvlm", "qwen3-vl", "gemma3", "gemma4")  # the other families have one of these
 FIRST, SECOND = noise(1, 40, 24), noise(2, 20, 50)
 IMAGE = {"type": "image"}
 
@@ -189,7 +189,14 @@ def test_max_pixels_goes_to_the_processor(seeing, name, max_pixels, size, tokens
     assert set(prompt.pictures[0].ids).isdisjoint(model.prompts(rows)[0].ids)
 
 
-@pytest.mark.parametrize(("name", "least"), [("qwen3-vl", 64), ("smolvlm", 256), ("gemma3", 1024)])
+def test_max_pixels_chooses_the_largest_budget_of_tokens_within_it(seeing):
+    model = seeing("gemma4")
+    rows = [{"question": "a", "image": FIRST}]
+    (prompt,) = load_prompts(model.data(rows), Tokenizer(model.model, max_pixels=279 * 6 * 6), 900)
+    model.assert_as_processor(prompt.ids, prompt.pictures, [user(IMAGE, text("a"))], [FIRST], max_soft_tokens=140)
+
+
+@pytest.mark.parametrize(("name", "least"), [("qwen3-vl", 64), ("smolvlm", 256), ("gemma3", 1024), ("gemma4", 2520)])
 def test_max_pixels_below_what_a_model_takes_is_refused(seeing, name, least):
     with pytest.raises(UsageError, match=f"--data.max-pixels {least - 1}: .* at least {least} pixels"):
         Tokenizer(seeing(name).model, max_pixels=least - 1)

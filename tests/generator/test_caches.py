@@ -99,7 +99,9 @@ def test_later_prompts_do_not_take_the_seats_of_a_group_that_waits_for_its_prefi
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "kv_cache_bytes"), [("hybrid", 40 * 2**13), ("gpt-oss", 30 * 2**13)])
+@pytest.mark.parametrize(
+    ("name", "kv_cache_bytes"), [("hybrid", 40 * 2**13), ("gpt-oss", 30 * 2**13), ("gemma4-moe", 26 * 2**15)]
+)
 def test_shared_prompts_and_their_routes_survive_a_full_cache(checkpoint, name, kv_cache_bytes):
     assert run_and_check(checkpoint(name), [40, 17, 70], 60, 2048, kv_cache_bytes).preemptions > 0
 
@@ -120,16 +122,18 @@ def blocks_of_engine(folder, kv_cache_bytes):
     with join() as mesh:
         generator = new_generator(folder, new_trainer(folder, mesh), mesh, kv_cache_bytes=kv_cache_bytes, longest=400)
         config = generator.scheduler.kv_cache_config
-    return config.num_blocks, [group.manager_cls.__name__ for group in config.kv_cache_groups]
+    return config.num_blocks, [(group.manager_cls.__name__, group.block_size) for group in config.kv_cache_groups]
 
 
 @pytest.mark.slow
-def test_the_plan_pads_the_layers_as_vllm_does(tmp_path):
+@pytest.mark.parametrize("name", ["gemma3", "gemma4"])
+def test_the_plan_pads_the_layers_as_vllm_does(tmp_path, name):
     kinds = ["sliding_attention"] * 5 + ["full_attention"] * 2
-    folder = tiny.write_model("gemma3", tmp_path, num_hidden_layers=7, layer_types=kinds)
-    ((blocks, managers),) = on_ranks(1, blocks_of_engine, folder, 2**22)
+    folder = tiny.write_model(name, tmp_path, num_hidden_layers=7, layer_types=kinds)
+    ((blocks, groups),) = on_ranks(1, blocks_of_engine, folder, 2**22)
     model = find_model(ModelConfig(str(folder)))
     windows = cached_windows(model, 400)
-    block_of_all_layers = 16 * model.cache_bytes(1, 4).per_token
+    token_bytes = model.cache_bytes(1, 4).per_token
     for share, manager in ((windows.window_share, "SlidingWindow"), (windows.complete_share, "FullAttention")):
-        assert share * block_of_all_layers == pytest.approx(managers.count(f"{manager}Manager") * 2**22 / blocks)
+        by_group = [2**22 / blocks / block_size for kind, block_size in groups if kind == f"{manager}Manager"]
+        assert share * token_bytes == pytest.approx(sum(by_group))

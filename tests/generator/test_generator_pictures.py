@@ -58,7 +58,7 @@ def sample_twice(folder, chats, layout, rollout):
         if model.mixer is None:
             stride_as_in_graphs(generator, model)
             pool = scheduler.kv_cache_manager.block_pool
-            held = pool.get_new_blocks(pool.get_num_free_blocks() - longest // 16)
+            held = pool.get_new_blocks(pool.get_num_free_blocks() - (16 if longest == 256 else 36))
             scheduler.reset_prefix_cache = lambda *_, reset=scheduler.reset_prefix_cache: (
                 pool.free_blocks(held),
                 reset(),

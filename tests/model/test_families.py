@@ -151,7 +151,9 @@ def test_mxfp4_experts_are_unpacked_as_transformers_does_and_exported_plain(chec
     torch.testing.assert_close(dict(loaded_whole(tmp_path / "run" / "hf")), wanted, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "gemma3-vision", "gpt-oss"])
+@pytest.mark.parametrize(
+    "name", ["qwen3.5", "gemma3-vision", "gpt-oss", pytest.param("gemma4-moe-vision", marks=pytest.mark.slow)]
+)
 def test_peft_puts_a_runs_adapter_on_the_whole_model_and_gets_the_merged_one(checkpoint, tmp_path, name):
     on_ranks(1, runs.train, runs.flags(checkpoint(name), tmp_path, "--lora.rank", 4, "--steps", 2))
     (architecture,) = transformers.AutoConfig.from_pretrained(checkpoint(name)).architectures

@@ -12,22 +12,20 @@ from spmd_rl.config import ExportConfig, ModelConfig, ParallelConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.model.families import find_model
 
-from support import mostly_slow, runs, tiny
+from support import runs, tiny
 from support.ranks import on_ranks
 from support.training import assert_matches_oracle, mixed_batch
 
 
 @pytest.mark.parametrize(
     ("name", "ranks", "layout"),
-    mostly_slow(
-        [
-            ("gemma4-moe", 1, {}),
-            ("gemma4", 1, {}),
-            ("gemma4", 4, {"tp": 2, "pp": 2}),
-            ("gemma4", 4, {"tp": 2, "cp": 2, "sp": True}),
-            ("gemma4-moe", 4, {"tp": 2, "pp": 2, "ep": 2}),
-        ]
-    ),
+    [
+        ("gemma4-moe", 1, {}),
+        pytest.param("gemma4", 1, {}, marks=pytest.mark.slow),
+        pytest.param("gemma4", 4, {"tp": 2, "pp": 2}, marks=pytest.mark.slow),
+        pytest.param("gemma4", 4, {"tp": 2, "cp": 2, "sp": True}, marks=pytest.mark.slow),
+        pytest.param("gemma4-moe", 4, {"tp": 2, "pp": 2, "ep": 2}, marks=pytest.mark.slow),
+    ],
 )
 def test_logprobs_and_gradients_are_hugging_faces(checkpoint, name, ranks, layout):
     settings = [{"micro_batch_tokens": 400, "recompute": ranks > 1}]
@@ -44,14 +42,12 @@ def loaded_whole(folder):
 
 @pytest.mark.parametrize(
     ("name", "ranks", "more"),
-    mostly_slow(
-        [
-            ("gemma4-moe-vision", 1, "--model.router-replay"),
-            ("gemma4-vision", 2, "--parallel.tp 2"),
-            ("gemma4-moe", 4, "--parallel.tp 2 --parallel.ep 4"),
-            ("gemma4-moe", 2, "--parallel.pp 2"),
-        ]
-    ),
+    [
+        ("gemma4-moe-vision", 1, "--model.router-replay"),
+        pytest.param("gemma4-vision", 2, "--parallel.tp 2", marks=pytest.mark.slow),
+        pytest.param("gemma4-moe", 4, "--parallel.tp 2 --parallel.ep 4", marks=pytest.mark.slow),
+        pytest.param("gemma4-moe", 2, "--parallel.pp 2", marks=pytest.mark.slow),
+    ],
 )
 def test_grpo_keeps_the_two_sides_together_and_exports_the_published_form(checkpoint, tmp_path, name, ranks, more):
     folder = checkpoint(name)

@@ -7,7 +7,7 @@ import itertools
 import random
 
 DENSE = ("llama", "mistral-window", "qwen2", "qwen3", "gemma3", "qwen3.5")
-WITH_EXPERTS = ("moe", "glm", "gpt-oss", "hybrid", "deepseek", "glm-flash")
+WITH_EXPERTS = ("moe", "glm", "gpt-oss", "hybrid", "deepseek", "glm-flash", "gemma4-moe")
 SUPERVISED = ("sft", "dpo", "reward_model")
 WITH_A_TOWER = {  # in a case with pictures, a family's place is taken by the model that is built around it
     "llama": "smolvlm",
@@ -16,6 +16,7 @@ WITH_A_TOWER = {  # in a case with pictures, a family's place is taken by the mo
     "moe": "qwen3-vl-moe",
     "qwen3.5": "qwen3.5",
     "gemma3": "gemma3",
+    "gemma4-moe": "gemma4-moe",
 }
 
 FEATURES = {  # a feature's first value is the plain one

@@ -28,7 +28,7 @@ PRECISIONS = {
         False,
         True,
         (
-            *(("family", each) for each in ("qwen3.5", "hybrid", "deepseek", "glm-flash")),
+            *(("family", each) for each in ("qwen3.5", "hybrid", "deepseek", "glm-flash", "gemma4-moe")),
             *(("algorithm", each) for each in features.SUPERVISED),
         ),
     ),

@@ -187,7 +187,7 @@ def update_and_save(folder, layout, batch, saved, out, offload):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["smolvlm", "qwen3-vl-moe", "qwen2.5-vl", "gemma3"])
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3-vl-moe", "qwen2.5-vl", "gemma3", "gemma4"])
 def test_a_trained_tower_is_clipped_updated_resumed_in_another_layout_and_exported(seeing_model, tmp_path, name):
     folder = seeing_model(name)
     chats, batch = groups_of(folder)

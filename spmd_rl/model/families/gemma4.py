@@ -100,7 +100,8 @@ class Gemma4Text(Pretrained):
 
     @property
     def vllm_config(self) -> dict[str, object]:
-        return super().vllm_config | {"num_experts": self.experts or None}  # it does not read `enable_moe_block`
+        """vLLM does not read `enable_moe_block`. Which tokens of a picture see each other is for us to tell it."""
+        return super().vllm_config | {"num_experts": self.experts or None, "use_bidirectional_attention": None}
 
     def unsupported(self) -> Iterator[str]:
         config = self.config
