@@ -215,7 +215,7 @@ def _total_gradients(
         d_bias += slopes
         added = ()
         for lag in tl.static_range(TAPS):
-            added += (d_weights[lag] + slopes * inputs[lag],)
+            added += (d_weights[lag] + slopes * inputs[lag],)  # type: ignore[assignment]
         d_weights = added
 
     sums += run * (TAPS + (bias is not None)) * CHANNELS + first + column
@@ -279,7 +279,8 @@ def _columns(WIDTH: tl.constexpr, SIZE: tl.constexpr, COLUMNS: tl.constexpr) -> 
 def _weights(weight: tl.tensor, channel: tl.tensor, mask: tl.tensor, TAPS: tl.constexpr) -> tl.tuple:
     weights = ()
     for lag in tl.static_range(TAPS):
-        weights += (tl.load(weight + channel * TAPS + TAPS - 1 - lag, mask, 0).to(tl.float32),)
+        values = tl.load(weight + channel * TAPS + TAPS - 1 - lag, mask, 0)
+        weights += (values.to(tl.float32),)  # type: ignore[assignment]
     return weights
 
 
@@ -299,7 +300,8 @@ def _inputs(
     inputs = (tl.load(columns + token * STRIDE, is_token & is_column, 0).to(tl.float32),)
     for lag in tl.static_range(1, TAPS):
         earlier = tl.where(lag <= before, token, prefix_end + before) - lag
-        inputs += (tl.load(columns + earlier * STRIDE, (lag <= seen) & is_column, 0).to(tl.float32),)
+        values = tl.load(columns + earlier * STRIDE, (lag <= seen) & is_column, 0)
+        inputs += (values.to(tl.float32),)  # type: ignore[assignment]
     return inputs
 
 

@@ -217,8 +217,8 @@ def _convolve(
     """Return the channels' outputs, and the inputs that they come from."""
     inputs = ()
     for tap in tl.static_range(TAPS - 1):
-        inputs += (tl.load(recent + channel * STRIDES[1] + tap * STRIDES[2]),)
-    inputs += (tl.load(projected + channel),)
+        inputs += (tl.load(recent + channel * STRIDES[1] + tap * STRIDES[2]),)  # type: ignore[assignment]
+    inputs += (tl.load(projected + channel),)  # type: ignore[assignment]
     total = tl.zeros(channel.shape, tl.float32)
     for tap in tl.static_range(TAPS):
         total += inputs[tap].to(tl.float32) * tl.load(weight + channel * TAPS + tap).to(tl.float32)
