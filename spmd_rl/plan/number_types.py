@@ -31,6 +31,8 @@ def check_number_types(config: OnPolicyConfig, model: Pretrained) -> None:
 
     if rollout.weight_dtype == "int8":
         obstacle = choose_fast_paths(model, device, EngineLayout()).obstacles.get(FastPath.DECODE_PASS)
+        if obstacle is not None:
+            obstacle = f"only the decode pass reads them, and that is off since {obstacle}"
         if obstacle is None and model.adapter is not None:
             obstacle = "the model has a LoRA adapter"
         if obstacle is None and config.quant.format:

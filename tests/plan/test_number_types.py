@@ -22,7 +22,7 @@ FOR_A_GPU = ["--dry-run", "--plan.gpus", 1]
         ("llama-narrow", ["--rollout.kv-dtype", "int8"], "a power of 2 from 16 on, and not 8"),
         ("llama", ["--rollout.kv-dtype", "int8", "--model.dtype", "fp32", *FOR_A_GPU], "in fp32"),
         ("hybrid", ["--rollout.kv-dtype", "fp8", *FOR_A_GPU], "not every layer has attention"),
-        ("gpt-oss", ["--rollout.weight-dtype", "int8", *FOR_A_GPU], "attention has sinks"),
+        ("gpt-oss", ["--rollout.weight-dtype", "int8", *FOR_A_GPU], "decode pass .* attention has sinks"),
         ("llama", ["--rollout.weight-dtype", "int8", "--lora.rank", 4, *FOR_A_GPU], "LoRA"),
         ("llama", ["--rollout.weight-dtype", "int8", "--quant.format", "fp8", *FOR_A_GPU], "--quant.format"),
     ],
