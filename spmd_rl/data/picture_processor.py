@@ -108,7 +108,7 @@ class PictureProcessor:
         if max_pixels is None:
             return {}
         images = self._hf.image_processor
-        keywords = {}
+        keywords: dict[str, Value] = {}
         if self._has_grid:
             least = (images.patch_size * images.merge_size) ** 2
             fewest = min(images.size["shortest_edge"], max_pixels)

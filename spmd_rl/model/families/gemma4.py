@@ -118,7 +118,7 @@ class Gemma4Text(Pretrained):
 
         for layer_type, rope in self.attention.ropes.items():  # in these, transformers and vLLM would disagree
             is_partial = layer_type == _SLIDING and rope.get("partial_rotary_factor", 1) != 1
-            if rope["rope_type"] != _ROPE_TYPES.get(layer_type) or rope.get("factor", 1) != 1 or is_partial:
+            if rope["rope_type"] != _ROPE_TYPES.get(layer_type or "") or rope.get("factor", 1) != 1 or is_partial:
                 yield f"the RoPE {rope} in layers of {layer_type}"
 
         first_of_type = [self.attention_in(config.layer_types.index(kind)) for kind in config.layer_types]

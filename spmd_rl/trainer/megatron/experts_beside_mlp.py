@@ -34,8 +34,8 @@ class ExpertsBesideMlp(MoELayer):
 class ScaledRouter(Router):
     """It normalizes and scales its input, and gives each expert's weight a learned scale."""
 
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, *args: object, has_bias: bool, replays: bool, **kwargs: object) -> None:
+        super().__init__(*args, has_bias=has_bias, replays=replays, **kwargs)
         experts, hidden_size = self.weight.shape
         self.input_scale = self._build_scale(hidden_size)
         self.output_scale = self._build_scale(experts)
