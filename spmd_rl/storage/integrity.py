@@ -136,6 +136,8 @@ def _has_its_checksum(archive: zipfile.ZipFile, member: zipfile.ZipInfo, file: i
     archive.open(member).close()  # which checks its header
     if member.compress_type != zipfile.ZIP_STORED or member.compress_size != member.file_size:
         return False
+    if member.external_attr:  # with a folder's flag there, torch reads nothing, and returns uninitialized memory
+        return False
     file.seek(member.header_offset + _HEADER_BYTES - 4)
     name_length, extra_length = struct.unpack("<HH", file.read(4))
     file.seek(name_length + extra_length, io.SEEK_CUR)

@@ -319,6 +319,14 @@ def test_a_lock_that_cannot_be_written_is_named(flags, run):
         on_ranks(1, runs.train, flags(run, "--steps", 4), "sft")
 
 
+def test_a_bit_that_marks_a_tensors_values_as_a_folder_is_damage(tmp_path):
+    dcp.save({"only": torch.ones(9)}, checkpoint_id=tmp_path / "state", no_dist=True)
+    stored = bytearray(tensors_of(tmp_path).read_bytes())
+    stored[stored.rindex(b"archive/data/0") - 8] ^= 0x10  # its attributes, in the archive's directory
+    tensors_of(tmp_path).write_bytes(stored)
+    assert "fails its checksum" in integrity.find_damage(tmp_path, integrity.checksums(tmp_path))
+
+
 def test_each_record_is_read_as_an_archive_of_its_own(tmp_path, monkeypatch):
     """Newer releases of Python's zipfile follow an archive's offsets from the file's start, into an earlier record."""
     dcp.save({"first": torch.zeros(9), "second": torch.ones(9)}, checkpoint_id=tmp_path / "state", no_dist=True)
