@@ -7,6 +7,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+LINE = tl.constexpr(64)  # numbers of 16 bits in a line of the L2 cache
+_PREFETCH = tl.constexpr("{.reg .pred q; setp.ne.b32 q, $2, 0; @q prefetch.global.L2 [$1]; mov.b32 $0, 0;}")
+
 
 @functools.cache
 def chaining_options(device: torch.device, is_wanted: bool = True) -> dict[str, bool]:
@@ -19,6 +22,19 @@ def chaining_options(device: torch.device, is_wanted: bool = True) -> dict[str, 
 def is_hopper(device: torch.device) -> bool:
     """The kernels' tilings were tuned on Hopper. Other cards get ones that fit into any shared memory."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
+@functools.cache
+def count_processors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 3  # for the interpreter
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor, mask: tl.tensor) -> None:
+    """Start to load these lines into the L2 cache. A chained kernel does so before `take_over`, as the memory idles."""
+    tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [pointers, mask.to(tl.int32)], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

@@ -94,6 +94,8 @@ def _launch(
         if cache.scales is not None:
             dtype = torch.float16
             values = _ROTATED_VALUES
+            if count <= 2:  # more blocks of threads, each of which ends sooner
+                values = max(values // 4, size // 2)
     parts, sizes = _sizes(groups, queries, size, values)
     ordered = query.new_empty(count, groups * (queries + 2), size, dtype=dtype)
     strides = (*query.stride()[:2], *key.stride()[:2], *value.stride()[:2])

@@ -1,4 +1,4 @@
-"""A layer's projections for a few tokens, which only stream their weights. More tokens go to torch's products.
+"""A layer's projections for a few tokens, which only stream their weights. More go to `wide_products` or torch.
 
 The two that end a block have too few columns to keep every processor loading. So their sums are cut into parts, which
 the norm after them adds up.
@@ -12,12 +12,14 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from spmd_rl.kernels.chaining import announce, chaining_options, take_over
+from spmd_rl.kernels import wide_products
+from spmd_rl.kernels.chaining import LINE, announce, chaining_options, prefetch, take_over
 from spmd_rl.kernels.int8 import widen
 from spmd_rl.kernels.int8_weights import RUN, Int8Weight
 from spmd_rl.kernels.swiglu import chained_swiglu
 
 MOST_TOKENS = 32
+_PREFETCHED = tl.constexpr(4)  # lines of each row of a weight in 16 bits. More would hold up the kernel before
 
 
 class Tiling(NamedTuple):
@@ -32,8 +34,8 @@ _PLAIN = Tiling(columns=32, step=128, stages=6)
 _GATED = Tiling(columns=32, step=128, stages=4)
 _IN_PARTS = Tiling(columns=64, step=128, stages=5)
 _INT8_PLAIN = Tiling(columns=32, step=RUN, stages=7)
-_INT8_GATED = Tiling(columns=32, step=RUN, stages=6)
-_INT8_IN_PARTS = Tiling(columns=64, step=RUN, stages=6, blocks=256)
+_INT8_GATED = Tiling(columns=32, step=RUN, stages=4)
+_INT8_IN_PARTS = Tiling(columns=64, step=RUN, stages=4, blocks=256)
 
 
 def project(inputs: Tensor, weight: Tensor | Int8Weight, bias: Tensor | None = None, is_gated: bool = False) -> Tensor:
@@ -46,8 +48,7 @@ def project(inputs: Tensor, weight: Tensor | Int8Weight, bias: Tensor | None = N
         matrix = weight
         scales = None
     else:
-        product = functional.linear(inputs, weight, bias)
-        return chained_swiglu(product) if is_gated else product
+        return _project_many(inputs, weight, bias, is_gated)
     output = inputs.new_empty(1, len(inputs), len(matrix) // 2 if is_gated else len(matrix))
     return _launch(tiling, output, inputs, matrix, scales, bias)[0]
 
@@ -62,12 +63,27 @@ def project_in_parts(inputs: Tensor, weight: Tensor | Int8Weight, most_parts: in
         matrix = weight
         scales = None
     else:
-        return functional.linear(inputs, weight)[None]
+        return _project_many_in_parts(inputs, weight)
     width = len(matrix)
     depth = inputs.shape[1]
     parts = min(triton.cdiv(tiling.blocks * tiling.columns, width), triton.cdiv(depth, tiling.step), most_parts)
     output = inputs.new_empty(parts, len(inputs), width, dtype=torch.float32)
     return _launch(tiling, output, inputs, matrix, scales, None)
+
+
+def _project_many(inputs: Tensor, weight: Tensor, bias: Tensor | None, is_gated: bool) -> Tensor:
+    tiling = wide_products.find_tiling("gated" if is_gated else "plain", inputs, weight)
+    if tiling is not None and bias is None:
+        return wide_products.multiply(inputs, weight, is_gated, tiling)[0]
+    product = functional.linear(inputs, weight, bias)
+    return chained_swiglu(product) if is_gated else product
+
+
+def _project_many_in_parts(inputs: Tensor, weight: Tensor) -> Tensor:
+    tiling = wide_products.find_tiling("in parts", inputs, weight)
+    if tiling is not None:
+        return wide_products.multiply(inputs, weight, False, tiling)
+    return functional.linear(inputs, weight)[None]
 
 
 def _launch(
@@ -110,6 +126,10 @@ def _product(
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     part = tl.program_id(1)
     source = weight_rows(WIDTH, COLUMNS, HALVES)
+    if IS_CHAINED and scales is None:
+        ahead = part * SHARE + tl.arange(0, _PREFETCHED)[None, :] * LINE
+        is_own = tl.broadcast_to(ahead < tl.minimum(part * SHARE + SHARE, DEPTH), [COLUMNS * HALVES, _PREFETCHED])
+        prefetch(weight + source[:, None] * DEPTH + ahead, is_own)
     take_over(IS_CHAINED, "later" if HALVES == 2 else "after")
     total = tl.zeros([COLUMNS * HALVES, ROWS] if SWAPS else [ROWS, COLUMNS * HALVES], tl.float32)
     for offset in tl.range(0, SHARE, STEP, num_stages=STAGES):

@@ -6,7 +6,6 @@ each sequence's parts. The spans are found on the device, so a captured graph fo
 A sequence that is longer than the layer's window shares nothing, and its one span is the window.
 """
 
-import functools
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,9 +14,10 @@ import triton.language as tl
 from torch import Tensor
 
 from spmd_rl.kernels.cache import LOG2_E, Cache, attend_to_cache, rotate
-from spmd_rl.kernels.chaining import chaining_options, is_hopper, take_over
+from spmd_rl.kernels.chaining import LINE, chaining_options, count_processors, is_hopper, prefetch, take_over
 
 _REGISTERS = 2**16  # of a processor
+_PREFETCHED = tl.constexpr(32)  # tokens of an int8 cache, for each block of threads
 _COMPARED = 256  # blocks, at one time
 
 
@@ -42,6 +42,9 @@ def _tiling(cache: Cache, count: int) -> Tiling:
     is_small = cache.head_size <= 64
     has_few_parts = count > 32 or (is_small and cache.entries.shape[1] >= 16)  # to merge, for each head
     by_single_warps = Tiling(tokens=32, per_processor=8, warps=1, merged=8, merge_warps=1)
+    if cache.scales is not None and not is_small and count <= 8:  # fewer blocks of threads leave fewer parts to merge
+        tokens = 64 if count <= 2 else 32
+        return Tiling(tokens, per_processor=4, warps=tokens // 32, stages=5, merged=64, merge_warps=4)
     if cache.scales is not None:
         tiling = replace(by_single_warps, stages=5 if is_small else 3)
         return tiling if has_few_parts else replace(tiling, merged=64, merge_warps=4)
@@ -110,7 +113,7 @@ def paged_attention(
     _, heads, size = query.shape
     groups = cache.entries.shape[1]
     tiling = spans.tiling
-    workers = max(_processors(query.device) * tiling.per_processor // groups, 1)  # for each group
+    workers = max(count_processors(query.device) * tiling.per_processor // groups, 1)  # for each group
     # A worker's part of a span has the sum of their numbers, which no other part has.
     parts = query.new_empty(2 * count + workers, groups, spans.rows, size, dtype=torch.float32)
     normalizers = parts.new_empty(parts.shape[:3])
@@ -146,13 +149,6 @@ def paged_attention(
         num_warps=tiling.merge_warps,
         **chaining_options(query.device),
     )
-
-
-@functools.cache
-def _processors(device: torch.device) -> int:
-    if device.type != "cuda":
-        return 3  # for the interpreter
-    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 @triton.jit
@@ -274,7 +270,8 @@ def _attend(
     column = tl.arange(0, PADDED)[None, :]
     starts = tl.load(bounds + tl.arange(0, SPANS))
     tiles = tl.load(bounds + 2 * count)
-    tile = worker * tl.cdiv(tiles, WORKERS)
+    first = worker * tl.cdiv(tiles, WORKERS)
+    tile = first
     last = tl.minimum(tile + tl.cdiv(tiles, WORKERS), tiles)
     while tile < last:
         span = tl.sum((starts <= tile).to(tl.int32)) - 1
@@ -288,9 +285,12 @@ def _attend(
         member = sequence + row // QUERIES
         is_asking = tl.where(is_rest, row < QUERIES, tl.load(leaders + member, member < count, -1) == sequence)
         heads = member * QUERY_STRIDE + (group * QUERIES + row % QUERIES) * SIZE
+        blocks = table + sequence * TABLE_STRIDE
+        if IS_CHAINED and scales is not None:  # noqa: SIM102  # this one is decided as the kernel compiles
+            if tile == first:
+                _prefetch_tokens(entries, scales, blocks, group, start, end, LAYOUT, SIZE)
         take_over(IS_CHAINED)
         queries = tl.load(query + heads[:, None] + column, (member < count)[:, None] & (column < SIZE), 0)
-        blocks = table + sequence * TABLE_STRIDE
         mean, normalizer = attend_to_cache(
             queries, entries, scales, blocks, group, start, end, None, None, SCALE, LAYOUT, TILE, SIZE, STAGES
         )
@@ -299,6 +299,25 @@ def _attend(
         tl.store(normalizers + part, normalizer, is_asking)
         tile = next_tile
     take_over(IS_CHAINED)  # in case it had no tile
+
+
+@triton.jit
+def _prefetch_tokens(
+    entries: tl.tensor,
+    scales: tl.tensor,
+    blocks: tl.tensor,
+    group: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    LAYOUT: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:
+    token = start + tl.arange(0, _PREFETCHED)
+    block = tl.load(blocks + token // LAYOUT[3], token < end, 0).to(tl.int64) * LAYOUT[0]
+    place = token % LAYOUT[3]
+    for column in tl.static_range(0, SIZE, LINE):
+        prefetch(entries + block + group * LAYOUT[1] + place * LAYOUT[2] + column, token < end)
+    prefetch(scales + block + (group * LAYOUT[3] + place) * 2, (token < end) & (token % 8 == 0))
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -151,6 +151,56 @@ def test_narrow_products_add_normalize_and_gate(device):
     run_on(device, narrow_layer)
 
 
+def wide_layer(device):
+    from spmd_rl.kernels import wide_products
+    from spmd_rl.kernels.narrow_products import project, project_in_parts
+
+    called = []
+    multiply = wide_products.multiply
+    wide_products.multiply = lambda *args: called.append(args) or multiply(*args)
+    if device == "cpu":
+        wide_products.is_hopper = lambda _: True
+    wide_products.count_processors = lambda _: 8
+    torch.manual_seed(0)
+    for count, width in (64, 200), (128, 200), (256, 208):
+        inputs = torch.randn(count, 136).to(NARROW[device])
+        plain, gated, ending = ((torch.randn(rows, 136) / 16).to(NARROW[device]) for rows in (width, 800, 56))
+        gate, up = (inputs.double() @ gated.double().T).chunk(2, 1)
+        wanted = [inputs.double() @ weight.double().T for weight in (plain, ending)]
+        inputs, plain, gated, ending = (each.to(device) for each in (inputs, plain, gated, ending))
+        found = (
+            project(inputs, plain),
+            project_in_parts(inputs, ending).float().sum(0),
+            project(inputs, gated, None, True),
+        )
+        assert_within_roundings(found, [*wanted, torch.nn.functional.silu(gate) * up], NARROW[device], 2)
+    assert len(called) == 9 * wide_products.is_hopper(inputs.device)
+
+
+@ANYWHERE
+def test_wide_products_come_in_parts_and_gate(device):
+    run_on(device, wide_layer)
+
+
+def choose_for_an_h100(_device):
+    from spmd_rl.kernels.wide_products import choose_tiling
+
+    def parts(*product):
+        tiling = choose_tiling(*product, processors=132)
+        return tiling and tiling.parts
+
+    assert parts("plain", 256, 4096, 2048) == parts("gated", 256, 12288, 2048) == 1
+    assert parts("in parts", 64, 2048, 2048) == parts("in parts", 256, 2048, 6144) == 4
+    assert parts("in parts", 128, 4096, 12288) == 2
+    assert parts("plain", 256, 6144, 4096) is parts("gated", 256, 24576, 4096) is None  # a second wave of 60 blocks
+    assert parts("gated", 192, 12288, 2048) is parts("in parts", 256, 2048, 2048) is None
+    assert parts("in parts", 128, 16384, 4096) is None
+
+
+def test_wide_products_are_chosen_where_they_fill_the_card():
+    run_on("cpu", choose_for_an_h100)
+
+
 def int8_products(device):
     from spmd_rl.kernels.int8_weights import empty_int8_like, round_weight
     from spmd_rl.kernels.narrow_products import MOST_TOKENS, project, project_in_parts
@@ -194,15 +244,15 @@ def int8_vector_products(device):
         down, exact_down = exact_in_int8(hidden, width)
         up, exact_up = exact_in_int8(2 * width, hidden)
         inputs, stream, norm, bias = (each.double() for each in given)
-        stream = stream + inputs @ exact_down.T
         product = torch.rms_norm(stream, norm.shape, norm, 0.1) @ exact_up.T
         gate, other = product.chunk(2, 1)
-        wanted = stream, product + bias, torch.nn.functional.silu(gate) * other
+        wanted = product + bias, torch.nn.functional.silu(gate) * other, stream + inputs @ exact_down.T
 
         inputs, stream, norm, bias = (each.to(device) for each in given)
-        vector_products.add_projection(stream, inputs, down)
         project = functools.partial(vector_products.project, stream, norm, 0.1, up)
-        assert_within_roundings((stream, project(bias), project(is_gated=True)), wanted, NARROW[device], 2)
+        found = project(bias), project(is_gated=True)
+        vector_products.add_projection(stream, inputs, down)
+        assert_within_roundings([*found, stream], wanted, NARROW[device], 2)
 
 
 @ANYWHERE
