@@ -274,7 +274,7 @@ def _forget_engine() -> None:
 
 def _graph_sizes(largest: int) -> list[int]:
     """Return the batch sizes to capture. Padding to the next costs little, since decoding is bound by memory."""
-    sizes = [1, 2, 4, 8, 16, 32, 48, *range(64, 256, 32), *range(256, largest, 64)]
+    sizes = [1, 2, 4, 8, 16, 32, 64, *range(128, 256, 32), *range(256, largest, 64)]
     return [size for size in sizes if size < largest] + [largest]
 
 
