@@ -15,7 +15,7 @@ from spmd_rl.kernels.chaining import chaining_options, take_over
 
 _UNIT_EPS = tl.constexpr(1e-6)
 _ROWS = 32  # of a state, which a block of threads reads at a time
-_TUNING = {"STAGES": 1, "num_warps": 4}
+_TUNING = {"STAGES": 3, "num_warps": 4}  # on an H100
 
 
 class Memory(NamedTuple):

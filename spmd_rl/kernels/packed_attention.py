@@ -49,6 +49,8 @@ def tilings(device: torch.device, size: int) -> tuple[Tiling, Tiling, Tiling]:
         return Tiling(32, 32, 8, 1), Tiling(32, 32, 8, 1), Tiling(16, 32, 8, 1)
     if size <= 128 and is_hopper(device):
         return Tiling(64, 64, 4, 3), Tiling(128, 64, 8, 3), Tiling(64, 32, 4, 3)
+    if is_hopper(device):
+        return Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 2), Tiling(32, 32, 4, 2)
     tiling = Tiling(64, 32, 4, 2) if size <= 128 else Tiling(32, 32, 4, 1)
     return tiling, tiling, tiling
 
