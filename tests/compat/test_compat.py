@@ -75,14 +75,15 @@ def test_all_of_bridge_imports_on_a_cpu_with_no_trace_of_a_placeholder_and_accum
 def exchanges_of_an_update(folder):
     with join() as mesh:
         trainer, batch = new_trainer(folder, mesh), mixed_batch()
-        with torch.profiler.profile() as profile:
-            trainer.forward_backward(batch, EverythingLoss(batch), last=True)
-            trainer.optim_step()
-        return {event.name for event in profile.events() if event.name.endswith("_tensor_coalesced_")}
+        trainer.forward_backward(batch, EverythingLoss(batch), last=True)
+        trainer.optim_step()
+        groups = torch.distributed.distributed_c10d._world.pg_map  # noqa: SLF001
+        counts = {group: group._get_sequence_number_for_group() for group in groups}  # noqa: SLF001
+        return counts.pop(mesh.host_group) > 0, set(counts.values())
 
 
-def test_one_rank_alone_copies_neither_gradients_nor_weights(checkpoint):
-    assert on_ranks(1, exchanges_of_an_update, checkpoint("llama")) == [set()]
+def test_one_rank_alone_trains_with_no_exchange_but_those_on_the_host(checkpoint):
+    assert on_ranks(1, exchanges_of_an_update, checkpoint("llama")) == [(True, {0})]
 
 
 def copies_held_at_each_write(folder):

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from spmd_rl.batch import Metrics
+from spmd_rl.compat.megatron import lone_exchanges
 from spmd_rl.config import OptimConfig
 from spmd_rl.errors import RunError
 from spmd_rl.trainer.loss_scale import LossScale
@@ -79,7 +80,8 @@ class Optimizer(ABC):
         counts.updates += 1  # before the update, so that a warm-up's first learning rate is not 0
         self._schedule.step(counts.updates - self._schedule.num_steps)
         lr = float(self._schedule.get_lr({}))
-        grad_norm = float(self._gradient_norm())
+        with lone_exchanges.skipped_by_optimizer():
+            grad_norm = float(self._gradient_norm())
         is_finite = math.isfinite(grad_norm)
         if is_finite:
             self._update(lr, grad_norm)
@@ -146,7 +148,8 @@ class DeviceOptimizer(Optimizer):
         )
         spared = ParamKey(with_name_predicate=ParamWithNamePredicate("spared_decay", is_spared_decay))
         overrides = {spared: ParamGroupOverride(wd_mult=0.0)}
-        self._optimizer = get_megatron_optimizer(settings, chunks, overrides, use_gloo_process_groups=False)
+        with lone_exchanges.skipped_by_optimizer():
+            self._optimizer = get_megatron_optimizer(settings, chunks, overrides, use_gloo_process_groups=False)
         self._parts = [part for part in self._optimizer.chained_optimizers if not part.is_stub_optimizer]
         for part in self._parts:
             if isinstance(part.optimizer, torch.optim.AdamW):  # and not Transformer Engine's, which is fused anyway
