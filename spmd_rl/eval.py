@@ -36,7 +36,7 @@ from spmd_rl.rollout.groups import Groups
 from spmd_rl.run import cli
 from spmd_rl.run.on_policy import with_subsets
 from spmd_rl.run.session import Session
-from spmd_rl.run.summary import describe_model, show_plan, show_prompts, warn_of_rounded_weights
+from spmd_rl.run.summary import describe_model, show_plan, show_prompts
 from spmd_rl.storage.files import stamp, to_strict_json
 from spmd_rl.storage.run_folder import EVALUATION, SAMPLES, RunFolder
 from spmd_rl.system import distributed
@@ -77,7 +77,6 @@ def evaluate(config: EvalConfig) -> Results | None:
 
 def _show_inputs(config: EvalConfig, inputs: PromptInputs) -> None:
     say(f"model     {describe_model(inputs.model, config.as_validation())}")
-    warn_of_rounded_weights(inputs.model, config.as_validation())
     say(f"rows      {inputs.train.describe()}")
     if inputs.model.adapter is not None:
         say(f"lora      {inputs.model.adapter.describe()}")

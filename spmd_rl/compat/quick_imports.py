@@ -36,12 +36,13 @@ def importing_quickly() -> Iterator[None]:
         yield
 
 
-def compile_at_first_call(function: Function | None = None, **options: object) -> Function:
+def compile_at_first_call(model: Function | None = None, **options: object) -> Function:
     """Stand in for `torch.compile`."""
-    if function is None:
-        return functools.partial(compile_at_first_call, **options)
-    if not inspect.isfunction(function):
-        return _compile(function, **options)
+    if model is None:
+        return lambda function: compile_at_first_call(function, **options)
+    if not inspect.isfunction(model):
+        return _compile(model, **options)
+    function = model
     compiled = functools.cache(lambda: _compile(function, **options))
 
     @functools.wraps(function)

@@ -40,7 +40,8 @@ class ModelConfig(Section):
     """Start from random weights; the model then needs only a config.json."""
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     """The dtype of weights and activations; auto is bf16 on a GPU and fp32 on a CPU. Gradients and Adam are fp32.
-    fp16 has a far smaller mismatch than bf16, but some models overflow it."""
+    fp16 has a far smaller mismatch than bf16, but some models overflow it. On a GPU, auto keeps the model of an fp16
+    run in fp16."""
     trust_remote_code: bool = False
     """Run the tokenizer's custom code. A model's own code is never needed, and never run."""
     router_aux_coef: float = bounded(0.0, ge=0)

@@ -14,6 +14,7 @@ from spmd_rl.model.families import find_model
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.model.targets import choose_adapter
 from spmd_rl.model.tower import check_tower_weights
+from spmd_rl.model.write import was_trained_in_fp16
 from spmd_rl.plan.footprint import ExtraModel
 from spmd_rl.plan.hardware import check_driver, device_type, model_options, rank_count
 from spmd_rl.plan.layout import check_layout, layout_of_extra_model
@@ -102,6 +103,8 @@ def _find_policy(config: AlgorithmConfig) -> Pretrained:
     if config.model.router_replay and config.generator_options is None:
         raise UsageError("--model.router-replay needs a generator's choices, and this program samples nothing")
     policy = find_model(model_options(config), lora=config.lora, is_scorer=config.trains_score_head)
+    if config.model.dtype == "auto" and policy.dtype == torch.bfloat16 and was_trained_in_fp16(policy):
+        policy = find_model(replace(config.model, dtype="fp16"), lora=config.lora, is_scorer=config.trains_score_head)
     if policy.adapter and config.quant.format:
         raise UsageError(
             "--quant.format cannot go with an adapter (--lora.rank, --lora.adapter): the sum of rounded weights and "
@@ -117,7 +120,7 @@ def _find_extra_model(spec: ModelSpec, config: AlgorithmConfig, policy: Pretrain
     elif spec.name:
         model = _find_named_model(spec, spec.name, policy)
     else:
-        model = _copy_starting_model(spec, config)
+        model = _copy_starting_model(spec, config, policy)
     if spec.lora_rank:
         model = replace(model, adapter=choose_adapter(model, LoraConfig(rank=spec.lora_rank), None))
     offload = spec.offload
@@ -141,9 +144,9 @@ def _find_named_model(spec: ModelSpec, name: str, policy: Pretrained) -> Pretrai
     return model
 
 
-def _copy_starting_model(spec: ModelSpec, config: AlgorithmConfig) -> Pretrained:
+def _copy_starting_model(spec: ModelSpec, config: AlgorithmConfig, policy: Pretrained) -> Pretrained:
     """The copy has plain weights, which include any adapter that the policy starts from."""
-    options = replace(model_options(config), router_aux_coef=0.0, router_replay=False)
+    options = replace(config.model, dtype=policy.options.dtype, router_aux_coef=0.0, router_replay=False)
     model = find_model(options, lora=config.lora).with_adapter_merged()
     if spec.trains:
         return replace(model, role=spec.role)

@@ -16,6 +16,13 @@ from spmd_rl.model.read import StoredWeights
 type _Settings = dict[str, Any]  # the content of a JSON file
 
 _TOKEN_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_OWN_DTYPE = "spmd_rl_dtype"  # in config.json. Many published models are stored in fp16, and lose nothing in bf16
+
+
+def was_trained_in_fp16(model: Pretrained) -> bool:
+    """Small updates then lie between bf16's numbers, so rounding to those would undo most of the training."""
+    settings = json.loads((model.folder / "config.json").read_bytes())
+    return settings.get(_OWN_DTYPE) == settings.get("dtype") == "float16"
 
 
 def write_config(
@@ -57,6 +64,9 @@ def _model_settings(model: Pretrained, dtype: torch.dtype) -> _Settings:
         settings[key] = dtype_name
         if key in text_settings:
             text_settings[key] = dtype_name
+    settings.pop(_OWN_DTYPE, None)
+    if dtype == torch.float16:
+        settings[_OWN_DTYPE] = dtype_name
 
     rope = model.attention.ropes.get(None)
     if rope and "rope_theta" not in text_settings:  # transformers 4 would silently take 10,000

@@ -3,7 +3,6 @@
 import itertools
 
 import numpy as np
-import torch
 
 from spmd_rl.batch import Picture, Sequence
 from spmd_rl.config import AlgorithmConfig, RunConfig, with_steps
@@ -40,16 +39,6 @@ def describe_model(model: Pretrained, config: RunConfig) -> str:
     return f"{model.options.name}, {weights} weights, on {device} ranks as {layout}"
 
 
-def warn_of_rounded_weights(model: Pretrained, config: RunConfig) -> None:
-    """Small updates in fp16 move a weight by less than bf16 can show, so in bf16 it is its starting value again."""
-    is_bf16_by_default = config.model.dtype == "auto" and model.dtype == torch.bfloat16
-    if is_bf16_by_default and model.whole_config.dtype == torch.float16 and not model.options.random_init:
-        say(
-            f"warning: {model.options.name} is stored in fp16. Rounding it to bf16 can undo most of a run's training; "
-            "pass --model.dtype fp16 to keep it as it is, or --model.dtype bf16 if you mean that"
-        )
-
-
 def _name_with_adapter(model: Pretrained) -> str:
     adapter = model.merged_adapter or model.adapter
     if adapter is None or not adapter.source:
@@ -61,7 +50,6 @@ def show_inputs(config: RunConfig, inputs: RunInputs) -> None:
     """Print the models and the rows."""
     policy = inputs.model
     say(f"model     {describe_model(policy, config)}")
-    warn_of_rounded_weights(policy, config)
     if inputs.workload.picture_tokens:
         say(f"vision    {describe_tower(policy)}")
     if policy.adapter is not None:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 
 import pytest
@@ -14,6 +15,7 @@ from spmd_rl.errors import RunError, UsageError
 from spmd_rl.export import export_model
 from spmd_rl.model.families import find_model
 from spmd_rl.model.merge import merge_weight
+from spmd_rl.model.write import write_config
 from spmd_rl.system.distributed import join
 from spmd_rl.trainer.dither import dither
 from spmd_rl.trainer.loss_scale import LossScale
@@ -167,21 +169,22 @@ def test_a_family_that_always_overflows_is_refused_before_it_loads(checkpoint):
         find_model(ModelConfig(str(checkpoint("gemma3")), dtype="fp16"))
 
 
-@SLOW
 @pytest.mark.parametrize("program", ["eval", "grpo"])
-def test_a_model_in_fp16_is_not_rounded_to_bf16_without_a_warning(checkpoint, tmp_path, capsys, program):
+def test_by_default_only_the_model_of_a_run_in_fp16_stays_in_fp16(checkpoint, tmp_path, capsys, program):
     model = shutil.copytree(checkpoint("qwen3"), tmp_path / "model")
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"question": "one?", "answer": "1"}])
     given = {"model.name": model, "data.train": rows, "reward.fn": "last_number", "output-dir": tmp_path / "run"}
 
-    def warns(stored_as, dtype):
-        tiny.edit_config(model, dtype=stored_as)
+    def planned(dtype="auto"):
         launch.main([program, *runs.spelled(given | {"model.dtype": dtype, "plan.gpus": 1}), "--dry-run"])
-        return "is stored in fp16" in capsys.readouterr().out
+        return re.search(r"(\w+) weights, on GPU", capsys.readouterr().out)[1]
 
-    assert warns("float16", "auto")
-    assert not warns("float16", "bf16")
-    assert not warns("bfloat16", "auto")
+    tiny.edit_config(model, dtype="float16")  # as many are published
+    assert planned() == "bfloat16"
+    write_config(find_model(ModelConfig(str(model), dtype="fp16")), model)
+    assert (planned(), planned("bf16")) == ("float16", "bfloat16")
+    tiny.edit_config(model, dtype="bfloat16")  # someone has converted it
+    assert planned() == "bfloat16"
 
 
 def test_dithered_masters_round_back_to_every_fp16_value():
