@@ -85,7 +85,7 @@ def build_engine(model: Pretrained, mesh: Mesh, workload: Workload, plan: Memory
     is_gpu = mesh.device.type == "cuda"
     # vLLM refuses to capture a graph for more sequences than the cache has room for.
     _, sequence_bytes = layout.cache_bytes(model, mesh.device.type)
-    concurrent = max(min(workload.most_concurrent, plan.kv_cache_bytes // sequence_bytes - 1), 1)
+    concurrent = max(min(workload.concurrent, plan.kv_cache_bytes // sequence_bytes - 1), 1)
 
     # Given the class itself, vLLM does not start a second Python just to inspect it.
     ModelRegistry.register_model(model.architecture, served_class(model))

@@ -214,8 +214,6 @@ def _size_workload(
     if config.env.flags and models.policy.sees_pictures:  # any turn may be answered with pictures
         picture_tokens = workload.longest
     workload = replace(workload, picture_tokens=picture_tokens, trial_tokens=_trial_tokens(train, workload.longest))
-    if val is not None and not config.env.flags:
-        workload = replace(workload, val_samples=math.ceil(len(val) * config.val.samples_per_prompt / engines))
     if config.env.is_agent:
         return replace(workload, episode_tokens=config.env.episode_tokens(workload.longest))
     return workload

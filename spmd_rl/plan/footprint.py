@@ -20,7 +20,6 @@ WINDOW_VALUES = {"cuda": 2**24, "cpu": 2**16}
 
 _FP32 = 4  # bytes
 _MOST_SEQUENCES = 1024  # sampled at one time
-_MOST_IN_A_VALIDATION = 512  # unless a step has more. From here on, the products no longer wait for their weights
 _LIBRARY_BYTES = 2 * GIB  # CUDA graphs, kernels, workspaces
 
 
@@ -62,7 +61,6 @@ class Workload:
     limits: InputLimits = InputLimits()
     picture_tokens: int = 0  # the most in one row; 0 for a run that cannot meet pictures
     trial_tokens: tuple[int, ...] = ()  # some prompts' text, on which the engine tries an int8 cache
-    val_samples: int = 0  # the engine's share of a validation of single turns
 
     @property
     def longest(self) -> int:
@@ -83,11 +81,6 @@ class Workload:
     def concurrent(self) -> int:
         """The samples that are under way at one time."""
         return min(self.samples, _MOST_SEQUENCES)
-
-    @property
-    def most_concurrent(self) -> int:
-        """A validation may have twice as many. They start at different times, and so take half the cache's room."""
-        return max(self.concurrent, min(self.val_samples, 2 * self.concurrent, _MOST_IN_A_VALIDATION))
 
 
 class Footprint:
@@ -217,9 +210,9 @@ class Footprint:
                 self.engine_communicators += 2 * COMMUNICATOR_BYTES
         self.working_memory += self.engine_communicators
         # The fp32 logits, and the sampler's copies of them.
-        self.working_memory += self._workload.most_concurrent * model.padded_vocab_size * _FP32 * 3
+        self.working_memory += self._workload.concurrent * model.padded_vocab_size * _FP32 * 3
         self.working_memory += count_workspace_bytes(
-            model, engine.tp, self._workload.longest, self._workload.most_concurrent
+            model, engine.tp, self._workload.longest, self._workload.concurrent
         )
         self.kv_per_token, self.kv_per_sequence = engine.cache_bytes(model, self._device)
         if model.adapter is not None:

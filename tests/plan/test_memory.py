@@ -252,9 +252,3 @@ def test_expandable_segments_are_refused_with_graphs_that_hold_an_all_reduce(qwe
         plan_memory(model, split, config, 2, "cuda", 78 * GIB)
     eager = replace(config, rollout=RolloutConfig(cuda_graphs=False))
     assert plan_memory(model, split, eager, 2, "cuda", 78 * GIB).kv_cache_bytes > GIB
-
-
-def test_a_large_validation_widens_the_batch_up_to_twice_a_step_or_512():
-    cases = (256, 0), (256, 100), (256, 300), (256, 1319), (32, 1319), (400, 1319), (768, 1319)
-    widths = [replace(A, samples=samples, val_samples=val).most_concurrent for samples, val in cases]
-    assert widths == [256, 256, 300, 512, 64, 512, 768]
