@@ -233,10 +233,7 @@ class Architecture:
         if device_type == "cuda" and isinstance(self.mixer, DeltaNet) and self.mixer.fits_decode_kernel:
             state_bytes += self.mixer.pending_bytes(value_bytes) // tp
         page_bytes = _round_up(state_bytes, KV_BLOCK_TOKENS * layer_token_bytes)
-        counts = [count for count in (mixer_layers, attention_layers) if count]
-        group = max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
-        attention_layers = _round_up(attention_layers, group)
-        mixer_layers = _round_up(mixer_layers, group)
+        attention_layers, mixer_layers = pad_into_groups(attention_layers, mixer_layers)
         return CacheBytes(attention_layers * layer_token_bytes, (attention_layers + mixer_layers) * page_bytes)
 
     @property
@@ -307,6 +304,13 @@ class Architecture:
         if rope and rope["rope_type"] == "yarn":
             return int(rope["original_max_position_embeddings"] * rope["factor"])
         return self.config.max_position_embeddings
+
+
+def pad_into_groups(first: int, second: int) -> tuple[int, int]:
+    """Return the numbers of two kinds of layers, once vLLM's cache has padded each kind into groups of one size."""
+    counts = [count for count in (first, second) if count]
+    group = max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
+    return _round_up(first, group), _round_up(second, group)
 
 
 def _round_up(count: int, multiple: int) -> int:

@@ -1,12 +1,11 @@
 """What the cache keeps for the layers with a sliding window."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from spmd_rl.model.architecture import KV_BLOCK_TOKENS, Architecture
+from spmd_rl.model.architecture import KV_BLOCK_TOKENS, Architecture, pad_into_groups
 
 # A window may begin within a block, and a block is given back only with the next that is taken, up to two strides late.
 _SLACK_TOKENS = 2 * KV_BLOCK_TOKENS
@@ -35,16 +34,14 @@ def cached_windows(model: Architecture, longest: int) -> CachedWindows:
     if not sizes or (model.experts and not complete):  # routes are recorded under the slots of a complete layer
         return keeping_all
 
-    # vLLM pads the layers of each kind into groups of one size.
-    counts = [count for count in (len(sizes), complete) if count]
-    group = max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
+    window_layers, complete_layers = pad_into_groups(len(sizes), complete)
     values = [block.cached_values for block in model.attentions]
     has_window = [bool(window) for window in windows]
     values_by_kind = dict(zip(has_window, values, strict=True))
     keeping_windows = CachedWindows(
         tokens=max(sizes) + _SLACK_TOKENS * max(values) // values_by_kind[True],  # narrower layers have longer blocks
-        window_share=math.ceil(len(sizes) / group) * group * values_by_kind[True] / sum(values),
-        complete_share=math.ceil(complete / group) * group * values_by_kind.get(False, 0) / sum(values),
+        window_share=window_layers * values_by_kind[True] / sum(values),
+        complete_share=complete_layers * values_by_kind.get(False, 0) / sum(values),
     )
     if keeping_windows.count(longest, keeping_windows.tokens) >= longest:
         return keeping_all
