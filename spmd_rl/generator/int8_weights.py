@@ -14,20 +14,24 @@ from spmd_rl.kernels.int8_weights import Int8Weight, empty_int8_like, round_weig
 from spmd_rl.kernels.narrow_products import MOST_TOKENS, project_in_parts
 
 if TYPE_CHECKING:
+    from vllm.model_executor.layers.linear import LinearBase
+    from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
     from vllm.model_executor.models.llama import LlamaForCausalLM
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+type Layer = LinearBase | VocabParallelEmbedding  # a projection, or the head
 
 
 class Int8Weights:
     """The decode pass asks it for each weight. The small steps have two graphs each: with the copy, and without."""
 
     def __init__(self) -> None:
-        self._copies: dict[torch.nn.Module, Int8Weight] = {}
+        self._copies: dict[Layer, Int8Weight] = {}
         self._is_used = False
         self._graphs: dict[object, torch.cuda.CUDAGraph] = {}  # the runner's
         self._other_graphs: dict[object, torch.cuda.CUDAGraph] = {}
 
-    def add(self, layer: torch.nn.Module) -> None:
+    def add(self, layer: Layer) -> None:
         self._copies[layer] = empty_int8_like(layer.weight)
 
     def add_head(self, vllm_model: LlamaForCausalLM) -> None:
@@ -35,7 +39,7 @@ class Int8Weights:
         self.add(vllm_model.lm_head)
         vllms_product = vllm_model.logits_processor._apply_head
 
-        def apply_head(head: torch.nn.Module, hidden: Tensor, bias: Tensor | None) -> Tensor:
+        def apply_head(head: Layer, hidden: Tensor, bias: Tensor | None) -> Tensor:
             if bias is not None or not self.serves(len(hidden)):
                 return vllms_product(head, hidden, bias)
             return project_in_parts(hidden.contiguous(), self._copies[head], most_parts=1)[0]
@@ -60,7 +64,7 @@ class Int8Weights:
         """Whether a pass of this many tokens reads the copies."""
         return self._is_used and tokens <= MOST_TOKENS
 
-    def weight_of(self, layer: torch.nn.Module, tokens: int) -> Tensor | Int8Weight:
+    def weight_of(self, layer: Layer, tokens: int) -> Tensor | Int8Weight:
         if self.serves(tokens):
             return self._copies[layer]
         return layer.weight
