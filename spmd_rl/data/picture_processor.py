@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from spmd_rl.batch import Ints, Picture
+from spmd_rl.batch import Picture
 from spmd_rl.data.chat import Malformed, Value
 from spmd_rl.data.picture_files import PictureFile, decode_picture, read_picture, with_8_bits
 from spmd_rl.errors import RunError, UsageError
@@ -91,17 +91,6 @@ class PictureProcessor:
                 f"{image.width} x {image.height}, for which its prompt has {picture.tokens}"
             )
         return {name: tensor for name, tensor in outputs.items() if name not in _OF_THE_TEXT}
-
-    def encode(self, text: str, pictures: list[Picture] | tuple[Picture, ...]) -> Ints:
-        """Return the ids of a text that has the processor's own `mark` for each picture."""
-        first, *rest = text.split(self.mark)
-        for picture, following in zip(pictures, rest, strict=True):
-            first += self.layout(picture.source.size, picture.max_pixels).text + following
-        ids = np.array(self._hf.tokenizer.encode(first, add_special_tokens=False), np.int64)
-        if pictures:
-            is_filled = ids == self._hf.tokenizer.convert_tokens_to_ids(self.filled_token)
-            ids[is_filled] = np.concatenate([picture.ids for picture in pictures])
-        return ids
 
     def keywords(self, max_pixels: int | None) -> dict[str, Value]:
         """Translate --data.max-pixels for the processor. Raises `UsageError` if that cannot keep to it."""

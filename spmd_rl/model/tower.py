@@ -177,7 +177,10 @@ class Tower:
 
     def _pixels_of(self, picture: Picture) -> Pixels:
         pixels = self._prepare(picture)
-        return pixels | {"pixel_values": pixels["pixel_values"].to(self._model.dtype)}
+        values = pixels["pixel_values"]
+        is_pinned = self._device.type == "cuda"  # so that sending them does not wait for the device
+        rounded = torch.empty(values.shape, dtype=self._model.dtype, device="cpu", pin_memory=is_pinned)
+        return pixels | {"pixel_values": rounded.copy_(values)}
 
     def _encode(self, pictures: list[Picture]) -> Tensor:
         """Return the rows of these expected pictures, one picture after another."""
@@ -187,7 +190,8 @@ class Tower:
         prepared = [future.result() for future in futures]
         inputs = {}
         for name in prepared[0]:
-            inputs[name] = torch.cat([pixels[name].to(self._device) for pixels in prepared], self.vision.batch_dim)
+            sent = [pixels[name].to(self._device, non_blocking=True) for pixels in prepared]
+            inputs[name] = torch.cat(sent, self.vision.batch_dim)
         if "image_grid_thw" in inputs:  # Qwen's layers each read the pictures' bounds, and so would wait for the device
             patches = [picture.tokens * self.vision.patches_per_token for picture in pictures]
             inputs["image_cu_seqlens"] = torch.tensor([0, *itertools.accumulate(patches)])
@@ -207,8 +211,9 @@ class Tower:
 
 
 def _start_thread(device: torch.device) -> None:
-    """Otherwise each would spread its work over all cores, and take the one that launches the GPU's kernels."""
     if device.type == "cuda":
+        torch.cuda.set_device(device)  # a new thread starts on the node's first GPU
+        # Otherwise each would spread its work over all cores, and take the one that launches the GPU's kernels.
         torch.set_num_threads(min(torch.get_num_threads(), 2))
 
 

@@ -198,7 +198,12 @@ def chats_of(folder, contents, max_pixels=None):
         text = processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
         images = [x for x in content if not isinstance(x, str)]
         pictures = tuple(ours.prepare(image, max_pixels) for image in images)
-        chats.append(Chat(text, images, ours.encode(text, pictures), pictures))
+        encoded = processor(text=text, images=images or None, add_special_tokens=False, **ours.keywords(max_pixels))
+        ids = np.array(encoded["input_ids"][0], np.int64)
+        if pictures:
+            is_filled = ids == processor.tokenizer.convert_tokens_to_ids(ours.filled_token)
+            ids[is_filled] = np.concatenate([picture.ids for picture in pictures])
+        chats.append(Chat(text, images, ids, pictures))
     return chats
 
 
