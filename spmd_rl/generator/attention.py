@@ -91,8 +91,8 @@ class PagedAttention(AttentionImpl[Pass]):
         self,
         layer: Attention,
         query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
         memory: Tensor,
         step: Pass | None,
         output: Tensor,
@@ -101,7 +101,9 @@ class PagedAttention(AttentionImpl[Pass]):
         if step is None:  # vLLM measures the memory, before there is a cache
             return output.zero_()
         into = self.slots_in(memory, step)
-        return self.attend(cache_heads(query, key, value, into), into.cache, step, output)
+        if key is not None and value is not None:  # or the layer reads the cache of an earlier one
+            query = cache_heads(query, key, value, into)
+        return self.attend(query, into.cache, step, output)
 
     def slots_in(self, memory: Tensor, step: Pass) -> CacheSlots:
         """Say where this pass's keys and values go, in the `memory` that vLLM has for the layer."""

@@ -54,6 +54,7 @@ class PictureFeed:
         self._tower = tower
         self._vision = tower.vision
         self._device = device
+        self._has_layer_inputs = model.per_layer_width > 0
         self._first_id = model.padded_vocab_size
         self._numbers: dict[Picture, int] = {}  # of the pictures that the prefix cache may know
         self._prompts: weakref.WeakKeyDictionary[VllmRequest, PicturedPrompt] = weakref.WeakKeyDictionary()
@@ -172,6 +173,9 @@ class PictureFeed:
         embeddings, *deep_features = self._tower.rows_at(placements).unbind(1)
         input_ids.index_fill_(0, places, 0)  # in the runner's buffer, from which a later graph takes its padding
         inputs = vllm_model.embed_input_ids(input_ids).index_copy_(0, places, embeddings)
+        further_inputs = {}
+        if self._has_layer_inputs:
+            further_inputs["per_layer_inputs"] = vllm_model.model.get_per_layer_inputs(input_ids)
         if self._vision.attends_both_ways:
             self._widen_horizons(positions, placements)
         with contextlib.ExitStack() as changes:
@@ -179,7 +183,7 @@ class PictureFeed:
                 changes.enter_context(layer.register_forward_hook(functools.partial(_add_features, places, features)))
             if self._vision.rope_axes:
                 positions = changes.enter_context(self._rotating_on_grid(vllm_model, positions, placements))
-            return type(vllm_model).forward(vllm_model, None, positions, inputs_embeds=inputs)
+            return type(vllm_model).forward(vllm_model, None, positions, inputs_embeds=inputs, **further_inputs)
 
     @contextlib.contextmanager
     def _rotating_on_grid(

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 from spmd_rl.model.attention import Attention, RopeParameters
 from spmd_rl.model.delta_net import DeltaNet
 from spmd_rl.model.mamba import Mamba
-from spmd_rl.model.names import TRANSFORMER_PARTS, Names, Paths, names_of
+from spmd_rl.model.names import HEAD, TRANSFORMER_PARTS, Names, Paths, names_of
 from spmd_rl.model.read import StoredWeights, Tensors, Wrapping, with_prefix
 
 KV_BLOCK_TOKENS = 16
@@ -123,6 +123,14 @@ class Architecture:
         return 1
 
     @property
+    def per_layer_width(self) -> int:
+        """The width of the further embedding that each layer gets of a token; 0 without any."""
+        return 0
+
+    def mlp_width_in(self, layer: int) -> int:
+        return self.mlp_width
+
+    @property
     def logit_soft_cap(self) -> float | None:
         """With a cap, each logit becomes `cap * tanh(logit / cap)`."""
         return None
@@ -204,6 +212,21 @@ class Architecture:
         """The attention block of each layer that has one."""
         return [self.attention_in(layer) for layer in self.layers_with("attention")]
 
+    @cached_property
+    def attentions_with_cache(self) -> dict[int, Attention]:
+        """The attention blocks that have a cache of their own, by their layers' numbers."""
+        by_layer = zip(self.layers_with("attention"), self.attentions, strict=True)
+        return {layer: block for layer, block in by_layer if not block.borrows_cache}
+
+    @property
+    def beside_the_stream(self) -> str | None:
+        """What passes between layers beside the residual stream, in words. It rules out TP and PP."""
+        if self.per_layer_width:
+            return "per-layer embeddings"
+        if len(self.attentions_with_cache) < len(self.attentions):
+            return "layers that share a cache"
+        return None
+
     def settings_other_than(self, supported: Mapping[str, object]) -> Iterator[str]:
         """Yield, for `unsupported`, each setting that has another value in the configuration than in `supported`."""
         for name, supported_value in supported.items():
@@ -222,10 +245,10 @@ class Architecture:
         attention_layers = self.count("attention")
         mixer_layers = self.count("mixer")
         if self.mixer is None or not mixer_layers:
-            by_layer = [block.cached_on_a_rank(tp) * value_bytes for block in self.attentions]
+            by_layer = [block.cached_on_a_rank(tp) * value_bytes for block in self.attentions_with_cache.values()]
             # A sample may waste part of a block, and repeats its prompt's last block. All layers' are equally large.
             block_bytes = KV_BLOCK_TOKENS * max(by_layer, default=0)
-            return CacheBytes(sum(by_layer), per_sequence=2 * attention_layers * block_bytes)
+            return CacheBytes(sum(by_layer), per_sequence=2 * len(by_layer) * block_bytes)
 
         # vLLM gives a block of keys and values the size of a mixer's state, and pads the layers into equal groups.
         convolution_bytes = sum(self.mixer.conv_rows) * (self.mixer.kernel - 1) * value_bytes
@@ -265,6 +288,13 @@ class Architecture:
     def embedding(self) -> str:
         """The stored name of the embedding's weight."""
         return self.names("embedding.word_embeddings.weight").stored[0]
+
+    @cached_property
+    def tables(self) -> tuple[str, ...]:
+        """The stored names of the weights that have a row for each token id, and which the trainer pads."""
+        if self.per_layer_width:
+            return self.embedding, HEAD, self.names("per_layer_embedding.table").stored[0]
+        return self.embedding, HEAD
 
     @property
     def head_dim(self) -> int:

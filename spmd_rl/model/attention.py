@@ -24,6 +24,8 @@ class Attention:
     has_qk_norm: bool = False  # an RMSNorm of each query head and key head
     has_value_norm: bool = False  # an RMSNorm of each value head, without a weight
     has_keys_as_values: bool = False  # one projection gives both, before their norms. The cache holds both
+    borrows_cache: bool = False  # it has only queries. Its keys and values are those of the layer that lends them
+    lends_cache: bool = False  # to the later layers of its type
     has_gate: bool = False  # each query head's rows are followed by as many for the gate of its output
     has_sinks: bool = False  # a learned logit for each head, which takes a share of its attention
 
@@ -34,12 +36,14 @@ class Attention:
 
     @property
     def cached_values(self) -> int:
-        """How many values the KV cache holds for one token in one layer."""
+        """How many values of the KV cache a layer reads for one token. It holds them too, unless it borrows them."""
         return 2 * self.groups * self.head_dim
 
     @property
     def projected_rows(self) -> dict[str, int]:
         """The rows of each stored projection that the first product fuses."""
+        if self.borrows_cache:
+            return {"q_proj": self.width}
         key_rows = self.groups * self.head_dim
         rows = {"q_proj": 2 * self.width if self.has_gate else self.width, "k_proj": key_rows}
         if not self.has_keys_as_values:
@@ -71,7 +75,9 @@ class Attention:
         """The block's weights by Megatron's names, including those that only some models have."""
         rows = {name: (count,) for name, count in self.projected_rows.items()}
         return {
-            "self_attention.linear_qkv.weight": fused("qkv_proj", rows, self.groups),
+            "self_attention.linear_qkv.weight": fused(
+                "q_proj" if self.borrows_cache else "qkv_proj", rows, self.groups
+            ),
             "self_attention.linear_qkv.bias": fused("qkv_proj", rows, self.groups, leaf="bias"),
             "self_attention.linear_proj.weight": module("columns", "o_proj"),
             "self_attention.linear_proj.bias": module("none", "o_proj", leaf="bias"),

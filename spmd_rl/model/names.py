@@ -84,7 +84,7 @@ TRANSFORMER_PARTS = {
     "mlp.experts.linear_fc1.weight": experts("gate_up", "w13", "gate_proj", "up_proj"),
     "mlp.experts.linear_fc2.weight": experts("columns", "w2", "down_proj"),
 }
-_PATH_FIELDS = {  # the fields of `Paths`, by Megatron's names within a layer
+_PATH_FIELDS = {  # the fields of `Paths`, by Megatron's names within a layer; None for the layer itself
     "input_layernorm": "first_norm",
     "self_attention": "attention",
     "mixer": "mixer",
@@ -92,7 +92,8 @@ _PATH_FIELDS = {  # the fields of `Paths`, by Megatron's names within a layer
     "pre_mlp_layernorm": "second_norm",
     "mlp": "mlp",
     "second_output_norm": "after_second",
-    "layer_scalar": None,  # it is the layer's own
+    "per_layer_input": None,
+    "layer_scalar": None,
 }
 
 
@@ -116,6 +117,8 @@ def names_of(megatron_name: str, parts: dict[str, Names], stored: Paths, served:
             return Names("rows", HEAD, (HEAD,))
         case ["embedding", *_]:
             return under("embedding", Names("rows", "weight", ("weight",)))
+        case ["per_layer_embedding", *_]:
+            return under(None, parts[megatron_name])
         case ["decoder", "final_layernorm", _]:
             return under("final_norm", norm)
         case [_, _, number, part]:  # decoder.layers.NUMBER.PART

@@ -92,7 +92,7 @@ def _sites_of_block(model: Architecture, layer: int, block: Block) -> Iterator[S
             yield site(part)
         yield site(projections[-1], width=model.mixer.width)
     elif block == "mlp":
-        yield from mlp("mlp", model.mlp_width)
+        yield from mlp("mlp", model.mlp_width_in(layer))
     else:
         yield from mlp("mlp.experts", model.expert_width, model.experts)
         if model.shared_width:

@@ -48,13 +48,14 @@ class ModelCounts:
         if has_sequence_parallelism(model, parallel):
             self.stream_width //= parallel.tp
 
-        kinds = list(zip(model.layers, model.attention.windows, strict=True))
+        has_cache = [layer in model.attentions_with_cache for layer in range(len(model.layers))]
+        kinds = list(zip(model.layers, model.attention.windows, has_cache, strict=True))
         by_kind = {}  # a search over layouts counts many times, and most layers are alike
         for kind in set(kinds):
             layer = kinds.index(kind)
-            blocks, _ = kind
+            blocks, *_ = kind
             block_counts = [_count_block(model, parallel, layer, block, self.stream_width) for block in blocks]
-            by_kind[kind] = sum(block_counts, Counts())
+            by_kind[kind] = sum(block_counts, _count_layer_input(model))
         self.layers: list[Counts] = [by_kind[kind] for kind in kinds]
 
         self.layers_by_rank: list[list[int]] = [[] for _ in range(parallel.pp)]
@@ -69,6 +70,8 @@ class ModelCounts:
 
         self.embedding = model.padded_vocab_size * model.config.hidden_size
         self.tables = 1 if model.is_tied or model.has_score else 2  # of that size: the embedding, and an untied head
+        self.layer_inputs = len(model.layers) * model.per_layer_width  # of a token, from the per-layer embeddings
+        self.layer_table = model.padded_vocab_size * self.layer_inputs
         self.experts_in_a_layer = max(layer.experts for layer in self.layers)
 
 
@@ -111,10 +114,19 @@ def _count_block(model: Pretrained, parallel: ParallelConfig, layer: int, block:
     if block == "mixer":
         return counts + _count_mixer(model, parallel.tp)
     if block == "mlp":
-        return counts + _count_mlp(model, model.mlp_width, parallel.tp)
+        return counts + _count_mlp(model, model.mlp_width_in(layer), parallel.tp)
     if model.has_experts_beside_mlp:  # three further norms, and the router's input in its three steps
         counts += Counts(unsplit=4 * hidden + model.experts, activations=6 * stream_width)
     return counts + _count_mlp(model, model.shared_width, parallel.tp) + _count_routed_experts(model, parallel)
+
+
+def _count_layer_input(model: Pretrained) -> Counts:
+    """A layer's gate and projection for its own embedding, and its rows of the projection that all layers share."""
+    width = model.per_layer_width
+    hidden = model.config.hidden_size
+    if not width:
+        return Counts()
+    return Counts(split=3 * hidden * width, unsplit=hidden, activations=2 * hidden + 3 * width)
 
 
 def _count_latent_attention(block: LatentAttention, hidden: int, tp: int) -> Counts:
@@ -127,7 +139,7 @@ def _count_latent_attention(block: LatentAttention, hidden: int, tp: int) -> Cou
 def _count_attention(block: Attention, hidden: int, tp: int) -> Counts:
     if isinstance(block, LatentAttention):
         return _count_latent_attention(block, hidden, tp)
-    keys = block.groups * block.head_dim
+    keys = 0 if block.borrows_cache else block.groups * block.head_dim
     gates = block.width if block.has_gate else 0
     kept = 3 * block.width + 4 * keys + 3 * gates  # Q, K and V before and after RoPE
     if block.has_value_norm:

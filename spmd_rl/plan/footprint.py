@@ -121,7 +121,7 @@ class Footprint:
     def complete_weights(self) -> int:
         """The bytes of the unsplit model, which every rank receives when the weights are streamed."""
         total = sum(self._counts.layers, Counts())
-        tables = self._counts.tables * self._counts.embedding
+        tables = self._counts.tables * self._counts.embedding + self._counts.layer_table
         return (total.split + total.unsplit + total.experts + tables) * self._value_bytes
 
     def micro_batch_bytes(self, tokens: int, recompute: bool) -> float:
@@ -170,6 +170,8 @@ class Footprint:
         self.parameters = common + experts
         # Those that this rank multiplies a token with.
         self.active_parameters = (common + experts * parallel.ep * model.chosen_share) / parallel.cp
+        common += counts.layer_table  # which is only looked up
+        self.parameters += counts.layer_table
         self.weights = self.parameters * self._value_bytes
 
         if model.adapter is not None:  # then only the adapter trains
@@ -224,11 +226,13 @@ class Footprint:
         if not engine.shared:
             total = sum(counts.layers, Counts())
             self.streamed = (total.split + counts.tables * counts.embedding) * self._value_bytes // engine.tp
+            self.streamed += counts.layer_table * self._value_bytes
             self.streamed += total.experts * self._value_bytes // max(engine.tp, engine.ep)
             if isinstance(model.attention, LatentAttention):  # each rank has its first projection whole
                 self.streamed += total.unsplit * self._value_bytes
             mlp = 3 * model.config.hidden_size * model.mlp_width
-            self.streaming_buffers = 3 * max(counts.embedding, counts.experts_in_a_layer, mlp) * self._value_bytes
+            largest = max(counts.embedding, counts.layer_table, counts.experts_in_a_layer, mlp)
+            self.streaming_buffers = 3 * largest * self._value_bytes
 
     def _estimate_micro_batch(self) -> None:
         """Set the bytes that a micro-batch takes for each token, and those that it takes whatever its size."""
@@ -242,7 +246,8 @@ class Footprint:
         all_activations = max(rank.activations for rank in self._by_rank)
         layer_inputs = max(len(counts.layers_by_rank[rank]) for rank in self._stages) * counts.stream_width
         widest_layer = max(layer.activations for layer in counts.layers)
-        repeated = self._repeated_prompt_values()
+        # Per-layer embeddings outlive all layers, with the projection that they come from and with their gradients.
+        repeated = self._repeated_prompt_values() + 4 * counts.layer_inputs
         kept = in_flight * all_activations + 2 * widest_layer + repeated
         recomputed = in_flight * layer_inputs + 3 * widest_layer + repeated
         fp8 = Fp8Bytes()
@@ -289,4 +294,4 @@ class Footprint:
             copies = 3 if self._model.is_tied else 1  # of a table that is not tied, only the lookup makes one
             embedding = copies * self._counts.embedding // self._config.parallel.tp
         experts = 2 * self._counts.experts_in_a_layer // self._expert_ranks
-        return max(embedding, experts) * self._value_bytes
+        return max(embedding, experts, self._counts.layer_table) * self._value_bytes

@@ -172,6 +172,9 @@ def _rank_problems(parallel: ParallelConfig, ranks: int) -> Iterator[str]:
 
 def _tp_problems(model: Pretrained, flag: str, tp: int, ranks_per_expert: int) -> Iterator[str]:
     name = model.options.name
+    if tp > 1 and model.beside_the_stream:
+        yield f"{flag} {tp}: tensor parallelism is not supported for the {model.beside_the_stream} of {name}"
+        return
     if model.expert_width % (ranks_per_expert * _EXPERT_ALIGNMENT):
         yield (
             f"{flag} {tp} leaves a rank {model.expert_width} / {ranks_per_expert} units of each expert of {name}, "
@@ -199,7 +202,12 @@ def _pp_problems(model: Pretrained, parallel: ParallelConfig) -> Iterator[str]:
     layers = model.config.num_hidden_layers
     staged_layers = sum(stage_layers(model, parallel))
     stages = parallel.pp * parallel.vpp
-    if staged_layers != layers:
+    if stages > 1 and model.beside_the_stream:
+        yield (
+            f"--parallel.pp {parallel.pp}: pipeline parallelism is not supported for the {model.beside_the_stream} "
+            f"of {name}"
+        )
+    elif staged_layers != layers:
         yield f"--parallel.stage-layers adds up to {staged_layers}, but {name} has {layers} layers"
     elif stages > layers:
         yield (

@@ -47,6 +47,8 @@ def int8_cache_obstacle(model: Pretrained, device: str) -> str | None:
     *smaller, size = model.head_sizes
     if smaller or size > 256:
         return f"it needs heads of one size up to 256, and they have {' and '.join(map(str, model.head_sizes))}"
+    if any(block.borrows_cache for block in model.attentions):
+        return "layers share a cache"
     if size < 16 or size.bit_count() > 1:
         return f"its rotation needs heads whose size is a power of 2 from 16 on, and not {size}"
     return _narrow_cache_obstacle(model, device)

@@ -279,8 +279,9 @@ class _Generation:
         context = self._prompt_tokens + float(self._lengths.mean())
         share_read = 1.0  # a layer with a window reads only its end of the cache
         if self._model.count("attention"):
+            cached = self._model.attentions_with_cache.values()
             read = _attended_tokens(self._model, context, lambda block: block.cached_values)
-            share_read = read / (context * sum(block.cached_values for block in self._model.attentions))
+            share_read = read / (context * sum(block.cached_values for block in cached))
         kernels = _KERNELS_IN_A_BLOCK * sum(len(layer) for layer in self._model.layers)
         seconds = (passes * (self._products(running / passes) + kernels * _KERNEL_SECONDS)).sum()
         seconds += _memory_seconds(self._card, cached_bytes.sum() * share_read)

@@ -28,14 +28,14 @@ class CachedWindows:
 def cached_windows(model: Architecture, longest: int) -> CachedWindows:
     """Say what an engine for sequences of up to `longest` tokens keeps. Without a gain, every layer keeps all."""
     keeping_all = CachedWindows(longest, window_share=0, complete_share=1)
-    windows = [model.attention.windows[layer] for layer in model.layers_with("attention")]
+    windows = [block.windows[layer] for layer, block in model.attentions_with_cache.items()]
     sizes = [window for window in windows if window]
     complete = len(windows) - len(sizes)
     if not sizes or (model.experts and not complete):  # routes are recorded under the slots of a complete layer
         return keeping_all
 
     window_layers, complete_layers = pad_into_groups(len(sizes), complete)
-    values = [block.cached_values for block in model.attentions]
+    values = [block.cached_values for block in model.attentions_with_cache.values()]
     has_window = [bool(window) for window in windows]
     values_by_kind = dict(zip(has_window, values, strict=True))
     keeping_windows = CachedWindows(

@@ -32,8 +32,9 @@ TINY = {  # the model of the same family, and what else must shrink
     "qwen3-30b-a3b": ("moe", ["--parallel.ep", 2]),
     "qwen3.5-2b": ("qwen3.5", []),
     "gemma-3-1b": ("gemma3", []),
-    "gemma-4-31b": ("gemma4-vision", ["--parallel.tp", 1]),
-    "gemma-4-26b-a4b": ("gemma4-moe-vision", ["--parallel.ep", 1]),
+    "gemma-4-e2b": ("gemma4-small-vision", ["--steps", 10]),
+    "gemma-4-31b": ("gemma4-vision", ["--parallel.tp", 1, "--steps", 10]),
+    "gemma-4-26b-a4b": ("gemma4-moe-vision", ["--parallel.ep", 1, "--steps", 10]),
     "gpt-oss-20b": ("gpt-oss", ["--parallel.ep", 1]),
     "glm-4.5-air": ("glm", ["--parallel.tp", 1, "--parallel.ep", 1]),
     "glm-4.7-flash": ("glm-flash", ["--parallel.ep", 1]),
@@ -91,6 +92,14 @@ PUBLIC = {  # GPUs, the sizes above, and the other values of config.json that di
             "rope_scaling": None,
             "max_position_embeddings": 32768,
         },
+    ),
+    "gemma-4-e2b": (
+        1,
+        (35, 1536, 8, 1, 262144),
+        _GEMMA4
+        | {"intermediate_size": 6144, "attention_k_eq_v": False, "sliding_window": 512, "use_double_wide_mlp": True}
+        | {"hidden_size_per_layer_input": 256, "num_kv_shared_layers": 20, "max_position_embeddings": 131072}
+        | {"layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7},
     ),
     "gemma-4-31b": (
         8,

@@ -126,10 +126,12 @@ def blocks_of_engine(folder, kv_cache_bytes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gemma3", "gemma4"])
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "gemma4-small"])
 def test_the_plan_pads_the_layers_as_vllm_does(tmp_path, name):
     kinds = ["sliding_attention"] * 5 + ["full_attention"] * 2
-    folder = tiny.write_model(name, tmp_path, num_hidden_layers=7, layer_types=kinds)
+    if name == "gemma4-small":  # whose last four layers have no cache
+        kinds += kinds[-4:]
+    folder = tiny.write_model(name, tmp_path, num_hidden_layers=len(kinds), layer_types=kinds)
     ((blocks, groups),) = on_ranks(1, blocks_of_engine, folder, 2**22)
     model = find_model(ModelConfig(str(folder)))
     windows = cached_windows(model, 400)

@@ -36,7 +36,7 @@ def latent(head_count, plain, value, query_rank):
 
 
 def gemma4(groups, wide_groups):
-    """Half of the published models' heads, and their own soft cap."""
+    """Half of the published large models' heads, and their own soft cap."""
     counts = {"num_attention_heads": groups, "num_key_value_heads": groups // 2}
     sizes = {"head_dim": 256, "global_head_dim": 512, "sliding_window": 1024, "final_logit_softcapping": 30.0}
     return counts | sizes | {"num_global_key_value_heads": wide_groups // 2}
@@ -56,6 +56,7 @@ SHAPES = {  # by the name of the tiny model that they change
     "gemma3": heads(256, 4, sliding_window=512, query_pre_attn_scalar=256),  # Gemma-3-1B
     "gemma4": gemma4(16, 4),  # Gemma-4-31B
     "gemma4-moe": gemma4(8, 2),  # Gemma-4-26B-A4B
+    "gemma4-small": gemma4(8, 2) | {"num_key_value_heads": 1, "sliding_window": 512},  # Gemma-4-E2B
     "glm": heads(128, 12),  # GLM-4.5-Air
     "deepseek": latent(128, 128, 128, 1536)  # DeepSeek-V3
     | {"rope_parameters": tiny.MODELS["deepseek"]["rope_parameters"] | {"original_max_position_embeddings": 4096}},

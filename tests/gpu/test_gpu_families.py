@@ -15,7 +15,7 @@ from support.training import actual, expected, mixed_batch, new_trainer
 
 pytestmark = pytest.mark.gpu
 WITH_FLA = pytest.mark.skipif(PathFinder.find_spec("fla") is None, reason="needs fla-core")
-NAMES = ["gemma3", "gemma4-moe", "glm", "gpt-oss", pytest.param("qwen3.5-wide-heads", marks=WITH_FLA)]
+NAMES = ["gemma3", "gemma4-moe", "gemma4-small", "glm", "gpt-oss", pytest.param("qwen3.5-wide-heads", marks=WITH_FLA)]
 WITH_EXPERTS = "gemma4-moe", "glm", "gpt-oss"
 ROOMY = {"kv_cache_bytes": 2**28, "dtype": "bf16"}
 

@@ -3,6 +3,7 @@
 The tokenizer is that of `tiny`, with the family's marks as further tokens. The template is ChatML, with parts.
 """
 
+import contextlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,6 +48,7 @@ SEEING = {  # the model type, the text model's settings, and the tower's
     ),
     "gemma3": ("gemma3", _GEMMA3, _SIGLIP | {"image_size": 32, "vision_use_head": False}),
     "gemma4": ("gemma4", _GEMMA4 | {"sliding_window": 40}, _GEMMA4S_TOWER),
+    "gemma4-small": ("gemma4", tiny.MODELS["gemma4-small"], _GEMMA4S_TOWER | {"use_clipped_linears": True}),
     "gemma4-moe": ("gemma4", _GEMMA4 | _GEMMA4S_EXPERTS | {"sliding_window": 40}, _GEMMA4S_TOWER),
 }
 _QWENS_MARKS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
@@ -115,6 +117,8 @@ def write_seeing_model(name, folder, **changes):
     processor.save_pretrained(folder)
 
     text = _TEXT | text | {"vocab_size": len(processor.tokenizer)} | changes
+    if "vocab_size_per_layer_input" in text:
+        text["vocab_size_per_layer_input"] = text["vocab_size"]
     settings |= {"tie_word_embeddings": text["tie_word_embeddings"], "dtype": text["dtype"]}
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type, text_config=text, vision_config=dict(tower), **settings)
@@ -168,7 +172,11 @@ class Pixels:
         def put_back(_, arguments):
             return torch.cat([arguments[0][:, :start], rest], 1) if arguments[0].ndim == 2 else None
 
-        return self.model.get_input_embeddings().register_forward_pre_hook(put_back)
+        hooks = contextlib.ExitStack()
+        for name, module in self.model.named_modules():
+            if module is self.model.get_input_embeddings() or name.endswith("embed_tokens_per_layer"):
+                hooks.enter_context(module.register_forward_pre_hook(put_back))
+        return hooks
 
     def logprobs(self, chats, batch):
         """The flat logprobs of the batch's trained tokens. Each sequence has a chat."""

@@ -71,6 +71,15 @@ _GEMMA4 = {
     },
 }
 _GEMMA4S_EXPERTS = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32}
+_SMALL_GEMMA4 = _GEMMA4 | {
+    **{
+        "num_hidden_layers": 7,
+        "layer_types": ["sliding_attention", *_GEMMA4["layer_types"], "sliding_attention", "full_attention"],
+    },
+    **{"num_attention_heads": 4, "num_key_value_heads": 1, "attention_k_eq_v": False},
+    **{"hidden_size_per_layer_input": 48, "vocab_size_per_layer_input": len(VOCABULARY)},
+    **{"num_kv_shared_layers": 4, "use_double_wide_mlp": True, "use_bidirectional_attention": None},
+}
 _GLM = {
     "model_type": "glm4_moe",
     "hidden_size": 64,
@@ -105,6 +114,7 @@ _GEMMA4S_TOWER = _TOWER | {
     **{"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8},
     **{"patch_size": 2, "position_embedding_size": 256, "standardize": True},
 }
+_AS_PUBLISHED_GEMMA4 = {"within": ("gemma4", _GEMMA4S_TOWER), "final_logit_softcapping": 30.0}
 MODELS = {
     "qwen3.5": _QWEN35 | {"within": ("qwen3_5", _QWENS_TOWER), "further": "mtp.fc.weight"},
     "qwen3.5-text": _QWEN35,
@@ -123,8 +133,12 @@ MODELS = {
     "gemma3-vision": _GEMMA3 | {"within": ("gemma3", _GEMMAS_TOWER)},
     "gemma4": _GEMMA4,
     "gemma4-moe": _GEMMA4 | _GEMMA4S_EXPERTS,
-    "gemma4-vision": _GEMMA4 | {"within": ("gemma4", _GEMMA4S_TOWER)},
-    "gemma4-moe-vision": _GEMMA4 | _GEMMA4S_EXPERTS | {"within": ("gemma4", _GEMMA4S_TOWER)},
+    "gemma4-small": _SMALL_GEMMA4,
+    "gemma4-small-vision": _SMALL_GEMMA4
+    | _AS_PUBLISHED_GEMMA4
+    | {"further": "model.language_model.layers.6.self_attn.k_proj.weight"},
+    "gemma4-vision": _GEMMA4 | _AS_PUBLISHED_GEMMA4,
+    "gemma4-moe-vision": _GEMMA4 | _GEMMA4S_EXPERTS | _AS_PUBLISHED_GEMMA4,
     "glm": _GLM | {"further": "model.layers.2.eh_proj.weight"},
     "deepseek": _LATENT | _DEEPSEEKS_YARN | {"further": "model.layers.2.eh_proj.weight"},
     "moonlight": _LATENT | _UNGROUPED | {"q_lora_rank": None, "n_shared_experts": 2},
@@ -188,6 +202,8 @@ def vary_gemma4(model):
             tensor *= len(tensor) ** -0.5
         elif key.endswith(("layer_scalar", "router.scale", "per_expert_scale", "std_scale", "std_bias")):
             tensor.uniform_(0.6, 1.4)
+        elif key.endswith(("put_min", "put_max")):
+            tensor.fill_(-0.8 if key.endswith("min") else 0.8)
         elif key.endswith("router.proj.weight"):
             tensor *= tensor.shape[1] ** 0.5
 

@@ -1,9 +1,11 @@
 """Most layers see a window. The others have fewer and wider heads, whose keys may also be their values.
 
-In the MoE, every layer has experts beside its MLP. The small models' further embeddings and shared caches are refused.
+In the MoE, every layer has experts beside its MLP. In the small models, each layer has a further embedding of a token,
+and the last layers read the keys and values of earlier ones.
 """
 
 import copy
+import itertools
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -28,7 +30,16 @@ _PARTS = {  # the MLP, the router and the experts lie side by side in the layer
     "mlp.router.weight": module("none", "router.proj"),
     "mlp.router.input_scale": module("none", "router", leaf="scale"),
     "mlp.router.output_scale": module("none", "router", leaf="per_expert_scale"),
+    "per_layer_embedding.table": module("none", "embed_tokens_per_layer"),
+    "per_layer_embedding.projection.weight": module("none", "per_layer_model_projection"),
+    "per_layer_embedding.norm.weight": module("none", "per_layer_projection_norm"),
+    "per_layer_input.gate.weight": module("none", "per_layer_input_gate"),
+    "per_layer_input.projection.weight": module("none", "per_layer_projection"),
+    "per_layer_input.norm.weight": module("none", "post_per_layer_input_norm"),
 }
+_OTHER_MODALITIES = ("model.vision_tower.", "model.embed_vision.", "model.audio_tower.", "model.embed_audio.")
+_TOWERS_PRODUCTS = (*(f"self_attn.{name}_proj" for name in "qkvo"), "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
+_LIMITS = ("input_min", "input_max", "output_min", "output_max")  # of each, in a tower that clips
 
 
 class Gemma4Text(Pretrained):
@@ -65,6 +76,7 @@ class Gemma4Text(Pretrained):
     def _attention_by_layer(self) -> list[Attention]:
         config = self.config
         blocks = []
+        sharing = config.kv_sharing_modes
         for layer, layer_type in enumerate(config.layer_types):
             sizes = config.per_layer_config[layer]
             block = Attention(
@@ -77,7 +89,10 @@ class Gemma4Text(Pretrained):
                 ropes={kind: config.rope_parameters[kind] for kind in dict.fromkeys(config.layer_types)},
                 has_qk_norm=True,
                 has_value_norm=True,
-                has_keys_as_values=config.attention_k_eq_v and layer_type == _FULL,
+                has_keys_as_values=config.attention_k_eq_v and layer_type == _FULL and sharing[layer] != "reuse",
+                borrows_cache=sharing[layer] == "reuse",
+                lends_cache=sharing[layer] == "store"
+                and layer_type in config.layer_types[-config.num_kv_shared_layers :],
             )
             blocks.append(block)
         return blocks
@@ -85,6 +100,25 @@ class Gemma4Text(Pretrained):
     @cached_property
     def parts(self) -> dict[str, Names]:
         return super().parts | _PARTS
+
+    @property
+    def per_layer_width(self) -> int:
+        return self.config.hidden_size_per_layer_input or 0
+
+    def mlp_width_in(self, layer: int) -> int:
+        if self.config.use_double_wide_mlp and self.attention_in(layer).borrows_cache:
+            return 2 * self.mlp_width
+        return self.mlp_width
+
+    @property
+    def untrained_prefixes(self) -> tuple[str, ...]:  # type: ignore[override]
+        """The files also have keys' and values' weights for the layers that borrow those. No library reads them."""
+        unread = []
+        for layer, block in enumerate(self.attentions):
+            if block.borrows_cache:
+                path = f"{self.wrapping.trunk}.layers.{layer}.self_attn"
+                unread += [f"{path}.k_proj.", f"{path}.v_proj.", f"{path}.k_norm."]
+        return (*_OTHER_MODALITIES, *unread)
 
     @property
     def experts(self) -> int:
@@ -105,10 +139,14 @@ class Gemma4Text(Pretrained):
 
     def unsupported(self) -> Iterator[str]:
         config = self.config
-        if config.hidden_size_per_layer_input:
-            yield "per-layer embeddings (hidden_size_per_layer_input)"
-        if config.num_kv_shared_layers:
-            yield "layers that share a cache (num_kv_shared_layers)"
+        lenders = config.layer_types[: len(config.layer_types) - config.num_kv_shared_layers]
+        if set(lenders) != set(config.layer_types):
+            yield "a type of layer of which none has a cache of its own (num_kv_shared_layers)"
+            return
+        if self.experts and self.beside_the_stream:
+            yield f"experts together with {self.beside_the_stream}"
+        if self.per_layer_width:  # a picture's tokens look up the row 0 here, and that of the pad token in transformers
+            yield from self.settings_other_than({"vocab_size_per_layer_input": config.vocab_size, "pad_token_id": 0})
         if config.use_bidirectional_attention == "all":
             yield "use_bidirectional_attention 'all'"
         if config.enable_moe_block and not (self.experts and config.top_k_experts and config.moe_intermediate_size):
@@ -121,8 +159,8 @@ class Gemma4Text(Pretrained):
             if rope["rope_type"] != _ROPE_TYPES.get(layer_type or "") or rope.get("factor", 1) != 1 or is_partial:
                 yield f"the RoPE {rope} in layers of {layer_type}"
 
-        first_of_type = [self.attention_in(config.layer_types.index(kind)) for kind in config.layer_types]
-        if self.attentions != first_of_type:
+        sizes = [(block.groups, block.head_dim) for block in self.attentions]
+        if sizes != [sizes[config.layer_types.index(kind)] for kind in config.layer_types]:
             yield "heads of different sizes in layers of one type (per_layer_config)"
         cached = [block.cached_values for block in self.attentions]
         if any(max(cached) % values for values in cached):
@@ -138,7 +176,6 @@ class Gemma4(Gemma4Text):
     model_type = "gemma4"
     whole_architecture = "Gemma4ForConditionalGeneration"
     wrapping = Wrapping({"model.": "model.language_model."}, "model.language_model")
-    untrained_prefixes = ("model.vision_tower.", "model.embed_vision.", "model.audio_tower.", "model.embed_audio.")
     is_tied_by_whole_config = True
 
     @cached_property
@@ -146,6 +183,10 @@ class Gemma4(Gemma4Text):
         tower = self.whole_config.vision_config
         if tower is None:
             return None
+        constants = ["vision_tower.std_bias", "vision_tower.std_scale"] if tower.standardize else []
+        if tower.use_clipped_linears:
+            limits = itertools.product(range(tower.num_hidden_layers), _TOWERS_PRODUCTS, _LIMITS)
+            constants += [f"vision_tower.encoder.layers.{layer}.{name}.{limit}" for layer, name, limit in limits]
         without_audio = copy.deepcopy(self.whole_config)
         without_audio.audio_config = None
         return Vision(
@@ -154,5 +195,5 @@ class Gemma4(Gemma4Text):
             patches_per_token=tower.pooling_kernel_size**2,
             attends_both_ways=self.config.use_bidirectional_attention == "vision",
             is_causal_in_full_layers=True,
-            constants=("vision_tower.std_bias", "vision_tower.std_scale") if tower.standardize else (),
+            constants=tuple(constants),
         )

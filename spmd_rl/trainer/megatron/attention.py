@@ -22,6 +22,7 @@ from spmd_rl.losses.base import send_to_device
 from spmd_rl.model.picture_tokens import picture_runs
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.fast_paths import FastPath, FastPaths
+from spmd_rl.trainer.megatron.across_layers import lend
 from spmd_rl.trainer.megatron.context_parallel import to_all_heads, to_all_tokens
 from spmd_rl.trainer.megatron.packed_params import PackedParams
 
@@ -98,7 +99,7 @@ class PackedSelfAttention(SelfAttention):
         """Collective over the TP and CP ranks. Return the output, and a bias that is still to be added."""
         mixed, _bias = self.linear_qkv(hidden_states)
         mixed = mixed.flatten(1)
-        query, key, value, gate = self._split_heads(mixed, packed_seq_params.rotations[self._rope_key])
+        query, key, value, gate = self._find_heads(mixed, packed_seq_params)
 
         group = self.pg_collection.cp
         sinks = None if self.sinks is None else self.sinks.chunk(group.size())[group.rank()]
@@ -112,6 +113,20 @@ class PackedSelfAttention(SelfAttention):
         if gate is not None:
             attended = attended * gate
         return self.linear_proj(attended.reshape(len(mixed), 1, -1))
+
+    def _find_heads(self, mixed: Tensor, packed: PackedParams) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """Return what `_split_heads` does, also in a layer that borrows or lends its keys and values."""
+        block = self._block
+        rotations = packed.rotations[self._rope_key]
+        if block.borrows_cache:
+            heads = functional.pad(mixed.view(len(mixed), 1, -1, block.head_dim), (0, 0, 0, 2))  # a key and a value
+            norm = self.q_layernorm.weight
+            query, *_ = _split_any_heads(heads, rotations, norm, None, False, self._norm_offset, self._norm_eps)
+            return query, *packed.lent[block.layer_types[self.layer_number - 1]], None
+        query, key, value, gate = self._split_heads(mixed, rotations)
+        if block.lends_cache:
+            key, value = lend(packed, block.layer_types[self.layer_number - 1], key, value)
+        return query, key, value, gate
 
     def _split_heads(self, mixed: Tensor, rotations: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """Return the queries, keys, values and any gates, each [tokens, heads, size]."""

@@ -18,6 +18,7 @@ from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.fast_paths import FastPath, FastPaths, choose_fast_paths
 from spmd_rl.plan.layout import expert_tp, has_sequence_parallelism, stage_layers
 from spmd_rl.system.distributed import Mesh
+from spmd_rl.trainer.megatron.across_layers import PerLayerEmbedding
 from spmd_rl.trainer.megatron.convert import Chunk, Converter
 from spmd_rl.trainer.megatron.groups import connect
 from spmd_rl.trainer.megatron.layers import block_spec
@@ -159,6 +160,8 @@ def _prepare_for_ddp(
 ) -> list[GPTModel]:
     """Settle which parameters there are and which of them train, before DDP gives them their buffers."""
     for chunk in chunks:
+        if model.per_layer_width:
+            PerLayerEmbedding(chunk.config, model, chunk.embedding.word_embeddings.weight.device).attach(chunk)
         chunk.requires_grad_(trainable and adapters is None)
         if model.has_score and chunk.post_process:  # a head of one row, which every rank holds, and which starts at 0
             device = chunk.decoder.final_layernorm.weight.device

@@ -146,7 +146,6 @@ class Converter:
         return self._gather([export for export in self._exports if export.mapping.hf_param == SCORE], grads)
 
     def _gather(self, exports: list[_Export], grads: bool) -> Iterator[tuple[str, Tensor]]:
-        padded_tables = self._model.embedding, HEAD
         for export in exports:
             if grads and export.mapping.megatron_param.endswith(_CONSTANTS):
                 continue
@@ -157,7 +156,7 @@ class Converter:
                 values = shard.parameter.main_grad if grads else shard.parameter.detach()
                 tensors = export.mapping.megatron_to_hf(shard.of(values), shard.module)
             for name, tensor in tensors.items():
-                if name in padded_tables:
+                if name in self._model.tables:
                     tensor = tensor[: self._model.config.vocab_size]
                 yield name, tensor
 
@@ -214,7 +213,7 @@ class _Reader:
         self._used.add(source)
         tensor = cast(name, self._stored[source], model.dtype)
         padding = model.padded_vocab_size - model.config.vocab_size
-        if name in (model.embedding, HEAD) and padding:
+        if name in model.tables and padding:
             tensor = torch.nn.functional.pad(tensor, (0, 0, 0, padding))
         return tensor
 

@@ -114,6 +114,7 @@ class Forward:
         tokens = self._send(np.where(micro.tokens < FIRST_PICTURE_ID, micro.tokens, 0)[local])[None]
         positions = micro.positions if self._pictures is None else self._pictures.positions(micro)
         packed = PicturedParams(qkv_format="thd", host=micro, rotations=self._rope(self._send(positions[local])))
+        packed.ids = tokens
         if micro.routes is not None:
             packed.routes = self._send(micro.routes[local])
 

@@ -1,6 +1,8 @@
 """Our layer spec: Megatron's layers around our attention, mixer and experts. It needs no Transformer Engine."""
 
+import copy
 import functools
+from collections.abc import Callable
 
 import torch
 from megatron.bridge.models.gpt.model_config import BridgeGPTModelConfig
@@ -28,12 +30,14 @@ from spmd_rl.model.latent_attention import LatentAttention
 from spmd_rl.model.mamba import Mamba
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.fast_paths import FastPath, FastPaths
+from spmd_rl.trainer.megatron.across_layers import PerLayerInput
 from spmd_rl.trainer.megatron.attention import PackedSelfAttention
 from spmd_rl.trainer.megatron.delta_net import DeltaNetMixer
 from spmd_rl.trainer.megatron.experts import GroupedExperts
 from spmd_rl.trainer.megatron.experts_beside_mlp import ExpertsBesideMlp, ScaledRouter
 from spmd_rl.trainer.megatron.latent_attention import PackedLatentAttention
 from spmd_rl.trainer.megatron.mamba import MambaMixer
+from spmd_rl.trainer.megatron.packed_params import PackedParams
 from spmd_rl.trainer.megatron.router import Router
 
 _MIXERS: dict[type, type] = {Mamba: MambaMixer, DeltaNet: DeltaNetMixer}
@@ -97,14 +101,17 @@ class LayerWithOutputNorms(TransformerLayer):
 
 
 class LayerWithScalar(LayerWithOutputNorms):
-    """It also multiplies its output, the residual stream, by a stored constant."""
+    """It also multiplies its output, the residual stream, by a stored constant. An input of its own precedes that."""
 
-    def __init__(self, *args: object, **kwargs: object) -> None:
+    def __init__(self, *args: object, per_layer_width: int, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
+        self.per_layer_input = PerLayerInput(self.config, per_layer_width) if per_layer_width else None
         self.register_buffer("layer_scalar", torch.ones(1, dtype=self.config.params_dtype))
 
-    def forward(self, *args: object, **kwargs: object) -> tuple[Tensor, Tensor | None]:
-        stream, context = super().forward(*args, **kwargs)
+    def forward(self, *args: object, packed_seq_params: PackedParams, **kwargs: object) -> tuple[Tensor, Tensor | None]:
+        stream, context = super().forward(*args, packed_seq_params=packed_seq_params, **kwargs)
+        if self.per_layer_input is not None:
+            stream = stream + self.per_layer_input(stream, packed_seq_params.layer_inputs[self.layer_number - 1])
         return stream * self.layer_scalar, context
 
 
@@ -125,6 +132,14 @@ def _column_linear_with_rows(rows: int, columns: int, _megatrons_rows: int, **kw
     return ColumnParallelLinear(columns, rows, **kwargs)
 
 
+def _mlp_of_width(
+    build: Callable[..., torch.nn.Module], width: int, config: TransformerConfig, **kwargs: object
+) -> torch.nn.Module:
+    config = copy.copy(config)
+    config.ffn_hidden_size = width
+    return build(config=config, **kwargs)
+
+
 def block_spec(
     model: Pretrained, fast_paths: FastPaths, config: BridgeGPTModelConfig, vp_stage: int | None = None
 ) -> ModuleSpec:
@@ -140,6 +155,7 @@ def _layer_spec(model: Pretrained, fast_paths: FastPaths, number: int) -> Module
     layer = get_gpt_layer_local_spec(qk_layernorm=model.attention.has_qk_norm, normalization="RMSNorm")
     if model.has_layer_scalars:
         layer.module = LayerWithScalar
+        layer.params["per_layer_width"] = model.per_layer_width
     elif model.has_output_norms:
         layer.module = LayerWithOutputNorms
     parts = layer.submodules
@@ -173,6 +189,8 @@ def _layer_spec(model: Pretrained, fast_paths: FastPaths, number: int) -> Module
         router = functools.partial(router_class, has_bias=model.has_moe_biases, replays=model.options.router_replay)
         shared_expert = functools.partial(SharedExpertMLP, submodules=mlp_parts)
         parts.mlp = functools.partial(block, submodules=MoESubmodules(experts, shared_expert, router))
+    elif model.mlp_width_in(number) != model.mlp_width:
+        parts.mlp = functools.partial(_mlp_of_width, parts.mlp, model.mlp_width_in(number))
     elif "mlp" not in blocks:
         parts.pre_mlp_layernorm = IdentityOp
         parts.mlp = IdentityOp
@@ -185,10 +203,10 @@ def _use_packed_attention(spec: ModuleSpec, model: Pretrained, fast_paths: FastP
     spec.params.update(model=model, fast_paths=fast_paths)
     spec.submodules.core_attention = IdentityOp
     block = model.attention_in(number)
-    if block.has_keys_as_values:
+    if block.has_keys_as_values or block.borrows_cache:
         spec.submodules.linear_qkv = functools.partial(_column_linear_with_rows, sum(block.projected_rows.values()))
     if model.attention.has_output_bias:
         spec.submodules.linear_proj = _row_linear_with_bias
     if model.attention.has_qk_norm:
         spec.submodules.q_layernorm = RMSNorm
-        spec.submodules.k_layernorm = RMSNorm
+        spec.submodules.k_layernorm = IdentityOp if block.borrows_cache else RMSNorm

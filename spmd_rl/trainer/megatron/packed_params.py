@@ -105,6 +105,9 @@ class PackedParams(PackedSeqParams):
     # By the number and the size of the key heads. The first layer that needs them works them out for all.
     segments: dict[tuple[int, int], Segments] = field(default_factory=dict)
     recurrence: Recurrence | None = None  # the first mixer works it out for all
+    ids: Tensor | None = None  # [1, this rank's tokens], with 0 for a picture's
+    layer_inputs: list[Tensor] = field(default_factory=list)  # each layer's own embeddings, if the model has such
+    lent: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)  # keys and values, by the type of layer
     routes: Tensor | None = None  # [this rank's tokens, layers, chosen experts] the generator's, or -1
     # By layer: how many of those routes the trainer would not have chosen, and how many are known.
     routing_differences: dict[int, Tensor] = field(default_factory=dict)

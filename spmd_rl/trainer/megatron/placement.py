@@ -7,7 +7,7 @@ from math import prod
 from torch import Tensor
 from torch.nn import Parameter
 
-from spmd_rl.model.names import HEAD, Names
+from spmd_rl.model.names import Names
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.trainer.megatron.convert import Shard
 from spmd_rl.trainer.megatron.optimizer import Slice
@@ -79,7 +79,7 @@ def _row_runs(model: Pretrained, names: Names, rows: int, rank: int, ranks: int)
     for group in range(rank * groups // ranks, (rank + 1) * groups // ranks):
         for name, sizes in zip(names.stored, sections, strict=True):
             tensor_rows = sum(sizes)
-            if name in (model.embedding, HEAD):
+            if name in model.tables:
                 tensor_rows = model.config.vocab_size
             section_start = 0
             for size in sizes:
