@@ -106,7 +106,8 @@ def run_keeper(module: str, descriptor: int) -> NoReturn:
 
     def kill_when_told() -> None:
         os.read(0, 1)
-        os.kill(child, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):  # it has just ended by itself
+            os.kill(child, signal.SIGKILL)
 
     threading.Thread(target=kill_when_told, daemon=True).start()
     pid, wait_status = os.wait()
