@@ -61,7 +61,7 @@ def project(hidden: Tensor, weight: Tensor, real_rows: int, sampled: Tensor, sca
         distances = TensorDescriptor.from_tensor(stored.distances, [tiling.tokens, tiling.ids // 2])
 
     tiles = triton.cdiv(count, tiling.tokens) * parts
-    _project[(min(tiles, _processors(hidden.device)),)](
+    _project[(min(tiles, count_processors(hidden.device)),)](
         TensorDescriptor.from_tensor(hidden, [tiling.tokens, tiling.depth]),
         TensorDescriptor.from_tensor(weight, [tiling.ids, tiling.depth]),
         distances,
@@ -90,7 +90,7 @@ def project(hidden: Tensor, weight: Tensor, real_rows: int, sampled: Tensor, sca
 
 
 @functools.cache
-def _processors(device: torch.device) -> int:
+def count_processors(device: torch.device) -> int:
     if device.type != "cuda":  # in Triton's interpreter
         return 2
     return torch.cuda.get_device_properties(device).multi_processor_count
