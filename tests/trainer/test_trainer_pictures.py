@@ -89,7 +89,7 @@ def test_logprobs_and_gradients_are_those_of_transformers(seeing_model, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", [{"tp": 2}, {"pp": 2}], ids=str)
-@pytest.mark.parametrize("name", seeing.SEEING)
+@pytest.mark.parametrize("name", [name for name in seeing.SEEING if name != "gemma4-small"])  # which refuses both
 def test_so_they_are_under_tp_and_pp(seeing_model, name, layout):
     assert_matches_transformers(seeing_model(name), 2, layout, {"micro_batch_tokens": 128})
 
