@@ -8,7 +8,8 @@ import torch
 from spmd_rl.compat import quick_imports
 
 
-def test_a_function_is_compiled_once_at_its_first_call_and_with_its_options():
+def test_a_function_is_compiled_once_at_its_first_call_and_with_its_options(monkeypatch):
+    monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)  # an import of the generator on a CPU sets it
     graphs = []
 
     def backend(graph, _):

@@ -63,16 +63,15 @@ def compare_with_gradients(device, ours, plain, *inputs):
 
 
 def trained(device):
-    from spmd_rl.kernels.heads import split_heads_with_gradients
+    from spmd_rl.kernels.heads import HeadNorms, split_heads_with_gradients
 
     torch.manual_seed(0)
     for (groups, queries, size), has_norms in HEADS:
         table = random_table(19, size)
 
         def ours(mixed, *weights, groups=groups, table=table):
-            return split_heads_with_gradients(
-                mixed.flatten(1), groups, table.to(device), (*weights, 0.1) if weights else None
-            )
+            norms = HeadNorms(*weights, 0.1) if weights else None
+            return split_heads_with_gradients(mixed.flatten(1), groups, table.to(device), norms)
 
         def plain(mixed, *weights, table=table):
             return plain_heads(mixed, weights or None, table.double())
