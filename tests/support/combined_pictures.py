@@ -38,8 +38,8 @@ def checkpoints(family, folder):
 
 
 def write_reward_model(folder, splits_context=False):
-    """Qwen3.5's delta nets cannot split a context, so Gemma 3 stands in there."""
-    name, family = ("gemma3", "Gemma3") if splits_context else ("qwen3.5", "Qwen3_5")
+    """Qwen3.5's delta nets cannot split a context, so Qwen3-VL stands in there."""
+    name, family = ("qwen3-vl", "Qwen3VL") if splits_context else ("qwen3.5", "Qwen3_5")
     write_seeing_model(name, folder)
     width = AutoConfig.from_pretrained(folder).text_config.hidden_size
     file = folder / "model.safetensors"
