@@ -12,7 +12,10 @@ from torch import Tensor
 
 
 def as_own_storage(view: Tensor) -> Tensor:
-    """Return a view on the host as a storage of its own, with no copy unless it has gaps. The writer would make one."""
+    """Give a view on the host a storage of its own, copying it only if it has gaps.
+
+    torch's writer copies every tensor that is a view of a larger storage.
+    """
     return torch.from_numpy(np.ascontiguousarray(view.view(torch.uint8).numpy())).view(view.dtype)
 
 

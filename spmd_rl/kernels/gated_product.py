@@ -8,7 +8,8 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from spmd_rl.kernels import head_product
-from spmd_rl.kernels.head_product import count_processors, place_in_bands
+from spmd_rl.kernels.chaining import count_processors
+from spmd_rl.kernels.head_product import place_in_bands
 
 _TILE = 128  # tokens, and units
 _DEPTH = 64

@@ -3,7 +3,6 @@
 So the fp32 logits are never written, and never read again.
 """
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from spmd_rl.kernels.chaining import is_hopper
+from spmd_rl.kernels.chaining import count_processors, is_hopper
 from spmd_rl.kernels.softmax import EXCLUDED, Projected, StoredLogits
 
 _EXCLUDED = tl.constexpr(EXCLUDED)
@@ -87,13 +86,6 @@ def project(hidden: Tensor, weight: Tensor, real_rows: int, sampled: Tensor, sca
     fading = shifts.exp()
     moment = moments.addcmul_(masses, shifts).mul_(fading).sum(1)
     return Projected(peak, masses.mul_(fading).sum(1), moment, at_sampled, stored)
-
-
-@functools.cache
-def count_processors(device: torch.device) -> int:
-    if device.type != "cuda":  # in Triton's interpreter
-        return 2
-    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 @triton.jit

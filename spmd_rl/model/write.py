@@ -20,7 +20,10 @@ _OWN_DTYPE = "spmd_rl_dtype"  # in config.json. Many published models are stored
 
 
 def was_trained_in_fp16(model: Pretrained) -> bool:
-    """Small updates then lie between bf16's numbers, so rounding to those would undo most of the training."""
+    """Return whether a run in fp16 wrote this model.
+
+    Its small updates lie between bf16's numbers, so rounding it to bf16 would undo most of the training.
+    """
     settings = json.loads((model.folder / "config.json").read_bytes())
     return settings.get(_OWN_DTYPE) == settings.get("dtype") == "float16"
 

@@ -62,8 +62,8 @@ class Box:
 class Record:
     """A block that a checkpoint stores in one piece. In the buffer it is `runs` equal parts, `stride` values apart.
 
-    Megatron interleaves the heads of queries, keys and values. A record for each head would make a checkpoint ten
-    times as many, and each costs the run a few milliseconds of Python.
+    Megatron interleaves the heads of queries, keys and values. With a record for each head, a checkpoint would have
+    ten times as many records, and each costs the run a few milliseconds of Python.
     """
 
     box: Box  # its `start` is that of the first run

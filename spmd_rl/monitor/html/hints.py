@@ -99,7 +99,8 @@ def _check_mismatch(run: History) -> Iterator[str]:
     third = max(len(errors) // 3, 1)
     first = fmean(errors[:third])
     last = fmean(errors[-third:])
-    quantizes_inputs = run.options.get("--quant.format") not in (None, *WEIGHT_ONLY_FORMATS)  # a recipe may
+    # A ModelOpt recipe may quantize inputs too, so it counts as a format that does.
+    quantizes_inputs = run.options.get("--quant.format") not in (None, *WEIGHT_ONLY_FORMATS)
     usual = usual_mismatch(run.options.get("--rollout.kv-dtype"), run.options.get("--train.products"), quantizes_inputs)
     if last > 1.01 and last - 1 > 2 * (first - 1):
         yield (

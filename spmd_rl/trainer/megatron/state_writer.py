@@ -148,7 +148,7 @@ def _copy_on_host(values: torch.Tensor) -> torch.Tensor:
 
 
 def _allocate(size: int) -> NDArray[np.uint8]:
-    """Unlike NumPy's own memory, a mapping is freed without Python's lock."""
+    """Return `size` bytes of mapped memory, which unlike NumPy's own is freed without holding the GIL."""
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):  # not every kernel has huge pages, which take far fewer faults
         memory.madvise(mmap.MADV_HUGEPAGE)
