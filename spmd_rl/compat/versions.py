@@ -4,7 +4,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 from spmd_rl.errors import UsageError
 
-PATCHED = {"megatron-bridge": "0.8.0", "megatron-core": "0.21.0", "nvidia-modelopt": "0.49.0", "vllm": "0.35.0"}
+PATCHED = {"megatron-bridge": "0.8.0", "megatron-core": "0.21.0", "nvidia-modelopt": "0.49.0", "vllm": "0.36.0"}
 _OPTIONAL = {"mamba-ssm": "2.3.2.post1", "fla-core": "0.6.2"}
 _VERSIONS = PATCHED | _OPTIONAL
 _COMMANDS = {  # their own dependency lists conflict with vLLM's

@@ -24,6 +24,7 @@ from spmd_rl.compat.vllm import (
     quick_start,
     runner_kernels,
     sleep_beside_others,
+    whole_block_copies,
 )
 from spmd_rl.compat.vllm.engine_groups import rank_within_group
 from spmd_rl.errors import RunError
@@ -95,6 +96,8 @@ def build_engine(model: Pretrained, mesh: Mesh, workload: Workload, plan: Memory
         sleep_beside_others.apply()
     if is_gpu and model.experts:
         narrow_routers.apply()
+    if model.mixer is not None:
+        whole_block_copies.apply()
 
     with rank_within_group(layout.tp * layout.engines_in_step):
         arguments = _engine_arguments(model, mesh, workload, plan, concurrent, fast_paths)
@@ -213,7 +216,7 @@ def _engine_arguments(
         arguments["moe_backend"] = "triton"  # the others rearrange the weights
         arguments["all2all_backend"] = "allgather_reducescatter"  # a GB200 would get FlashInfer's, which needs nvcc
     if FastPath.DELTA_STEP in fast_paths:
-        arguments |= delta_net.ENGINE_ARGUMENTS
+        arguments |= delta_net.engine_arguments()
     if FastPath.PAGED_ATTENTION in fast_paths:
         arguments["attention_backend"] = attention.Backend.get_name()
     elif is_gpu and isinstance(model.attention, LatentAttention):

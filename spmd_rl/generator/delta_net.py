@@ -1,8 +1,7 @@
 """Our kernel for the decode step of vLLM's delta net layers. A pass with a prompt in it stays vLLM's.
 
-vLLM lays out the room for the pending tokens, but its own way to use that is switched off. It counts them outside the
-cache, so a group's samples would not get the count with their copy of a state. And it loses them when a sequence that
-has decoded goes through the kernels for prompts, as after a piece of one token in the middle of a prompt.
+vLLM lays out the room for the pending tokens, but its own way to use that is switched off. That loses them when a
+sequence that has decoded goes through the kernels for prompts, as after a piece of one token in the middle of a prompt.
 """
 
 from __future__ import annotations
@@ -16,6 +15,7 @@ from torch import Tensor
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
+from spmd_rl.compat.vllm import narrow_pending
 from spmd_rl.kernels.delta_step import Memory, Weights, delta_step, settle_states
 from spmd_rl.model.architecture import Architecture
 from spmd_rl.model.delta_net import PENDING_ROOM
@@ -24,11 +24,15 @@ if TYPE_CHECKING:
     from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention as Layer
     from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
 
-ENGINE_ARGUMENTS = {"use_replayssm": True, "replayssm_buffer_len": PENDING_ROOM}
+
+def engine_arguments() -> dict[str, object]:
+    """Have vLLM lay out the room for the pending tokens."""
+    narrow_pending.apply()
+    return {"use_replayssm": True, "replayssm_buffer_len": PENDING_ROOM}
 
 
 def install(vllm_model: torch.nn.Module, model: Architecture) -> None:
-    """The engine needs the `ENGINE_ARGUMENTS`. This must come before the cache is laid out."""
+    """The engine needs the `engine_arguments`. This must come before the cache is laid out."""
     for number in model.layers_with("mixer"):
         weight_name = model.names(f"decoder.layers.{number}.mixer.out_proj.weight").served
         layer: Layer = vllm_model.get_submodule(weight_name.removesuffix(".out_proj.weight"))
@@ -69,7 +73,7 @@ def _step_of(layer: Layer) -> GDNAttentionMetadata | None:
 
 
 def _memory_of(layer: Layer) -> Memory:
-    recent, *others = layer.kv_cache
+    recent, *others, _vllms_counts = layer.kv_cache
     if not is_conv_state_dim_first():
         recent = recent.mT
     return Memory(recent, *others)

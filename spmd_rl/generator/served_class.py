@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def served_class(model: Architecture) -> type:
     """The changes are part of the constructor, right after which vLLM notes the weights' shapes for reloading."""
-    vllms_class = resolve_name(f"vllm.model_executor.models.{model.vllm_class}")
+    vllms_class = resolve_name(_full_name(model.vllm_class))
     key_layers = [layer for layer in model.layers_with("attention") if model.attention_in(layer).has_keys_as_values]
     if not (key_layers or model.has_layer_scalars or model.has_experts_beside_mlp):
         return vllms_class
@@ -35,6 +35,12 @@ def served_class(model: Architecture) -> type:
                 _unregister_constant(decoder_layer.router)
 
     return type(vllms_class.__name__, (vllms_class,), {"__init__": build})
+
+
+def _full_name(vllm_class: str) -> str:
+    if vllm_class.startswith("vllm."):
+        return vllm_class
+    return f"vllm.model_executor.models.{vllm_class}"
 
 
 def _project_keys_once(trunk: Gemma4Model, layer: int) -> None:

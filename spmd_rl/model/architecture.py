@@ -16,6 +16,7 @@ from spmd_rl.model.read import StoredWeights, Tensors, Wrapping, with_prefix
 
 KV_BLOCK_TOKENS = 16
 _VOCAB_MULTIPLE = 64  # vLLM's padding, which the trainer must copy in order to share the embeddings
+_PENDING_COUNTS_BYTES = 8  # which vLLM lays out beside a delta net's pending tokens
 
 type Block = Literal["attention", "mixer", "mlp", "moe"]  # a mixer is recurrent
 
@@ -36,7 +37,7 @@ class Architecture:
     exported_model_type: ClassVar[str | None] = None  # if transformers knows the architecture by another
     architecture: ClassVar[str]  # the class of the text model
     whole_architecture: ClassVar[str | None] = None  # the class of a larger model that contains the text model
-    vllm_class: ClassVar[str]  # as MODULE:CLASS, within vllm.model_executor.models
+    vllm_class: ClassVar[str]  # as MODULE:CLASS, within vllm.model_executor.models unless it begins with `vllm.`
 
     # What it computes, beside the blocks that `attention` and `mixer` declare
     activation: ClassVar[Literal["swiglu", "geglu", "clamped_swiglu", "relu2"]] = "swiglu"
@@ -254,7 +255,7 @@ class Architecture:
         convolution_bytes = sum(self.mixer.conv_rows) * (self.mixer.kernel - 1) * value_bytes
         state_bytes = (convolution_bytes + self.mixer.state_size * 4) // tp
         if device_type == "cuda" and isinstance(self.mixer, DeltaNet) and self.mixer.fits_decode_kernel:
-            state_bytes += self.mixer.pending_bytes(value_bytes) // tp
+            state_bytes += self.mixer.pending_bytes(value_bytes) // tp + _PENDING_COUNTS_BYTES
         page_bytes = _round_up(state_bytes, KV_BLOCK_TOKENS * layer_token_bytes)
         attention_layers, mixer_layers = pad_into_groups(attention_layers, mixer_layers)
         return CacheBytes(attention_layers * layer_token_bytes, (attention_layers + mixer_layers) * page_bytes)

@@ -43,7 +43,7 @@ def test_a_missing_bridge_or_another_vllm_is_answered_with_the_command(monkeypat
     monkeypatch.setattr(versions, "version", version)
     with pytest.raises(UsageError, match=r"is not installed; run `pip install --no-deps megatron-bridge==0\.8\.0`"):
         versions.require("megatron-bridge")
-    with pytest.raises(UsageError, match=r"is at version 0\.27\.0; run `pip install vllm==0\.35\.0`"):
+    with pytest.raises(UsageError, match=r"is at version 0\.27\.0; run `pip install vllm==0\.36\.0`"):
         versions.require("vllm")
 
 
@@ -135,8 +135,10 @@ def sample_with_scheduler(folder, stock, prefill_tokens):
     def update_as_vllm_does(scheduler, scheduled, result):
         vars(scheduler.kv_cache_manager).pop("allocate_slots", None)
         outputs = parent.update_from_output(scheduler, scheduled, result)
-        for output in outputs[0].outputs if outputs else ():
-            scheduler.logprobs[output.request_id].append(output.new_logprobs.logprobs.item())
+        for index, output in enumerate(outputs[0].outputs if outputs else ()):
+            scheduler.logprobs[output.request_id].append(
+                outputs[0].packed_logprobs.slice_request(index).logprobs.item()
+            )
         return outputs
 
     if stock:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from spmd_rl.batch import Batch, Request, Sampling, Sequence
 from spmd_rl.config import ModelConfig
@@ -105,6 +106,46 @@ def test_a_delta_nets_pending_tokens_survive_passes_with_prompts_and_leave_with_
     ((batch, sampled),) = on_ranks(1, decode_beside_late_prompts, folder)
     assert batch.offsets[1] == 26
     np.testing.assert_allclose(sampled, oracle.scores(oracle.load(folder), batch)[0].detach(), atol=1e-4)
+
+
+def count_runs_of_copies(folder):
+    """On a GPU, vLLM would copy a block of each cache in so many runs."""
+    from vllm.v1.worker import utils
+    from vllm.v1.worker.gpu import model_runner
+
+    counts = []
+
+    def count_and_copy(caches, blocks, copies):
+        for cache in caches:
+            runs = utils._block_copy_runs(cache.unflatten(0, (blocks, -1)), np.array([[1], [2]]))  # noqa: SLF001
+            counts.append(runs.shape[1])
+        utils.copy_kv_cache_blocks_inplace(caches, blocks, copies)
+
+    model_runner.copy_kv_cache_blocks_inplace = count_and_copy
+    use_the_gpus_paths()
+    with join() as mesh:
+        sample(new_generator(folder, new_trainer(folder, mesh), mesh, samples=2), [[1, 7, 8]] * 2, Sampling(), 1)
+    return counts
+
+
+def test_a_groups_prompt_is_copied_in_one_run_for_each_block_and_layer(checkpoint):
+    assert on_ranks(1, count_runs_of_copies, checkpoint("qwen3.5-text")) == [[1, 1, 1]]
+
+
+def lay_out_in_bf16(folder):
+    use_the_gpus_paths()
+    with join() as mesh:
+        generator = new_generator(folder, new_trainer(folder, mesh, dtype="bf16"), mesh, samples=2, dtype="bf16")
+        (mixer, *_) = (module for module in generator.module.modules() if hasattr(module, "in_proj_ba"))
+        states = mixer.kv_cache[1]
+        return [tensor.dtype for tensor in mixer.kv_cache[:5]], states.stride(0) * states.itemsize
+
+
+def test_a_delta_nets_pending_tokens_are_in_fp16_and_its_pages_as_large_as_planned(checkpoint):
+    folder = checkpoint("qwen3.5-text")
+    ((dtypes, page_bytes),) = on_ranks(1, lay_out_in_bf16, folder)
+    assert dtypes == [torch.bfloat16, torch.float32, torch.float16, torch.float16, torch.float32]
+    assert find_model(ModelConfig(str(folder))).cache_bytes(tp=1, value_bytes=2).per_sequence == 3 * page_bytes
 
 
 def decode_under_each_option(folder):

@@ -68,10 +68,10 @@ def _feed_last_tokens(
 
 
 def _count_samples(
-    sampled: Tensor, rejected: Tensor, lengths: Tensor, _: Tensor, rows: Tensor, prefill: Tensor
+    sampled: Tensor, rejected: Tensor, lengths: Tensor, _: Tensor, rows: Tensor, prefill: Tensor, **__: object
 ) -> None:
-    """A request whose prompt is not yet complete gets no token."""
-    sampled.masked_fill_(lengths[: len(rows)] < prefill[rows], 0)
+    """A request gets one token, or none if its prompt is not yet complete."""
+    sampled.copy_(lengths[: len(rows)] >= prefill[rows])
     rejected.zero_()
 
 
@@ -207,4 +207,4 @@ def apply() -> None:
     for name in KERNELS:  # ours have no block sizes for the platform to tune
         cpu._TRITON_CPU_KERNEL_HEURISTICS.pop(name, None)
     model_runner.BlockTables = type("BlockTables", (_TablesInTorch, model_runner.BlockTables), {})
-    topk_topp_sampler.HAS_TRITON = False  # it then takes its own torch code
+    topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch  # not a compiled kernel

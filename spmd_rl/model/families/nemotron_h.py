@@ -23,7 +23,7 @@ _PARTS = {
 class NemotronH(Pretrained):
     model_type = "nemotron_h"
     architecture = "NemotronHForCausalLM"
-    vllm_class = "nemotron_h:NemotronHForCausalLM"
+    vllm_class = "vllm.models.nemotron_h:NemotronHForCausalLM"
     activation = "relu2"
     padding_id = None
     without_context_parallelism = "Mamba layers"
