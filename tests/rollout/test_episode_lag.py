@@ -1,5 +1,6 @@
 """Steps that do not wait for their slowest episodes."""
 
+import asyncio
 import collections
 import signal
 import time
@@ -112,6 +113,24 @@ def flags(checkpoint):
     return into
 
 
+def train_with_prompt_players(flags):
+    """The engine waits until every episode has asked for its next turn.
+
+    On a busy host it could else be idle each time that a rollout ends, and then no turn would be interrupted.
+    """
+    from spmd_rl.rollout.episodes import EpisodeDriver
+
+    let_advance = EpisodeDriver._let_episodes_advance  # noqa: SLF001
+
+    async def wait_for_all(driver, *args):
+        await let_advance(driver, *args)
+        while len(driver._turns._waiting) < len(driver._playing):  # noqa: SLF001
+            await asyncio.sleep(0.001)
+
+    EpisodeDriver._let_episodes_advance = wait_for_all  # noqa: SLF001
+    return train_recording(flags)
+
+
 def assert_each_row_is_trained_once(samples):
     assert collections.Counter(sample["row"] for sample in samples) == dict.fromkeys(range(ROWS), SIZE)
 
@@ -127,7 +146,7 @@ def assert_each_row_is_trained_once(samples):
 )
 def test_at_rate_0_it_trains_the_very_episodes_of_a_run_without_lag(flags, tmp_path, player, ranks, more):
     on_ranks(1, runs.train, flags(tmp_path / "plain", *PLAYERS[player], "--rollout.max-lag", 0))
-    seen = on_ranks(ranks, train_recording, flags(tmp_path / "lag", *PLAYERS[player], *more.split()))[0]
+    seen = on_ranks(ranks, train_with_prompt_players, flags(tmp_path / "lag", *PLAYERS[player], *more.split()))[0]
     plain_lines, plain_samples = results(tmp_path / "plain")
     lines, samples = results(tmp_path / "lag")
     assert drawn(samples) == drawn(plain_samples)
@@ -154,7 +173,7 @@ def assert_logprobs_are_the_trainers_also_in_an_interrupted_turn(seen):
 def test_an_interrupted_turn_keeps_its_schema_and_its_stream(flags, tmp_path):
     model = tiny.write_talker(tmp_path / "model", ["double triple"])
     given = flags(tmp_path, "--env.agent", "streams_a_schema", "--model.name", model, file="client.py")
-    (seen,) = on_ranks(1, train_recording, [*given, "--data.val", "None"])
+    (seen,) = on_ranks(1, train_with_prompt_players, [*given, "--data.val", "None"])
     assert_logprobs_are_the_trainers_also_in_an_interrupted_turn(seen)
     assert all(sequence.masks for batch, _ in seen for sequence in batch.sequences)
     assert_each_row_is_trained_once(list(results(tmp_path))[1])
