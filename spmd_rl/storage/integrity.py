@@ -24,7 +24,9 @@ VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _ONLY_FOR_RESUMING = ("state/*.npz", "state/counts.json", "state/patience.json", "state/own_state*", "state/*/*")
 _THREADS = 12
 _PIECE_BYTES = 2**23
-_HEADER_BYTES = 30  # before a zip member's name. They end with the lengths of that name and of the extra field
+_HEADER = struct.Struct(
+    "<6xH18xHH"
+)  # before a zip member's name: its flags, and the lengths of that name and the extra
 _thread = threading.local()
 
 
@@ -129,7 +131,13 @@ def _is_intact_archive(file: io.BufferedReader) -> bool:
         members = archive.infolist()
         if not members or min(member.header_offset for member in members) != 0:
             return False
-        return all(_has_its_checksum(archive, member, file) for member in members)
+        if not all(_has_its_checksum(archive, member, file) for member in members):
+            return False
+    import torch  # noqa: PLC0415 - the launcher imports this module, and does without torch
+
+    file.seek(0)
+    torch._C.PyTorchFileReader(file)  # it refuses more in an archive's directory than zipfile does
+    return True
 
 
 def _has_its_checksum(archive: zipfile.ZipFile, member: zipfile.ZipInfo, file: io.BufferedReader) -> bool:
@@ -138,8 +146,10 @@ def _has_its_checksum(archive: zipfile.ZipFile, member: zipfile.ZipInfo, file: i
         return False
     if member.external_attr:  # with a folder's flag there, torch reads nothing, and returns uninitialized memory
         return False
-    file.seek(member.header_offset + _HEADER_BYTES - 4)
-    name_length, extra_length = struct.unpack("<HH", file.read(4))
+    file.seek(member.header_offset)
+    flags, name_length, extra_length = _HEADER.unpack(file.read(_HEADER.size))
+    if flags != member.flag_bits:
+        return False
     file.seek(name_length + extra_length, io.SEEK_CUR)
     buffer = _thread.buffer
     checksum = 0

@@ -327,6 +327,22 @@ def test_a_bit_that_marks_a_tensors_values_as_a_folder_is_damage(tmp_path):
     assert "fails its checksum" in integrity.find_damage(tmp_path, integrity.checksums(tmp_path))
 
 
+def test_no_flipped_bit_in_a_records_directory_passes_the_check_and_then_fails_to_load(tmp_path):
+    dcp.save({"only": torch.ones(9)}, checkpoint_id=tmp_path / "state", no_dist=True)
+    sums = integrity.checksums(tmp_path)
+    sound = tensors_of(tmp_path).read_bytes()
+    passed = 0
+    for place in range(sound.rindex(b"PK\1\2"), len(sound)):  # the last entry, and the archive's end
+        for bit in (0x01, 0x20):
+            stored = bytearray(sound)
+            stored[place] ^= bit
+            tensors_of(tmp_path).write_bytes(stored)
+            if integrity.find_damage(tmp_path, sums) is None:
+                assert torch.load(io.BytesIO(stored)).tolist() == [1] * 9
+                passed += 1
+    assert passed  # such as a date
+
+
 def test_each_record_is_read_as_an_archive_of_its_own(tmp_path, monkeypatch):
     """Newer releases of Python's zipfile follow an archive's offsets from the file's start, into an earlier record."""
     dcp.save({"first": torch.zeros(9), "second": torch.ones(9)}, checkpoint_id=tmp_path / "state", no_dist=True)
