@@ -99,9 +99,9 @@ def _write_folder(model: Pretrained, config: ExportConfig, model_files: Path, fo
 
     if model.adapter is not None and config.weights == "adapter":
         (folder / "config.json").unlink(missing_ok=True)
-        factors = {name: factor.to(dtype, copy=True) for name, factor in by_name(model.adapter.whole())}
+        factors = {name: cast(name, factor, dtype).clone() for name, factor in by_name(model.adapter.whole())}
         if model.has_score:
-            factors[SCORE] = model.weights_with_head()[SCORE].to(dtype)
+            factors[SCORE] = cast(SCORE, model.weights_with_head()[SCORE], dtype)
         write_peft(model, factors, folder)
         return
     stop_ids = tokenizer.stop_ids if tokenizer else []  # an older checkpoint's own files lack some
@@ -109,7 +109,7 @@ def _write_folder(model: Pretrained, config: ExportConfig, model_files: Path, fo
     settings = json.loads((folder / "config.json").read_bytes()) | contents.settings
     for name, document in {**contents.documents, "config.json": settings}.items():
         (folder / name).write_text(json.dumps(document, indent=2) + "\n")
-    tower = model.trained_tower().transformed(lambda _, weight: weight.to(dtype))
+    tower = model.trained_tower().transformed(lambda name, weight: cast(name, weight, dtype))
     write_weights(as_in_files(model, contents.weights, tower), folder)
 
 
@@ -129,7 +129,7 @@ def _choose_contents(
         weights = ((name, cast(name, weight, dtype)) for name, weight in stored)
         if model.adapter is None:
             return _Contents(weights)
-        factors = {name: factor.to(dtype) for name, factor in by_name(model.adapter.whole())}
+        factors = {name: cast(name, factor, dtype) for name, factor in by_name(model.adapter.whole())}
         return _Contents(merge_adapter(weights, factors, model.adapter.scale))
 
     from spmd_rl.quant.packed import pack_weights, quantization_settings  # noqa: PLC0415 - these import ModelOpt

@@ -103,8 +103,8 @@ def _find_policy(config: AlgorithmConfig) -> Pretrained:
     if config.model.router_replay and config.generator_options is None:
         raise UsageError("--model.router-replay needs a generator's choices, and this program samples nothing")
     policy = find_model(model_options(config), lora=config.lora, is_scorer=config.trains_score_head)
-    if config.model.dtype == "auto" and policy.dtype == torch.bfloat16 and was_trained_in_fp16(policy):
-        policy = find_model(replace(config.model, dtype="fp16"), lora=config.lora, is_scorer=config.trains_score_head)
+    if config.model.dtype == "auto":
+        policy = _spare_rounding_to_bf16(policy)
     if policy.adapter and config.quant.format:
         raise UsageError(
             "--quant.format cannot go with an adapter (--lora.rank, --lora.adapter): the sum of rounded weights and "
@@ -141,7 +141,17 @@ def _find_named_model(spec: ModelSpec, name: str, policy: Pretrained) -> Pretrai
     model = find_model(options, spec.role)
     if spec.trains:
         return model.with_adapter_merged()
-    return model
+    return _spare_rounding_to_bf16(model)
+
+
+def _spare_rounding_to_bf16(model: Pretrained) -> Pretrained:
+    """A model that a run or an export has written in fp16 stays in fp16, if its family can compute in that."""
+    if model.dtype != torch.bfloat16 or not was_trained_in_fp16(model):
+        return model
+    in_fp16 = replace(model, options=replace(model.options, dtype="fp16"))
+    if model.overflows_fp16 or any(in_fp16.unsupported()):
+        return model
+    return in_fp16
 
 
 def _copy_starting_model(spec: ModelSpec, config: AlgorithmConfig, policy: Pretrained) -> Pretrained:

@@ -14,6 +14,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.distributed import checkpoint as dcp
 
+from spmd_rl.errors import UsageError
+
 type Tensors = Iterable[tuple[str, Tensor]]
 
 _STACKED_MODULES = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
@@ -24,7 +26,10 @@ def cast(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Convert a weight to the type. A router's bias stays fp32: it decides between experts that nearly tie."""
     if name.endswith(".e_score_correction_bias"):
         return weight.to(torch.float32)
-    return weight.to(dtype)
+    converted = weight.to(dtype)
+    if dtype == torch.float16 and weight.dtype != dtype and converted.isinf().any():
+        raise UsageError(f"the weight {name} exceeds fp16's largest number, 65,504; use the type bf16")
+    return converted
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ _MOST_PATCHES = 65536  # of one picture, by Qwen's processor
 
 def tower_key(model: Pretrained, trains: bool) -> Hashable:
     """Models with equal keys share one tower, as a policy does with its reference and its critic while it is frozen."""
-    return model.folder, model.options.random_init, trains
+    return model.folder, model.options.random_init, model.dtype, trains
 
 
 def kept_tokens(model: Pretrained, workload: Workload) -> int:

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from spmd_rl import launch
+from spmd_rl import Batch, Distill, launch
 from spmd_rl.config import ExportConfig, ModelConfig, OptimConfig, ParallelConfig
 from spmd_rl.errors import RunError, UsageError
 from spmd_rl.export import export_model
@@ -21,7 +21,7 @@ from spmd_rl.trainer.dither import dither
 from spmd_rl.trainer.loss_scale import LossScale
 from spmd_rl.trainer.slices import Box
 
-from support import runs, tiny
+from support import oracle, runs, tiny
 from support.ranks import on_gpus, on_ranks
 from support.training import ADAM, EverythingLoss, actual, expected, mixed_batch, new_trainer
 
@@ -185,6 +185,42 @@ def test_by_default_only_the_model_of_a_run_in_fp16_stays_in_fp16(checkpoint, tm
     assert (planned(), planned("bf16")) == ("float16", "bfloat16")
     tiny.edit_config(model, dtype="bfloat16")  # someone has converted it
     assert planned() == "bfloat16"
+    shutil.copytree(checkpoint("gemma3"), model, dirs_exist_ok=True)
+    write_config(find_model(ModelConfig(str(model))), model, stored_as=torch.float16)  # as `export --dtype fp16` does
+    assert planned() == "bfloat16"
+
+
+def teachers_logprobs(flags):
+    class Watched(Distill):
+        def log_samples(self, step, groups):
+            found.extend([groups.batch.sequences, self.models.logprobs("teacher", groups.batch)])
+
+    found = []
+    Watched.train(Watched.options(flags))
+    return found
+
+
+def test_a_teacher_that_was_trained_in_fp16_is_not_rounded_to_the_students_bf16(checkpoint, tmp_path):
+    teacher = shutil.copytree(checkpoint("qwen3"), tmp_path / "teacher")
+    write_config(find_model(ModelConfig(str(teacher), dtype="fp16")), teacher)
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "one?"}])
+    given = {"model.name": checkpoint("llama"), "teacher.name": teacher, "model.dtype": "bf16", "data.train": rows}
+    given |= {"rollout.prompts-per-step": 1, "rollout.max-new-tokens": 20, "steps": 1, "output-dir": tmp_path / "run"}
+    ((sequences, logprobs),) = on_ranks(1, teachers_logprobs, runs.spelled(given))
+    exact, _ = oracle.scores(oracle.load(checkpoint("qwen3")), Batch(sequences))
+    in_bf16, _ = oracle.scores(oracle.load(checkpoint("qwen3")).bfloat16().float(), Batch(sequences))
+    assert (torch.from_numpy(logprobs) - exact).abs().mean() < (in_bf16 - exact).abs().mean() / 2
+
+
+def test_a_weight_beyond_fp16_is_not_exported_as_infinity(checkpoint, tmp_path):
+    model = shutil.copytree(checkpoint("qwen3"), tmp_path / "model")
+    weights = {name: weight.clone() for name, weight in load_file(model / "model.safetensors").items()}
+    weights["model.layers.0.mlp.up_proj.weight"][0, 0] = 1e5
+    save_file(weights, model / "model.safetensors", {"format": "pt"})
+    on_ranks(1, runs.train, runs.flags(model, tmp_path, "--steps", 1))
+    with pytest.raises(UsageError, match=r"layers.0.mlp.up_proj.weight exceeds fp16's largest number"):
+        export_model(ExportConfig(str(tmp_path / "run"), str(tmp_path / "exported"), dtype="fp16"))
+    assert not list(tmp_path.glob("exported*"))
 
 
 def test_dithered_masters_round_back_to_every_fp16_value():
