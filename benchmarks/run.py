@@ -205,6 +205,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", choices=WORKLOADS, help="default: A B")
     parser.add_argument("--shape", choices=SHAPES, default="qwen3-1.7b")
     parser.add_argument("--steps", type=int, default=4, help="at least 2")
+    parser.add_argument("--short-first", action="store_true", help="cut the completions of the untimed first step")
     parser.add_argument("--keep", type=Path, help="keep the runs' folders in this one")
     args = parser.parse_args(words[:separator])
     if args.steps < 2:
@@ -218,6 +219,8 @@ def main() -> None:
             folder = (args.keep or Path(scratch)) / f"{args.shape}-{name}"
             folder.mkdir(parents=True)
             command = [*arguments(WORKLOADS[name], args.shape, args.steps, folder), *flags]
+            if args.short_first:
+                command.insert(1, "--short-first")
             figures = measure(WORKLOADS[name], command, folder)
             if figures is None:
                 sys.exit(f"workload {name} failed")

@@ -1,9 +1,12 @@
 """spmd_rl.grpo for the benchmarks. It writes no final model, which would be up to 61 GiB of random weights.
 
-With --long-tail first, completions have workload C's lengths, which are like reasoning's. Random weights hardly stop.
+With --long-tail, completions have workload C's lengths, which are like reasoning's. Random weights hardly stop.
+With --short-first, the first step, which is not timed, samples only a few tokens.
 With --turns, each turn of an episode ends after a number of tokens that follows from its seed.
+They come before the program's flags, --short-first as the very first.
 """
 
+import itertools
 import math
 import random
 import sys
@@ -17,6 +20,7 @@ from spmd_rl.rollout.episodes import EpisodeDriver
 from spmd_rl.rollout.sample import Sample
 from spmd_rl.run import loop
 
+SHORT_FIRST_TOKENS = 64
 MEDIAN = 700
 SHORTEST = 16
 BETWEEN_GROUPS = 0.7  # the standard deviation of the length's logarithm
@@ -50,6 +54,22 @@ def use_long_tail() -> None:
     Rollouts.start_samples = start_samples
 
 
+def use_short_first_step() -> None:
+    """Cut the first step's completions, to save time. It then may leave kernels for the second to compile."""
+    start_whole = Rollouts.start_samples
+
+    def start_samples(
+        rollouts: Rollouts, prompts: dict[int, Prompt], size: int, stream: SeedStream
+    ) -> dict[int, list[Sample]]:
+        groups = start_whole(rollouts, prompts, size, stream)
+        if stream.step == 1:
+            for sample in itertools.chain.from_iterable(groups.values()):
+                sample.max_new_tokens = min(sample.max_new_tokens, SHORT_FIRST_TOKENS)
+        return groups
+
+    Rollouts.start_samples = start_samples
+
+
 def use_short_turns() -> None:
     """End each turn of an episode after 64 to 320 tokens, as if the model had ended it."""
     generate = EpisodeDriver.generate
@@ -63,6 +83,9 @@ def use_short_turns() -> None:
 
 
 if __name__ == "__main__":
+    if sys.argv[1:2] == ["--short-first"]:
+        use_short_first_step()
+        del sys.argv[1]
     if sys.argv[1:2] == ["--long-tail"]:
         use_long_tail()
         del sys.argv[1]
