@@ -6,6 +6,7 @@ Sequences with one new token go to `paged_attention`, which reads a group's prom
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, ClassVar
 
@@ -56,7 +57,7 @@ class Pass:
     has_prompts: bool
     most_sequences: int  # of any pass
     horizons: Tensor | None = None  # [tokens] the last position that each sees, if that is not its own
-    is_causal_in_full_layers: bool = False  # then only the layers with a window have those horizons
+    has_horizons: Callable[[int | None], bool] = lambda _window: False  # whether a layer with that window heeds them
     work: dict[int | None, _Work] = field(default_factory=dict)  # by window
 
 
@@ -123,7 +124,7 @@ class PagedAttention(AttentionImpl[Pass]):
         paged_attention(query, cache, step.table, work.spans, self.scale, self.sinks, output, are_new=is_first)
         if work.tiles is not None:
             options = self.scale, self.window, self.sinks
-            horizons = None if step.is_causal_in_full_layers and not self.window else step.horizons
+            horizons = step.horizons if step.has_horizons(self.window) else None
             prompt_attention(query, cache, step.table, work.tiles, *options, output, horizons)
         return output
 

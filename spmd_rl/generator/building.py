@@ -49,7 +49,7 @@ from spmd_rl.model.latent_attention import LatentAttention
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.fast_paths import FastPath, FastPaths
 from spmd_rl.plan.footprint import Workload
-from spmd_rl.plan.memory import MemoryPlan, prefill_tokens
+from spmd_rl.plan.memory import MemoryPlan
 from spmd_rl.plan.residents import SLEEP
 from spmd_rl.plan.windows import cached_windows
 from spmd_rl.system.distributed import Mesh
@@ -192,7 +192,7 @@ def _engine_arguments(
         "cpu_distributed_timeout_seconds": int(mesh.parallel.timeout),
         "max_model_len": workload.longest,
         "max_num_seqs": concurrent,
-        "max_num_batched_tokens": prefill_tokens(mesh.device.type, layout),
+        "max_num_batched_tokens": layout.pass_tokens(mesh.device.type),
         "scheduler_cls": LeanScheduler,
         "block_size": KV_BLOCK_TOKENS,
         "enable_prefix_caching": model.caches_prompts,  # a group's prompt is computed and stored once

@@ -28,7 +28,7 @@ from spmd_rl.losses.base import send_to_device
 from spmd_rl.model.picture_tokens import Placement, grid_offsets, picture_runs, place_pictures
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.model.tower import Tower
-from spmd_rl.plan.memory import PREFILL_TOKENS
+from spmd_rl.plan.layout import PREFILL_TOKENS
 
 if TYPE_CHECKING:
     from vllm.model_executor.models.llama import LlamaForCausalLM
@@ -211,7 +211,7 @@ class PictureFeed:
             if positions.is_cuda and not isinstance(step, Pass):  # only a picture from an environment gets this far
                 raise RunError("this model's pictures need the generator's paged attention; see the line `without`")
             step.horizons = horizons
-            step.is_causal_in_full_layers = self._vision.is_causal_in_full_layers
+            step.has_horizons = self._vision.attends_both_ways_with
 
     def _send(self, values: Ints) -> Tensor:
         return send_to_device(torch.from_numpy(values), self._device)

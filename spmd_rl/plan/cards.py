@@ -15,15 +15,20 @@ class Card:
     gib: float
     flops: float  # of dense products in 16 bits
     bandwidth: float  # of its memory, in bytes a second
-    host_link: float  # the bytes a second that it really exchanges with pinned host memory, each way
+    host_link: float  # the bytes a second that it really exchanges with pinned host memory, one way at a time
     has_fp8: bool = True
+
+    @property
+    def two_way_host_link(self) -> float:
+        """The bytes a second each way, while the link carries both at once. The share is that of an H100."""
+        return 0.55 * self.host_link
 
 
 CARDS = {
-    "a100": Card("A100", 80, 312e12, 2.04e12, 24e9, has_fp8=False),
-    "h100": Card("H100", 80, 989e12, 3.35e12, 48e9),
-    "h200": Card("H200", 140, 989e12, 4.8e12, 48e9),
-    "b200": Card("B200", 179, 2250e12, 7.7e12, 48e9),
+    "a100": Card("A100", 80, 312e12, 2.04e12, 20e9, has_fp8=False),
+    "h100": Card("H100", 80, 989e12, 3.35e12, 40e9),
+    "h200": Card("H200", 140, 989e12, 4.8e12, 40e9),
+    "b200": Card("B200", 179, 2250e12, 7.7e12, 40e9),
 }
 
 

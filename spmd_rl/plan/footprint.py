@@ -216,6 +216,8 @@ class Footprint:
         self.working_memory += count_workspace_bytes(
             model, engine.tp, self._workload.longest, self._workload.concurrent
         )
+        if model.experts and self._device == "cuda":
+            self.working_memory += self._expert_workspace_bytes(engine)
         self.kv_per_token, self.kv_per_sequence = engine.cache_bytes(model, self._device)
         if model.adapter is not None:
             all_layers = list(range(len(counts.layers)))
@@ -233,6 +235,15 @@ class Footprint:
             mlp = 3 * model.config.hidden_size * model.mlp_width
             largest = max(counts.embedding, counts.layer_table, counts.experts_in_a_layer, mlp)
             self.streaming_buffers = 3 * largest * self._value_bytes
+
+    def _expert_workspace_bytes(self, engine: EngineLayout) -> int:
+        """vLLM keeps two buffers, each with a row for every choice of a token, also of other ranks' experts."""
+        model = self._model
+        rows = engine.pass_tokens(self._device) * engine.engines_in_step * model.experts_per_token
+        width = model.expert_width if engine.ep > 1 else model.expert_width // engine.tp
+        first_product = 2 * width if model.is_gated else width
+        hidden = model.config.hidden_size
+        return rows * (max(width, hidden) + max(first_product, hidden)) * self._value_bytes
 
     def _estimate_micro_batch(self) -> None:
         """Set the bytes that a micro-batch takes for each token, and those that it takes whatever its size."""

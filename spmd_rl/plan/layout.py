@@ -10,6 +10,7 @@ from spmd_rl.config.models import REFERENCE
 from spmd_rl.errors import UsageError
 from spmd_rl.model.pretrained import Pretrained
 
+PREFILL_TOKENS = {"cuda": 8192, "cpu": 2048}  # in one step of the engine
 INT8_SCALE_BYTES = 4  # in an int8 cache, for a head's key and value together
 _EXPERT_ALIGNMENT = 8  # a grouped product needs rows of a multiple of 16 bytes
 
@@ -32,6 +33,10 @@ class EngineLayout:
     def engines_in_step(self) -> int:
         """The number of engines that share experts, and so run each step together."""
         return max(self.ep // self.tp, 1)
+
+    def pass_tokens(self, device_type: str) -> int:
+        """Return the most tokens of an engine's pass. Experts keep a workspace for those of all that share them."""
+        return max(PREFILL_TOKENS[device_type] // self.engines_in_step, min(PREFILL_TOKENS.values()))
 
     def cache_bytes(self, model: Pretrained, device_type: str = "cuda") -> tuple[int, int]:
         """Return the bytes that a rank's cache takes for each token, and those for each sequence.

@@ -10,12 +10,11 @@ from spmd_rl.errors import UsageError
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.advice import PlanRequest, advise
 from spmd_rl.plan.cache import cache_bounds, with_margin
+from spmd_rl.plan.cards import CARDS
 from spmd_rl.plan.footprint import FRAGMENTATION, GIB, Footprint, Workload
-from spmd_rl.plan.layout import EngineLayout
+from spmd_rl.plan.layout import PREFILL_TOKENS
 from spmd_rl.plan.memory_plan import MemoryPlan, Usage
 from spmd_rl.plan.residents import OFFLOAD_OPTIMIZER, RECOMPUTE, RELEASE_GRADS, SLEEP, Phase, Residents, offload_saving
-
-PREFILL_TOKENS = {"cuda": 8192, "cpu": 2048}  # in one step of the engine
 
 # Sizes of a micro-batch, in tokens.
 _MOST_TOKENS = {"cuda": 16384, "cpu": 2048}  # a larger one is no faster
@@ -27,17 +26,12 @@ _ENOUGH_SEQUENCES = 32  # few samples reach a long limit, so a cache for this ma
 _HOST_SHARE_FOR_A_COPY = 0.6  # the rest is for the libraries, rewards and episodes that start later, and for the writes
 
 # Speeds of an H100.
-_LINK_BYTES_PER_SECOND = 48e9  # each way between it and its host
+_LINK_BYTES_PER_SECOND = CARDS["h100"].two_way_host_link
 _FLOPS = 450e12  # in a forward pass
 
 
 class _DoesNotFit(UsageError):
     """The device is too small. Its message is the arithmetic, to which advice is then added."""
-
-
-def prefill_tokens(device: str, engine: EngineLayout) -> int:
-    """Return the most tokens of an engine's pass. Experts keep a workspace for those of all that share them."""
-    return max(PREFILL_TOKENS[device] // engine.engines_in_step, min(PREFILL_TOKENS.values()))
 
 
 def plan_memory(

@@ -19,6 +19,7 @@ from spmd_rl.plan.layout import expert_tp
 from spmd_rl.plan.lengths import completion_lengths
 from spmd_rl.plan.links import exchange_seconds
 from spmd_rl.plan.memory import MemoryPlan
+from spmd_rl.plan.number_types import int8_cache_obstacle
 from spmd_rl.plan.residents import OFFLOAD_OPTIMIZER, RECOMPUTE, offload_saving
 from spmd_rl.plan.towers import count_multiplications
 from spmd_rl.plan.windows import cached_windows
@@ -177,7 +178,7 @@ class _Passes:
         footprint = self.footprint
         seconds = _memory_seconds(self._card, 2 * footprint.optimizer + footprint.grads)
         if OFFLOAD_OPTIMIZER in self._plan.savings:
-            seconds = max(seconds, footprint.optimizer_on_host / self._card.host_link)
+            seconds = max(seconds, footprint.optimizer_on_host / self._card.two_way_host_link)
 
         parallel = self._parallel
         stage_ranks = self._request.ranks // parallel.pp
@@ -265,14 +266,14 @@ class _Generation:
 
     def _decode(self) -> float:
         """Go through the positions of a completion. Samples for which the cache has no room take further passes."""
-        footprint = self._footprint
         positions = np.arange(self._lengths[-1])
         running = len(self._lengths) - np.searchsorted(self._lengths, positions, side="right")
         cached_tokens = np.minimum(running, self._prompts) * self._prompt_tokens + running * positions
-        cached_bytes = cached_tokens * footprint.kv_per_token + running * footprint.kv_per_sequence
+        per_token, per_sequence = self._likely_cache_bytes()
+        cached_bytes = cached_tokens * per_token + running * per_sequence
         windows = cached_windows(self._model, self._request.workload.longest)
         kept_tokens = windows.count(cached_tokens, running * windows.tokens)
-        kept_bytes = kept_tokens * footprint.kv_per_token + running * footprint.kv_per_sequence
+        kept_bytes = kept_tokens * per_token + running * per_sequence
         needed = np.maximum(kept_bytes / self._plan.kv_cache_bytes, running / self._request.workload.concurrent)
         passes = np.maximum(needed, 1)
 
@@ -286,6 +287,13 @@ class _Generation:
         seconds = (passes * (self._products(running / passes) + kernels * _KERNEL_SECONDS)).sum()
         seconds += _memory_seconds(self._card, cached_bytes.sum() * share_read)
         return seconds + self._exchanges(running.sum(), passes.sum())
+
+    def _likely_cache_bytes(self) -> tuple[int, int]:
+        """Return the bytes for each token and each sequence. The trial of `auto` is taken to choose int8."""
+        engine = self._engine
+        if engine.kv_dtype == "auto" and int8_cache_obstacle(self._model, "cuda") is None:
+            engine = replace(engine, kv_dtype="int8")
+        return engine.cache_bytes(self._model)
 
     def _products(self, batch: NDArray[np.float64]) -> NDArray[np.float64]:
         """A pass's products wait for the weights if it has few sequences, and else for the arithmetic."""

@@ -127,9 +127,9 @@ def test_paged_attention_equals_dense_attention():
 
 def sample_with_scheduler(folder, stock, prefill_tokens):
     from spmd_rl.generator.lean_decode import LeanScheduler
-    from spmd_rl.plan import memory
+    from spmd_rl.plan import layout
 
-    memory.PREFILL_TOKENS["cpu"] = prefill_tokens
+    layout.PREFILL_TOKENS["cpu"] = prefill_tokens
     (parent,) = LeanScheduler.__bases__
 
     def update_as_vllm_does(scheduler, scheduled, result):
@@ -163,12 +163,12 @@ def sample_with_kernels(folder, interpreted):
     from vllm.triton_utils import dispatcher
     from vllm.v1.worker.gpu import block_table, model_runner
 
-    from spmd_rl.plan import memory
+    from spmd_rl.plan import layout
 
     if interpreted:
         dispatcher.register_kernels({name: dispatcher._registry[name][0] for name in vllm_runner.KERNELS})  # noqa: SLF001
         model_runner.BlockTables = block_table.BlockTables
-    memory.PREFILL_TOKENS["cpu"] = 20  # so that some requests decode while others are still prefilled
+    layout.PREFILL_TOKENS["cpu"] = 20  # so that some requests decode while others are still prefilled
     with join() as mesh:
         generator = new_generator(folder, new_trainer(folder, mesh), mesh, stop_ids=[2, 9])
         prompts, samplings = [range(5, 5 + n) for n in (1, 14, 40)], [Sampling(), Sampling(0.6), Sampling(0)]

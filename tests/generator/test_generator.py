@@ -123,9 +123,9 @@ def test_no_cached_prefix_survives_an_update(checkpoint, tmp_path):
 
 def sample_under_pressure(folder, prompts, kv_cache_bytes, prefill_tokens):
     from spmd_rl.generator.lean_decode import LeanScheduler
-    from spmd_rl.plan import memory
+    from spmd_rl.plan import layout
 
-    memory.PREFILL_TOKENS["cpu"] = prefill_tokens
+    layout.PREFILL_TOKENS["cpu"] = prefill_tokens
     schedule, steps = LeanScheduler.schedule, []
     LeanScheduler.schedule = lambda *args: steps.append(schedule(*args)) or steps[-1]
     with join() as mesh:

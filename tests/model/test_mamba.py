@@ -59,7 +59,7 @@ def test_the_embeddings_are_found_under_the_name_that_transformers_5_12_gave_the
 
 def long_and_crowded(folder):
     """Prompts that are prefilled in pieces, in a cache that holds the states of only a few sequences."""
-    from spmd_rl.plan.memory import PREFILL_TOKENS
+    from spmd_rl.plan.layout import PREFILL_TOKENS
 
     PREFILL_TOKENS["cpu"] = 48
     prompts = [np.random.default_rng(size).integers(5, 61, size).tolist() for size in (100, 1, 70, 2, 33) * 2]

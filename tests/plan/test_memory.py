@@ -45,6 +45,19 @@ def plan(model, workload=A, gib=78, dp=1, host=1000, **options):
     return plan_memory(model, workload, GRPOConfig(**options), dp, "cuda", int(gib * GIB), host * GIB)
 
 
+def test_the_experts_workspace_grows_with_the_engines_that_share_them(tmp_path):
+    sizes = {"hidden_size": 2048, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_moe"} | sizes))
+    model = find_model(ModelConfig(str(tmp_path), dtype="bf16"))
+
+    def working_memory(ep):
+        footprint = Footprint(model, replace(A, engine=EngineLayout(ep=ep)), GRPOConfig(), 8, "cuda")
+        return footprint.working_memory - footprint.engine_communicators
+
+    # vLLM's two buffers are [tokens, 8, 2048] in bf16: for 8 x 2,048 tokens, and for one engine's 8,192.
+    assert working_memory(8) - working_memory(1) == 2 * (16384 - 8192) * 8 * 2048 * 2
+
+
 def test_the_footprint_has_the_published_parameter_count_and_cache_size(qwen3):
     size = Footprint(qwen3("1.7b"), A, GRPOConfig(), 1, "cuda")
     assert size.parameters == pytest.approx(1_720_574_976, rel=1e-4)

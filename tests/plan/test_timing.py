@@ -58,9 +58,9 @@ def long_tail():
 @pytest.mark.parametrize(
     ("name", "shape", "measured"),
     [
-        ("A", "qwen3-1.7b", 5.97),
-        ("B", "qwen3-1.7b", 3.58),
-        ("C", "qwen3-1.7b", 24.1),
+        ("A", "qwen3-1.7b", 5.37),
+        ("B", "qwen3-1.7b", 3.46),
+        ("C", "qwen3-1.7b", 21.6),
         ("A", "qwen3-4b", 14.3),
         ("A", "qwen3-8b", 21.9),
     ],
@@ -69,6 +69,8 @@ def test_the_estimate_is_within_30_percent_of_a_step_on_an_h100(dry_run, name, s
     work = benchmark.WORKLOADS[name]
     options = {"rollout.prompts-per-step": work.prompts, "rollout.samples-per-prompt": work.samples}
     options |= {"rollout.max-new-tokens": work.new_tokens, "plan.card": "h100", "plan.gpu-gib": 78.5}
+    if shape != "qwen3-1.7b":  # as they were measured
+        options["rollout.kv-dtype"] = "model"
     if work.long_tail:
         options["plan.lengths"] = long_tail()
         assert sum(long_tail()) == 203_037  # as the measured step had
@@ -78,7 +80,7 @@ def test_the_estimate_is_within_30_percent_of_a_step_on_an_h100(dry_run, name, s
 
 
 def test_the_table_adds_up_to_the_verdict_and_the_time(dry_run):
-    said = dry_run("qwen3-1.7b", "--plan.gpus", 2, "--loss.kl-coef", 0.1, "--steps", 1000)
+    said = dry_run("qwen3-1.7b", "--plan.gpus", 2, "--loss.kl-coef", 0.1, "--steps", 2000)
     rows = re.findall(r"^ {10}([a-z ]+?) +([\d.]+) +([\d.]+) +([\d.]+) +([\d.]+) +([\d.]+)$", said, re.M)
     table = {name: [float(cell) for cell in cells] for name, *cells in rows}
     assert list(table) == ["generate", "run a frozen model", "train", "update"]
@@ -88,8 +90,8 @@ def test_the_table_adds_up_to_the_verdict_and_the_time(dry_run):
     peak = float(re.search(r"verdict +fits; estimated peak ([\d.]+) GiB", said)[1])
     assert peak == max(row[3] for row in table.values())
     assert step_seconds(said) == pytest.approx(sum(row[4] for row in table.values()), rel=0.02)
-    hours, minutes, seconds = map(int, re.search(r"and (\d+):(\d+):(\d+) for 1000 steps", said).groups())
-    assert 3600 * hours + 60 * minutes + seconds == pytest.approx(1000 * step_seconds(said), rel=0.01)
+    hours, minutes, seconds = map(int, re.search(r"and (\d+):(\d+):(\d+) for 2000 steps", said).groups())
+    assert 3600 * hours + 60 * minutes + seconds == pytest.approx(2000 * step_seconds(said), rel=0.01)
     assert "layout" not in said.partition("--- row")[0]
 
 

@@ -19,7 +19,7 @@ from support.training import actual, expected, mixed_batch, new_trainer
 
 def sample_routes(folder, layout):
     """Prompts that are cached or prefilled in pieces, in a cache from which some samples have to give way."""
-    from spmd_rl.plan.memory import PREFILL_TOKENS
+    from spmd_rl.plan.layout import PREFILL_TOKENS
 
     PREFILL_TOKENS["cpu"] = 48
     prompts = [np.random.default_rng(size).integers(5, 61, size) for size in (70, 70, 70, 1, 33, 33)]

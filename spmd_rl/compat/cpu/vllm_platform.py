@@ -46,7 +46,7 @@ def paged_attention(
     **_: object,
 ) -> None:
     """Write the causal attention of each request's newest tokens. Requests with equally many go in one call."""
-    horizons = _horizons(has_window=sliding_window > 0)
+    horizons = _horizons(sliding_window if sliding_window > 0 else None)
     counts = query_start_loc.diff()
     for count in counts.unique().tolist():
         requests = (counts == count).nonzero()[:, 0]
@@ -72,16 +72,16 @@ def paged_attention(
         output[rows] = attended.transpose(1, 2)
 
 
-def _horizons(has_window: bool) -> Tensor | None:
+def _horizons(window: int | None) -> Tensor | None:
     """[tokens] The last position that each token sees, in a pass for which `generator/pictures.py` has said that."""
     from vllm.forward_context import get_forward_context, is_forward_context_available
 
     if not is_forward_context_available():
         return None
     step, *_ = get_forward_context().attn_metadata.values()
-    if getattr(step, "is_causal_in_full_layers", False) and not has_window:
-        return None
-    return getattr(step, "horizons", None)
+    if hasattr(step, "horizons") and step.has_horizons(window):
+        return step.horizons
+    return None
 
 
 def set_variables() -> None:
