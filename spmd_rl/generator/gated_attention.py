@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from spmd_rl.generator.fused_heads import attention_blocks, set_attend
-from spmd_rl.generator.sharing import has_megatrons_order
+from spmd_rl.generator.sharing import has_megatrons_order, in_vllms_order
 from spmd_rl.model.architecture import Architecture
 
 if TYPE_CHECKING:
@@ -24,6 +24,6 @@ def install(vllm_model: torch.nn.Module, model: Architecture) -> None:
 
 def _attend(block: Qwen3NextAttention, positions: Tensor, mixed: Tensor) -> Tensor:
     if has_megatrons_order(block.qkv_proj):
-        mixed = mixed.view(torch.int64).index_select(1, block.qkv_proj.output_order).view(mixed.dtype)
+        mixed = in_vllms_order(block.qkv_proj, mixed)
     query, key, value, gate = block._project_qkv_gate(mixed, positions)
     return block.attn(query, key, value) * gate.sigmoid()

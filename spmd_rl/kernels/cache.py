@@ -13,9 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from spmd_rl.kernels.constants import LOG2_E
 from spmd_rl.kernels.int8 import BIAS, to_bytes, widen
 
-LOG2_E = tl.constexpr(math.log2(math.e))
 _TOP = 127
 _HEADROOM = tl.constexpr(8)  # attention's weights reach 2 to this power, so that a small scale leaves them within fp16
 

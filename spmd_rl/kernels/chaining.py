@@ -5,8 +5,10 @@ import functools
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+ROW_ALIGNMENT = 16  # bytes, of each row that the copy engine reads or writes
 LINE = tl.constexpr(64)  # numbers of 16 bits in a line of the L2 cache
 _PREFETCH = tl.constexpr("{.reg .pred q; setp.ne.b32 q, $2, 0; @q prefetch.global.L2 [$1]; mov.b32 $0, 0;}")
 
@@ -22,6 +24,16 @@ def chaining_options(device: torch.device, is_wanted: bool = True) -> dict[str, 
 def is_hopper(device: torch.device) -> bool:
     """The kernels' tilings were tuned on Hopper. Other cards get ones that fit into any shared memory."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def has_tiled_copies(*matrices: Tensor) -> bool:
+    """Tell whether Hopper's copy engine can fetch tiles of these, for a product in 16 bits."""
+    for matrix in matrices:
+        if not is_hopper(matrix.device) or matrix.itemsize != 2 or not matrix.is_contiguous():
+            return False
+        if matrix.data_ptr() % ROW_ALIGNMENT or 2 * matrix.shape[1] % ROW_ALIGNMENT:
+            return False
+    return True
 
 
 @functools.cache

@@ -12,6 +12,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
+from spmd_rl.kernels.constants import UNIT_EPS
 from spmd_rl.kernels.plain import AutogradContext
 
 type Ints = NDArray[np.int64]
@@ -19,7 +20,6 @@ type Ints = NDArray[np.int64]
 _VALUES = 1024  # in one step of a block of threads: 16 bytes for each thread
 _COLUMNS = 128  # of those, where no norm decides it
 _TOKENS = 64  # over which such a block sums the weights' gradients
-_UNIT_EPS = tl.constexpr(1e-6)
 
 # The columns of `link_tokens`
 _BEFORE = tl.constexpr(0)  # how many tokens of its segment precede it
@@ -315,4 +315,4 @@ def _weigh(inputs: tl.tuple, weights: tl.tuple, TAPS: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def _inverse_length(heads: tl.tensor) -> tl.tensor:
-    return tl.rsqrt(tl.sum(heads * heads, 1, keep_dims=True) + _UNIT_EPS)
+    return tl.rsqrt(tl.sum(heads * heads, 1, keep_dims=True) + UNIT_EPS)

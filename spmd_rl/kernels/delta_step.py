@@ -12,8 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from spmd_rl.kernels.chaining import chaining_options, take_over
+from spmd_rl.kernels.constants import UNIT_EPS
 
-_UNIT_EPS = tl.constexpr(1e-6)
 _ROWS = 32  # of a state, which a block of threads reads at a time
 _TUNING = {"STAGES": 3, "num_warps": 4}  # on an H100
 
@@ -121,8 +121,8 @@ def _step(
     key_channel = GROUPS * KEY + query_channel
     query, query_inputs = _convolve(projected, recent, convolution, query_channel, RECENT_STRIDES, TAPS)
     key, key_inputs = _convolve(projected, recent, convolution, key_channel, RECENT_STRIDES, TAPS)
-    query *= tl.rsqrt(tl.sum(query * query) + _UNIT_EPS) * KEY**-0.5
-    key *= tl.rsqrt(tl.sum(key * key) + _UNIT_EPS)
+    query *= tl.rsqrt(tl.sum(query * query) + UNIT_EPS) * KEY**-0.5
+    key *= tl.rsqrt(tl.sum(key * key) + UNIT_EPS)
 
     for number in range(HEADS // GROUPS):
         head = group * (HEADS // GROUPS) + number

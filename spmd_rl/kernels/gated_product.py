@@ -1,7 +1,5 @@
 """An MLP's first product, which also applies SwiGLU to each tile while that is still in registers."""
 
-import math
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,11 +7,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from spmd_rl.kernels import head_product
 from spmd_rl.kernels.chaining import count_processors
+from spmd_rl.kernels.constants import LOG2_E
 from spmd_rl.kernels.head_product import place_in_bands
 
 _TILE = 128  # tokens, and units
 _DEPTH = 64
-_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def is_usable(inputs: Tensor, weight: Tensor) -> bool:
@@ -66,6 +64,6 @@ def _project_gated(
             sums = tl.dot(inputs.load([top, start]), weight.load([0, left, start]).reshape(2 * TILE, DEPTH).T, sums)
         gate, up = sums.reshape(TILE, 2, TILE).permute(0, 2, 1).split()
         mixed.store([top, left], gate.to(mixed.dtype))
-        output = gate * tl.fdiv(1.0, 1 + tl.exp2(gate * -_LOG2_E)) * up
+        output = gate * tl.fdiv(1.0, 1 + tl.exp2(gate * -LOG2_E)) * up
         mixed.store([top, UNITS + left], up.to(mixed.dtype))
         activated.store([top, left], output.to(mixed.dtype))

@@ -3,7 +3,6 @@
 So the fp32 logits are never written, and never read again.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -12,13 +11,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from spmd_rl.kernels.chaining import count_processors, is_hopper
+from spmd_rl.kernels.chaining import ROW_ALIGNMENT, count_processors, has_tiled_copies
+from spmd_rl.kernels.constants import LOG2_E
 from spmd_rl.kernels.softmax import EXCLUDED, Projected, StoredLogits
 
 _EXCLUDED = tl.constexpr(EXCLUDED)
-_LOG2_E = tl.constexpr(math.log2(math.e))
 _BAND = tl.constexpr(16)  # rows of tiles
-_ALIGNMENT = 16  # bytes, of each row that the card copies by itself
 
 
 class Tiling(NamedTuple):
@@ -34,12 +32,7 @@ _TILING = Tiling()
 
 def is_usable(hidden: Tensor, weight: Tensor) -> bool:
     """Tell whether `project` takes these. Its tiles need Hopper's shared memory."""
-    if not is_hopper(hidden.device) or hidden.itemsize != 2:
-        return False
-    if not hidden.is_contiguous() or not weight.is_contiguous():
-        return False
-    rows, width = weight.shape
-    return all(number % _ALIGNMENT == 0 for number in (2 * rows, 2 * width, hidden.data_ptr(), weight.data_ptr()))
+    return has_tiled_copies(hidden, weight) and 2 * len(weight) % ROW_ALIGNMENT == 0  # a row of stored logits
 
 
 def project(hidden: Tensor, weight: Tensor, real_rows: int, sampled: Tensor, scale: float, stores: bool) -> Projected:
@@ -142,7 +135,7 @@ def _project(
             halves = (shifted * scale).to(tl.float16).reshape(TOKENS, 2, IDS // 2).permute(0, 2, 1)
             first, second = halves.split()
             distances.store([top, left], first)
-        weights = tl.exp2(shifted * (scale * _LOG2_E))
+        weights = tl.exp2(shifted * (scale * LOG2_E))
         place = token * PARTS + part
         tl.store(peaks + place, peak * scale, is_token)
         tl.store(masses + place, tl.sum(weights, 1), is_token)

@@ -5,7 +5,6 @@ give back as many gradients. Nothing here is added atomically, so the results ar
 """
 
 import functools
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,11 +16,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from spmd_rl.kernels.chaining import is_hopper
+from spmd_rl.kernels.constants import LOG2_E
 from spmd_rl.kernels.plain import AutogradContext
 
 type Ints = NDArray[np.int64]
 
-_LOG2_E = tl.constexpr(math.log2(math.e))
 _ENOUGH_BLOCKS = 256  # to fill a GPU
 _MOST_PIECES = 16
 
@@ -46,7 +45,8 @@ class Tiling:
 def tilings(device: torch.device, size: int) -> tuple[Tiling, Tiling, Tiling]:
     """Return the tilings for the output, for the queries' gradients, and for those of the keys and values."""
     if size > 256:  # the sums of such wide heads need the registers of twice as many threads
-        return Tiling(32, 32, 8, 1), Tiling(32, 32, 8, 1), Tiling(16, 32, 8, 1)
+        step = 32 if is_hopper(device) else 16
+        return Tiling(32, 32, 8, 1), Tiling(32, step, 8, 1), Tiling(16, step, 8, 1)
     if size <= 128 and is_hopper(device):
         return Tiling(64, 64, 4, 3), Tiling(128, 64, 8, 3), Tiling(64, 32, 4, 3)
     if is_hopper(device):
@@ -174,7 +174,7 @@ class _PackedAttention(torch.autograd.Function):
 
         d_sinks = None
         if ctx.needs_input_grad[3]:
-            shares = torch.exp2(options.sinks.float() * _LOG2_E.value - normalizers)
+            shares = torch.exp2(options.sinks.float() * LOG2_E.value - normalizers)
             d_sinks = -(shares * means).sum(0).to(options.sinks.dtype)
         return d_query, d_key, d_value, d_sinks, None, None
 
@@ -248,7 +248,7 @@ def _forward(
     peak = tl.full([TOKENS], -1e30, tl.float32)
     mass = tl.zeros([TOKENS], tl.float32)  # a window may hide a whole step
     if sinks is not None:
-        peak = mass + tl.load(sinks + head).to(tl.float32) * _LOG2_E
+        peak = mass + tl.load(sinks + head).to(tl.float32) * LOG2_E
         mass = mass + 1
     total = tl.zeros([TOKENS, PADDED], tl.float32)
     shift = start - shared
@@ -263,8 +263,8 @@ def _forward(
             logits = tl.dot(queries, keys.T)
             if is_masked:
                 logits = tl.where(_sees(rows - shift, positions, WINDOW), logits, float("-inf"))
-            higher = tl.maximum(peak, tl.max(logits, 1) * (SCALE * _LOG2_E))
-            weights = tl.exp2(logits * (SCALE * _LOG2_E) - higher[:, None])
+            higher = tl.maximum(peak, tl.max(logits, 1) * (SCALE * LOG2_E))
+            weights = tl.exp2(logits * (SCALE * LOG2_E) - higher[:, None])
             fading = tl.exp2(peak - higher)
             values = _rows(value + group, seen, is_valid, VALUE_STRIDE, SIZE, PADDED)
             total = tl.dot(weights.to(values.dtype), values, total * fading[:, None])
@@ -318,7 +318,7 @@ def _query_gradients(
             is_valid = positions < length
             keys = _rows(key + group, seen, is_valid, KEY_STRIDE, SIZE, PADDED)
             values = _rows(value + group, seen, is_valid, VALUE_STRIDE, SIZE, PADDED)
-            weights = tl.exp2(tl.dot(queries, keys.T) * (SCALE * _LOG2_E) - normalizer[:, None])
+            weights = tl.exp2(tl.dot(queries, keys.T) * (SCALE * LOG2_E) - normalizer[:, None])
             if is_masked:
                 weights = tl.where(_sees(rows - shift, positions, WINDOW), weights, 0.0)
             total = tl.dot((weights * (tl.dot(slopes, values.T) - mean[:, None])).to(keys.dtype), keys, total)
@@ -373,7 +373,7 @@ def _key_gradients(
             slopes = _rows(d_output + head * SIZE, asking, asking < stop, HEADS * SIZE, SIZE, PADDED)
             normalizer = tl.load(normalizers + asking * HEADS + head, asking < stop, 0)
             mean = tl.load(means + asking * HEADS + head, asking < stop, 0)
-            weights = tl.exp2(tl.dot(keys, queries.T) * (SCALE * _LOG2_E) - normalizer[None, :])
+            weights = tl.exp2(tl.dot(keys, queries.T) * (SCALE * LOG2_E) - normalizer[None, :])
             if not is_past:
                 weights = tl.where(rows[:, None] <= asking[None, :], weights, 0.0)
             if WINDOW:

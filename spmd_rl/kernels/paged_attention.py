@@ -13,8 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from spmd_rl.kernels.cache import LOG2_E, Cache, attend_to_cache, rotate
+from spmd_rl.kernels.cache import Cache, attend_to_cache, rotate
 from spmd_rl.kernels.chaining import LINE, chaining_options, count_processors, is_hopper, prefetch, take_over
+from spmd_rl.kernels.constants import LOG2_E
 
 _REGISTERS = 2**16  # of a processor
 _PREFETCHED = tl.constexpr(32)  # tokens of an int8 cache, for each block of threads

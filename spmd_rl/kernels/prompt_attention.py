@@ -11,8 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from spmd_rl.kernels.cache import LOG2_E, Cache, attend_to_cache, rotate
+from spmd_rl.kernels.cache import Cache, attend_to_cache, rotate
 from spmd_rl.kernels.chaining import is_hopper
+from spmd_rl.kernels.constants import LOG2_E
 
 
 class Tiling(NamedTuple):

@@ -11,11 +11,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from spmd_rl.kernels.chaining import announce, chaining_options, count_processors, is_hopper, take_over
+from spmd_rl.kernels.chaining import announce, chaining_options, count_processors, has_tiled_copies, take_over
 
 type Kind = Literal["plain", "gated", "in parts"]
 
-_ALIGNMENT = 16  # bytes, of each row that the copy engine reads
 _MOST_PARTS = 4
 _LEAST_BUSY = 0.7  # the share of the processors that must have a block of threads, in the last wave of those
 
@@ -49,11 +48,8 @@ _TILINGS: dict[Kind, dict[int, Tiling]] = {
 
 def find_tiling(kind: Kind, inputs: Tensor, weight: Tensor) -> Tiling | None:
     """Return the tiling with which `multiply` serves this product, or None if torch is to compute it."""
-    if not is_hopper(inputs.device) or inputs.itemsize != 2:
+    if not has_tiled_copies(inputs, weight):
         return None
-    for factor in inputs, weight:
-        if not factor.is_contiguous() or factor.data_ptr() % _ALIGNMENT or 2 * factor.shape[1] % _ALIGNMENT:
-            return None
     return choose_tiling(kind, len(inputs), len(weight), inputs.shape[1], count_processors(inputs.device))
 
 

@@ -151,14 +151,14 @@ def test_narrow_products_add_normalize_and_gate(device):
 
 
 def wide_layer(device):
-    from spmd_rl.kernels import wide_products
+    from spmd_rl.kernels import chaining, wide_products
     from spmd_rl.kernels.narrow_products import project, project_in_parts
 
     called = []
     multiply = wide_products.multiply
     wide_products.multiply = lambda *args: called.append(args) or multiply(*args)
     if device == "cpu":
-        wide_products.is_hopper = lambda _: True
+        chaining.is_hopper = lambda _: True
     wide_products.count_processors = lambda _: 8
     torch.manual_seed(0)
     for count, width in (64, 200), (128, 200), (256, 208):
@@ -173,7 +173,7 @@ def wide_layer(device):
             project(inputs, gated, None, True),
         )
         assert_within_roundings(found, [*wanted, torch.nn.functional.silu(gate) * up], NARROW[device], 2)
-    assert len(called) == 9 * wide_products.is_hopper(inputs.device)
+    assert len(called) == 9 * chaining.is_hopper(inputs.device)
 
 
 @ANYWHERE
