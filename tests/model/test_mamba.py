@@ -85,20 +85,18 @@ def scores_of_both_sides(folder):
         return batch, trainer.logprobs(batch), torch.from_numpy(sampled)
 
 
-def test_at_the_default_time_step_min_neither_side_clamps_the_step_though_transformers_does(checkpoint, tmp_path):
+def test_neither_side_clamps_a_step_below_time_step_min(checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint("hybrid-dense"), tmp_path / "model")
     weights = load_file(folder / "model.safetensors")
     weights["backbone.layers.0.mixer.dt_bias"].fill_(-7.0)  # steps on both sides of 0.001
     weights["backbone.layers.0.mixer.D"].zero_()  # so that the layer's output is all the scan's
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    tiny.edit_config(folder, time_step_min=1e-12)
-    unclamped = oracle.load(folder)
-    tiny.edit_config(folder, time_step_min=NemotronHConfig().time_step_min)
 
     ((batch, trainers, generators),) = on_ranks(1, scores_of_both_sides, folder)
-    wanted = oracle.scores(unclamped, batch)[0].detach()
+    wanted = oracle.scores(oracle.load(folder), batch)[0].detach()
     torch.testing.assert_close(trainers, wanted, atol=1e-4, rtol=0)
     torch.testing.assert_close(generators, wanted, atol=1e-4, rtol=0)
+    tiny.edit_config(folder, time_step_limit=[NemotronHConfig().time_step_min, 1e9])
     assert (oracle.scores(oracle.load(folder), batch)[0] - wanted).abs().max() > 0.01
 
 

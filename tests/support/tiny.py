@@ -33,7 +33,6 @@ _HYBRID = {
     **{"n_routed_experts": 8, "moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 64},
     "routed_scaling_factor": 2.5,
     "use_mamba_kernels": False,
-    "time_step_min": 1e-12,  # Hugging Face's torch code alone clamps the time step here
 }
 _QWEN35 = {
     "model_type": "qwen3_5_text",

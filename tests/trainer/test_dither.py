@@ -77,6 +77,7 @@ def first_masters(folder, scratch, ranks=1, layout=None, **options):
 def test_the_masters_round_to_the_checkpoint_bit_for_bit_in_two_layouts_alike(checkpoint, tmp_path, name, layouts):
     folder = shutil.copytree(checkpoint(name), tmp_path / "model")
     weights = load_file(folder / "model.safetensors")
+    weights |= {key: weights[key].bfloat16() for key in weights if key.endswith(".gate.weight")}  # stored in fp32
     weights[next(key for key in weights if "o_proj" in key)][::2] = 0
     save_file(weights, folder / "model.safetensors")
     one, other = (first_masters(folder, tmp_path / str(i), *each) for i, each in enumerate(layouts))
