@@ -32,7 +32,7 @@ from support.training import assert_matches_oracle, mixed_batch
     ],
 )
 def test_logprobs_and_gradients_are_hugging_faces(checkpoint, name, ranks, layout):
-    settings = [{"micro_batch_tokens": 400, "recompute": ranks > 1}]
+    settings = [{"micro_batch_tokens": 400, "recompute": ranks > 1 or name == "gemma4-moe"}]
     assert_matches_oracle(checkpoint(name), ranks, ParallelConfig(**layout), [mixed_batch(stretch=3)], settings)
 
 

@@ -231,6 +231,7 @@ def write_model(name, folder, **changes):
                 parameter.normal_(0.0, up_from_latents)
             if key.endswith((".sinks", ".gate_up_proj_bias")):  # so that some units are clamped
                 parameter.normal_(0.0, 2.0 if key.endswith("sinks") else 4.0)
+            parameter.copy_(parameter.to(config.dtype or parameter.dtype))  # also a router that is stored in fp32
         for key, buffer in model.named_buffers():
             if key.endswith("e_score_correction_bias"):
                 buffer.normal_(0.0, 0.1)

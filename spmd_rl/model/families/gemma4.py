@@ -75,8 +75,9 @@ class Gemma4Text(Pretrained):
     @cached_property
     def _attention_by_layer(self) -> list[Attention]:
         config = self.config
-        blocks = []
         sharing = config.kv_sharing_modes
+        borrowing_types = {kind for kind, role in zip(config.layer_types, sharing, strict=True) if role == "reuse"}
+        blocks = []
         for layer, layer_type in enumerate(config.layer_types):
             sizes = config.per_layer_config[layer]
             block = Attention(
@@ -91,8 +92,7 @@ class Gemma4Text(Pretrained):
                 has_value_norm=True,
                 has_keys_as_values=config.attention_k_eq_v and layer_type == _FULL and sharing[layer] != "reuse",
                 borrows_cache=sharing[layer] == "reuse",
-                lends_cache=sharing[layer] == "store"
-                and layer_type in config.layer_types[-config.num_kv_shared_layers :],
+                lends_cache=sharing[layer] == "store" and layer_type in borrowing_types,
             )
             blocks.append(block)
         return blocks
