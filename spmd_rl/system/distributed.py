@@ -17,6 +17,7 @@ import torch.distributed as dist
 from spmd_rl.config import ParallelConfig
 from spmd_rl.errors import RunError, SharedError, UsageError
 from spmd_rl.system import loopback
+from spmd_rl.system.roll_call import wait_for_all_ranks
 from spmd_rl.system.stopping import owns_the_process
 
 _TIME_TO_MEET = timedelta(hours=2)
@@ -149,6 +150,7 @@ def _make_mesh(parallel: ParallelConfig, run_number: int) -> Mesh:
     timeout = timedelta(seconds=parallel.timeout)
     store = dist.HashStore() if size == 1 else dist.PrefixStore(f"run{run_number}", _rendezvous_store())
     store.set_timeout(timeout)
+    wait_for_all_ranks(store, rank, size, parallel.timeout)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     host_group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from spmd_rl.config import ParallelConfig
 from spmd_rl.errors import RunError, UsageError
-from spmd_rl.system import distributed
+from spmd_rl.system import distributed, roll_call
 from spmd_rl.system.cluster_check import Place, check_cards, check_cluster
 
 from support import runs
@@ -61,6 +61,27 @@ def test_a_sound_job_is_told_its_speed_at_little_cost():
 def test_an_exchange_that_fails_names_its_node(fault, message):
     with pytest.raises(RunError, match=message):
         on_ranks(2, check_with_fault, fault)
+
+
+def test_ranks_that_do_not_join_are_named_with_their_nodes_first_in_a_warning(monkeypatch, capsys):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    monkeypatch.setattr(socket, "gethostname", lambda: "first")
+    monkeypatch.setattr(roll_call, "_SECONDS_BEFORE_WARNING", 0.1)
+    absent = "rank 0 on first and rank 2, 3 on the node with --node-rank 1 did not join within"
+    with pytest.raises(RunError, match=rf"{absent} 0.3 s \(--parallel.timeout\)"):
+        roll_call.wait_for_all_ranks(dist.HashStore(), rank=1, size=4, timeout=0.3)
+    assert capsys.readouterr().err == f"warning: {absent} 0.1 s; the others wait for up to 0.3 s\n"
+
+
+def join_unless_second():
+    if os.environ["RANK"] != "1":
+        with distributed.join(ParallelConfig(timeout=1)):
+            pass
+
+
+def test_a_job_names_the_rank_that_it_waits_for_in_vain():
+    with pytest.raises(RunError, match=r"rank 1 on \S+ did not join within 1 s"):
+        on_ranks(2, join_unless_second)
 
 
 def test_ranks_on_one_card_are_refused_unless_nccl_was_told_of_it(capsys):
