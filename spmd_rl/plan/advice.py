@@ -13,8 +13,8 @@ from spmd_rl.model.targets import choose_adapter
 from spmd_rl.plan.footprint import Workload
 from spmd_rl.plan.layout import check_layout, engine_layout, layout_of_extra_model
 
-_FACTORS = (1, 2, 4, 8, 16)  # by which a layout's sizes may grow
-_EP_FACTORS = (*_FACTORS, 32, 64)
+_MOST_GROWTH = 16  # of a layout's sizes
+_MOST_EP_GROWTH = 64
 _MOST_TP = 8  # the GPUs of a usual node
 _MOST_GPUS = 1024
 _LORA = LoraConfig(rank=32)
@@ -47,9 +47,15 @@ class _Change:
     request: PlanRequest  # with the change made
 
 
-def advise(request: PlanRequest, fits: Callable[[PlanRequest], bool], can_add_ranks: bool) -> str:
-    """Return a sentence with the smallest change of each kind that makes the run fit."""
-    layouts = _change_layouts(request, can_add_ranks)
+def advise(
+    request: PlanRequest, fits: Callable[[PlanRequest], bool], can_add_ranks: bool, best_layout: str | None = None
+) -> str:
+    """Return a sentence with the smallest change of each kind that makes the run fit.
+
+    The flags of a `best_layout` for the same ranks come before any other layout.
+    """
+    best = (change for change in _change_layout(request, request.ranks) if change.description == best_layout)
+    layouts = itertools.chain(best, _change_layouts(request, can_add_ranks))
     cures = []
     for changes in (_drop_overrides(request), layouts, _add_adapter(request), _shorten_samples(request)):
         for change in changes:
@@ -168,7 +174,7 @@ def _change_layouts(request: PlanRequest, can_add_ranks: bool) -> Iterator[_Chan
 
 def _change_layout(request: PlanRequest, ranks: int) -> Iterator[_Change]:
     """Yield the layouts that these ranks and the run's models allow, those that split the least first."""
-    for parallel in _wider_layouts(request):
+    for parallel in _wider_layouts(request, ranks):
         try:
             changed = _with_layout(request, parallel, ranks)
         except UsageError:
@@ -190,18 +196,23 @@ def _layout_flags(wanted: ParallelConfig, current: ParallelConfig) -> str:
     return " ".join(flags)
 
 
-def _wider_layouts(request: PlanRequest) -> list[ParallelConfig]:
+def _multiples(size: int, ranks: int, most: int) -> list[int]:
+    """Return `size`, and those of its multiples up to `most` that divide the ranks."""
+    return [size, *(multiple for multiple in range(2 * size, most + 1, size) if ranks % multiple == 0)]
+
+
+def _wider_layouts(request: PlanRequest, ranks: int) -> list[ParallelConfig]:
     current = request.config.parallel
-    tps = [current.tp * factor for factor in _FACTORS if factor == 1 or current.tp * factor <= _MOST_TP]
+    tps = _multiples(current.tp, ranks, _MOST_TP)
     pps = [current.pp]
     cps = [current.cp]
     eps = [current.ep]
     if request.config.trains_policy:  # a generator alone has only TP
-        cps = [current.cp * factor for factor in _FACTORS]
+        cps = _multiples(current.cp, ranks, current.cp * _MOST_GROWTH)
         if current.vpp == 1 and not current.stage_layers:
-            pps = [current.pp * factor for factor in _FACTORS]
+            pps = _multiples(current.pp, ranks, current.pp * _MOST_GROWTH)
         if request.model.experts or any(extra.model.experts for extra in request.workload.extra_models):
-            eps = [current.ep * factor for factor in _EP_FACTORS]
+            eps = _multiples(current.ep, ranks, current.ep * _MOST_EP_GROWTH)
     layouts = [replace(current, tp=tp, pp=pp, cp=cp, ep=ep) for tp, pp, cp, ep in itertools.product(tps, pps, cps, eps)]
     # Of two that split as much, the one without a pipeline shares its weights with the generator.
     return sorted(layouts, key=lambda layout: (layout.tp * layout.pp * layout.cp, layout.pp, layout.cp, layout.ep))

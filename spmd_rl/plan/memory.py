@@ -42,10 +42,12 @@ def plan_memory(
     device: str,
     free: int,
     host: float = math.inf,
+    best_layout: str | None = None,
 ) -> MemoryPlan:
     """Take the cheapest memory savings that make the run fit into `free` bytes. Options that are set stand as they are.
 
-    `host` is what a rank can have of its host's memory. A run that does not fit is refused, with advice.
+    `host` is what a rank can have of its host's memory. A run that does not fit is refused, with advice, which
+    prefers the flags of a `best_layout`.
     """
     if device != "cuda":
         host = math.inf
@@ -58,7 +60,8 @@ def plan_memory(
     try:
         plan = _plan(request, device, free, host)
     except _DoesNotFit as shortage:
-        advice = advise(request, fits, can_add_ranks=device == "cuda")  # more CPU ranks would share the same memory
+        can_add_ranks = device == "cuda"  # more CPU ranks would share the same memory
+        advice = advise(request, fits, can_add_ranks, best_layout)
         raise UsageError(f"{shortage}. {advice}") from None
     if SLEEP in plan.savings:
         _refuse_expandable_segments("the KV cache's sleep", "--memory.sleep False")

@@ -52,7 +52,7 @@ class MemoryPlan:
     def describe_peak(self, in_use: int = 0) -> str:
         text = f"estimated peak {(in_use + self.peak_bytes) / GIB:.3g} GiB"
         if self.host_bytes:
-            text += f", and {self.host_bytes / GIB:.3g} GiB on the host"
+            text += f", and {self.host_bytes / GIB:.3g} GiB of the host's memory for each rank"
         return text
 
     def describe_saving(self) -> str:

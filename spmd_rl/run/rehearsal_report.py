@@ -1,13 +1,14 @@
 """rehearsal.json and its summary on the terminal. They keep apart what was measured, assumed and estimated."""
 
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
 from spmd_rl.batch import Metrics
-from spmd_rl.config import AlgorithmConfig, OnPolicyConfig
+from spmd_rl.config import AlgorithmConfig, DPOConfig, OnPolicyConfig
 from spmd_rl.config.secrets import hide_secrets
 from spmd_rl.errors import RunError
 from spmd_rl.inputs.common import RunInputs
@@ -25,6 +26,7 @@ from spmd_rl.system.terminal import duration, say, say_table
 
 FORMAT_VERSION = 1
 FILE = "rehearsal.json"
+_FORWARD_SHARE = 1 / 3  # of a training step
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ def write_and_show(
             "communicator_bytes": taken.communicator_bytes,
             "notes": list(_list_assumptions(config, inputs, mesh, taken)),
         },
-        "estimated": _estimate(config, mesh, taken, measured),
+        "estimated": _estimate(config, inputs, mesh, taken, measured),
     }
     _show(report)
     try:
@@ -112,7 +114,9 @@ def _describe_measurements(config: AlgorithmConfig, taken: Measurements) -> Json
     }
 
 
-def _estimate(config: AlgorithmConfig, mesh: Mesh, taken: Measurements, measured: JsonObject) -> JsonObject:
+def _estimate(
+    config: AlgorithmConfig, inputs: RunInputs, mesh: Mesh, taken: Measurements, measured: JsonObject
+) -> JsonObject:
     """Add to the measured step what a rank that is alone does not wait for."""
     by_exchange = []
     for exchange in measured["exchanges"]:
@@ -129,6 +133,7 @@ def _estimate(config: AlgorithmConfig, mesh: Mesh, taken: Measurements, measured
     idle = busy * idle_turns / max(micro_batches, 1)
 
     step = measured["step_seconds"] + sum(by_exchange) + idle
+    reference = _count_unplayed_reference_steps(config, inputs) * step * _FORWARD_SHARE
     speed = None
     if measured["trained_tokens"] is not None:
         speed = measured["trained_tokens"] / step / mesh.size
@@ -137,9 +142,17 @@ def _estimate(config: AlgorithmConfig, mesh: Mesh, taken: Measurements, measured
         "nodes_by_exchange": [count_nodes(exchange["ranks"], config.plan) for exchange in measured["exchanges"]],
         "pipeline_idle_seconds": idle,
         "step_seconds": step,
-        "run_seconds": taken.start_seconds + (config.steps - 1) * step,
+        "run_seconds": taken.start_seconds + reference + (config.steps - 1) * step,
         "tokens_per_second_per_gpu": speed,
     }
+
+
+def _count_unplayed_reference_steps(config: AlgorithmConfig, inputs: RunInputs) -> int:
+    """DPO's reference reads each of the run's pairs once, and in a rehearsal only those of the played steps."""
+    if not isinstance(config, DPOConfig):
+        return 0
+    steps_in_an_epoch = math.ceil(len(inputs.train) / config.train.batch_size)
+    return max(min(config.steps, steps_in_an_epoch) - config.plan.steps, 0)
 
 
 def _list_assumptions(config: AlgorithmConfig, inputs: RunInputs, mesh: Mesh, taken: Measurements) -> Iterator[str]:
@@ -165,7 +178,15 @@ def _list_assumptions(config: AlgorithmConfig, inputs: RunInputs, mesh: Mesh, ta
             yield f"every completion has all {config.rollout.max_new_tokens} tokens (--plan.lengths)"
         if config.parallel.pp > 1:
             yield "the generator has random weights, and streaming takes the buffers and bytes that the plan expects"
+    if _count_unplayed_reference_steps(config, inputs):
+        yield "for the pairs of each further step, the reference needs a third of a step's time once"
     yield "validations, checkpoints and the final model take no time and no further memory"
+
+
+def _abbreviate(ranks: list[int]) -> str:
+    if len(ranks) > 3:
+        return f"{ranks[0]}, {ranks[1]} ... {ranks[-1]}"
+    return ", ".join(map(str, ranks))
 
 
 def _show(report: JsonObject) -> None:
@@ -187,7 +208,7 @@ def _show(report: JsonObject) -> None:
         rows.append(
             [
                 f"{exchange['phase']}: {exchange['kind']}",
-                str(len(exchange["ranks"])),
+                _abbreviate(exchange["ranks"]),
                 str(estimated["nodes_by_exchange"][index]),
                 f"{exchange['calls']:.0f}",
                 f"{exchange['bytes'] / 1e6:.1f}",

@@ -28,13 +28,17 @@ def show_verdict(config: AlgorithmConfig, inputs: RunInputs, reserved: int = 0) 
     request = PlanRequest(inputs.model, inputs.workload, config, rank_count(config))
     row_tokens = float(np.mean(inputs.train.lengths))
     total = max(total_bytes(config) - reserved, 0)
+    layout = _find_layout(request, row_tokens)
+    device = device_type(config)
     try:
-        plan = plan_memory(inputs.model, inputs.workload, config, request.ranks, device_type(config), total)
+        flags = layout.flags if layout else None
+        plan = plan_memory(inputs.model, inputs.workload, config, request.ranks, device, total, best_layout=flags)
     except UsageError as error:
         if not config.plan.is_set:  # the real run may well be on another
             say(f"memory    not on this machine: {error}")
+            say("plan      for a job on other GPUs, pass --plan.gpus and --plan.card")
         say(f"verdict   does not fit into {total / GIB:.1f} GiB")
-        _show_layout(_find_layout(request, row_tokens))
+        _show_layout(layout)
         if config.plan.is_set:
             raise
         return
@@ -44,7 +48,7 @@ def show_verdict(config: AlgorithmConfig, inputs: RunInputs, reserved: int = 0) 
         say("verdict   fits")
         return
     time = None
-    if device_type(config) == "cuda":
+    if device == "cuda":
         time = estimate_step(request, plan, choose_card(config.plan), row_tokens)
     _show_phases(request, plan, time)
     say(f"verdict   fits; {plan.describe_peak()}")
@@ -52,7 +56,6 @@ def show_verdict(config: AlgorithmConfig, inputs: RunInputs, reserved: int = 0) 
         say("time      is estimated for GPUs only; pass --plan.gpus")
         return
     _show_time(request, time)
-    layout = _find_layout(request, row_tokens)
     if layout is not None and time.total > _FAR_SLOWER * layout.seconds:
         _show_layout(layout)
 
@@ -88,6 +91,8 @@ def _show_time(request: PlanRequest, time: StepTime) -> None:
         if config.rollout.max_lag:
             say("assumed   every step waits for its longest completion, which --rollout.max-lag spares it")
         say("assumed   one round of sampling, in which rewards and environments answer at once")
+    if config.quant.format:
+        say("assumed   the rounding for --quant.format takes no time")
     if request.ranks > 1:
         say(f"assumed   exchanges run at {describe_links(config.plan)}")
     say("assumed   the start, validations and saving take no time")

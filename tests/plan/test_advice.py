@@ -43,8 +43,8 @@ def dry_run(tmp_path):
         [
             ("grpo", "4b", 24, LONG, "--rollout.max-new-tokens"),
             ("ppo", "8b", 80, LONG, "2 GPUs and --parallel.tp 2"),
-            ("grpo", "8b", 40, "--plan.gpus 8", "It fits with --parallel.tp 2"),
-            ("grpo", "8b", 40, "--plan.gpus 256", "It fits with --parallel.tp 2"),
+            ("grpo", "8b", 40, "--plan.gpus 8", "It fits with --parallel.tp"),
+            ("grpo", "8b", 40, "--plan.gpus 256", "It fits with --parallel.tp"),
             ("grpo", "30b-a3b", 80, "--plan.gpus 8", "It fits with --parallel.ep"),
             ("grpo", "4b", 80, "--rollout.max-new-tokens 32768 --train.recompute False", "--train.recompute None"),
             ("grpo", "8b", 18, "--plan.gpus 8 --parallel.tp 8 --rollout.tp 1", "--rollout.tp None"),

@@ -104,16 +104,22 @@ def test_text_takes_six_operations_for_each_parameter_and_token_on_the_card_that
 
 
 def test_a_default_layout_that_does_not_fit_is_told_the_fastest_that_does(dry_run, capsys):
-    with pytest.raises(UsageError, match="GiB are free"):
+    with pytest.raises(UsageError, match="GiB are free") as refusal:
         dry_run("moe", "--plan.gpus", 16)
     said = capsys.readouterr().out
     assert "verdict   does not fit into 80.0 GiB" in said
     flags, seconds = re.search(
         r"layout +use (.*), which fits and is among the fastest: about ([\d.]+) s", said
     ).groups()
+    assert f"It fits with {flags};" in str(refusal.value)
     assert step_seconds(dry_run("moe", "--plan.gpus", 16, *flags.split())) == float(seconds)
     for other in ("--parallel.ep 8", "--parallel.ep 16", "--parallel.tp 4"):
         assert step_seconds(dry_run("moe", "--plan.gpus", 16, *other.split())) >= float(seconds) / 1.1
+
+
+def test_a_job_on_six_gpus_is_told_a_layout_with_three_stages(dry_run):
+    with pytest.raises(UsageError, match=r"It fits with --parallel.tp 2 --parallel.pp 3;"):
+        dry_run("qwen3-32b", "--plan.gpus", 6)
 
 
 def test_a_default_layout_that_is_far_slower_is_told_so_but_a_chosen_one_is_left_alone(dry_run):

@@ -245,6 +245,13 @@ def rehearse_train_and_rehearse(flags, folder):
     return {file.name for file in folder.rglob("*") if file.is_file() and before.get(file) != file.read_bytes()}
 
 
+def test_dpos_estimate_has_the_references_pass_over_all_pairs(checkpoint, tmp_path):
+    rehearse(text_flags(checkpoint("llama"), tmp_path, "--train.batch-size", 1, pairs=True), 1, "dpo")
+    report = read_report(tmp_path)
+    later_steps = report["estimated"]["run_seconds"] - report["measured"]["start_seconds"]
+    assert later_steps / report["estimated"]["step_seconds"] == pytest.approx(49 + (8 - 2) / 3)
+
+
 def test_a_script_can_rehearse_and_train_in_one_folder(checkpoint, tmp_path):
     flags = text_flags(checkpoint("llama"), tmp_path, "--steps", 2)
     (changed,) = on_ranks(1, rehearse_train_and_rehearse, flags, tmp_path / "run")
