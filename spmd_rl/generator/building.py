@@ -192,7 +192,7 @@ def _engine_arguments(
         "cpu_distributed_timeout_seconds": int(mesh.parallel.timeout),
         "max_model_len": workload.longest,
         "max_num_seqs": concurrent,
-        "max_num_batched_tokens": layout.pass_tokens(mesh.device.type),
+        "max_num_batched_tokens": workload.pass_tokens(mesh.device.type),
         "scheduler_cls": LeanScheduler,
         "block_size": KV_BLOCK_TOKENS,
         "enable_prefix_caching": model.caches_prompts,  # a group's prompt is computed and stored once

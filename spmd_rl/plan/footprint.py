@@ -9,7 +9,7 @@ from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.counts import AdapterCounts, Counts, ModelCounts, count_adapter
 from spmd_rl.plan.fp8_products import Fp8Bytes, count_fp8_bytes
 from spmd_rl.plan.latent_attention import count_workspace_bytes
-from spmd_rl.plan.layout import EngineLayout, expert_tp
+from spmd_rl.plan.layout import PREFILL_TOKENS, EngineLayout, expert_tp
 
 GIB = 2**30
 FRAGMENTATION = 1.15
@@ -20,6 +20,7 @@ WINDOW_VALUES = {"cuda": 2**24, "cpu": 2**16}
 
 _FP32 = 4  # bytes
 _MOST_SEQUENCES = 1024  # sampled at one time
+_MOST_SHARED_TOKENS = 16384  # in one pass of all engines that share experts
 _LIBRARY_BYTES = 2 * GIB  # CUDA graphs, kernels, workspaces
 
 
@@ -81,6 +82,14 @@ class Workload:
     def concurrent(self) -> int:
         """The samples that are under way at one time."""
         return min(self.samples, _MOST_SEQUENCES)
+
+    def pass_tokens(self, device_type: str) -> int:
+        """Return the most tokens of an engine's pass. Experts keep a workspace for those of all that share them."""
+        assert self.engine is not None
+        engines = self.engine.engines_in_step
+        usual = min(PREFILL_TOKENS.values())
+        needed = min(self.concurrent + self.picture_tokens, usual)  # some models' pictures must stay whole
+        return max(PREFILL_TOKENS[device_type] // engines, min(usual, _MOST_SHARED_TOKENS // engines), needed)
 
 
 class Footprint:
@@ -239,7 +248,7 @@ class Footprint:
     def _expert_workspace_bytes(self, engine: EngineLayout) -> int:
         """vLLM keeps two buffers, each with a row for every choice of a token, also of other ranks' experts."""
         model = self._model
-        rows = engine.pass_tokens(self._device) * engine.engines_in_step * model.experts_per_token
+        rows = self._workload.pass_tokens(self._device) * engine.engines_in_step * model.experts_per_token
         width = model.expert_width if engine.ep > 1 else model.expert_width // engine.tp
         first_product = 2 * width if model.is_gated else width
         hidden = model.config.hidden_size

@@ -34,10 +34,6 @@ class EngineLayout:
         """The number of engines that share experts, and so run each step together."""
         return max(self.ep // self.tp, 1)
 
-    def pass_tokens(self, device_type: str) -> int:
-        """Return the most tokens of an engine's pass. Experts keep a workspace for those of all that share them."""
-        return max(PREFILL_TOKENS[device_type] // self.engines_in_step, min(PREFILL_TOKENS.values()))
-
     def cache_bytes(self, model: Pretrained, device_type: str = "cuda") -> tuple[int, int]:
         """Return the bytes that a rank's cache takes for each token, and those for each sequence.
 

@@ -51,9 +51,10 @@ def test_the_experts_workspace_grows_with_the_engines_that_share_them(tmp_path):
     model = find_model(ModelConfig(str(tmp_path), dtype="bf16"))
 
     def working_memory(ep):
-        footprint = Footprint(model, replace(A, engine=EngineLayout(ep=ep)), GRPOConfig(), 8, "cuda")
+        footprint = Footprint(model, replace(A, engine=EngineLayout(ep=ep)), GRPOConfig(), 128, "cuda")
         return footprint.working_memory - footprint.engine_communicators
 
+    assert working_memory(128) < 2 * working_memory(8)
     # vLLM's two buffers are [tokens, 8, 2048] in bf16: for 8 x 2,048 tokens, and for one engine's 8,192.
     assert working_memory(8) - working_memory(1) == 2 * (16384 - 8192) * 8 * 2048 * 2
 
