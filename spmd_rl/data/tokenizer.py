@@ -217,18 +217,18 @@ class Tokenizer:
         return self._with_usual_tags(self.decode(ids, special=True))
 
     def _with_usual_tags(self, text: str) -> str:
-        if self._thinks_on_a_channel:
+        if self.thinks_on_a_channel:
             return channel_format.with_usual_tags(text)
         return text
 
     @cached_property
-    def _thinks_on_a_channel(self) -> bool:
+    def thinks_on_a_channel(self) -> bool:
         return self.has_token(channel_format.CHANNEL)
 
     @property
     def thought_marks(self) -> tuple[str, str] | None:
         """The texts with which the model opens and closes a thought, if it has tokens for that."""
-        if self._thinks_on_a_channel:
+        if self.thinks_on_a_channel:
             return channel_format.THOUGHT_OPENER, channel_format.THOUGHT_CLOSER
         if self.has_token("<think>"):
             return "<think>", "</think>"

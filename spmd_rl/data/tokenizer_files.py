@@ -37,7 +37,7 @@ def load_tokenizer(model: Pretrained) -> PreTrainedTokenizerBase:
     else:
         folder = local_folder(options.tokenizer, flag)
         revision = None
-        config = None
+        config = model.config if options.trust_remote_code else None  # or that folder's own model code would run
     if options.trust_remote_code and not Path(name).expanduser().is_dir():
         local_folder(name, flag, "*.py", revision)  # downloads its code
 

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spmd_rl.data import loss_masks
+from spmd_rl.data.channel_format import CALL_OPENER, THOUGHT_OPENER
 from spmd_rl.data.chat import (
     PARTS,
     REASONING_KEYS,
@@ -32,6 +33,7 @@ from spmd_rl.data.template import KEPT_CLOSER
 from spmd_rl.data.template_capabilities import MARK
 from spmd_rl.data.tokenizer import Tokenizer
 
+_TURN_ENDED_BEFORE_CALL = f"<turn|>\n{CALL_OPENER}"  # as Gemma 4's earlier templates write it
 _IS_TRAINED = "zq0trained0qz"  # a temporary key, which follows a turn while the chat is arranged
 
 
@@ -73,6 +75,8 @@ def render_for_training(
         closing = tokenizer.closing("tool_calls" in chat.messages[-1])
     text = tokenizer.render(chat, open_turn=False)
     tokenizer.check_complete(original, text)
+    if tokenizer.thinks_on_a_channel and _TURN_ENDED_BEFORE_CALL in text:
+        raise Unusable("in which the chat template ends a turn between its text and its calls")
     if is_scored:
         return RenderedChat(tokenizer.render(plain, open_turn=False), plain, turns, original, closing="")
     return RenderedChat(text + closing, chat, turns, original, closing)
@@ -144,6 +148,11 @@ def _keep_last_reasoning(chat: Chat, tokenizer: Tokenizer) -> Chat:
     if not thought.strip():
         return chat
     bare = without_keys(last, *REASONING_KEYS)
+    if tokenizer.thinks_on_a_channel:  # such a model never writes <think>
+        with_thought = [*earlier, bare | {"content": reply, "reasoning_content": MARK}]
+        if THOUGHT_OPENER + MARK not in _render(chat, with_thought, tokenizer, open_turn=False):
+            raise Unusable("whose reasoning the chat template does not put on the thought channel")
+        return chat
 
     probe: Message
     if "</think>" in last["content"]:
@@ -156,8 +165,10 @@ def _keep_last_reasoning(chat: Chat, tokenizer: Tokenizer) -> Chat:
         return chat
 
     prompt = _render(chat, earlier, tokenizer, open_turn=True)
-    with_mark = _render(chat, [*earlier, bare | {"content": MARK}], tokenizer, open_turn=False)
-    before_reply = with_mark.partition(MARK)[0].rstrip()
+    before_reply = _text_before_reply(chat, bare, tokenizer)
+    if prompt.rstrip().endswith("<think>") and before_reply.endswith("</think>"):
+        bare["prefix"] = True  # DeepSeek-V3.1's template leaves the reasoning open only for such a turn
+        before_reply = _text_before_reply(chat, bare, tokenizer)
     if before_reply.endswith("</think>"):  # the template itself closes the reasoning, so this row is not to think
         return chat
     if prompt.rstrip().endswith("<think>"):  # open the reasoning just as the model's prompts will
@@ -165,6 +176,12 @@ def _keep_last_reasoning(chat: Chat, tokenizer: Tokenizer) -> Chat:
         if not before_reply.endswith("<think>"):
             content = prompt[prompt.rindex("<think>") :] + content
     return replace(chat, messages=[*earlier, bare | {"content": content.replace("</think>", KEPT_CLOSER)}])
+
+
+def _text_before_reply(chat: Chat, last: Message, tokenizer: Tokenizer) -> str:
+    """Render the chat with another `last` turn, up to that turn's content."""
+    with_mark = _render(chat, [*chat.messages[:-1], last | {"content": MARK}], tokenizer, open_turn=False)
+    return with_mark.partition(MARK)[0].rstrip()
 
 
 def _find_turn_start(rendered: RenderedChat, turn: int, tokenizer: Tokenizer) -> int:

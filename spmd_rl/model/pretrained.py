@@ -140,7 +140,8 @@ class Pretrained(Architecture):
         """The name of transformers' class for this family with a score head, if it has one."""
         from transformers.models.auto import modeling_auto  # noqa: PLC0415 - only a reward model needs it
 
-        return modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.get(self.model_type)
+        model_type = self.exported_model_type or self.model_type
+        return modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.get(model_type)
 
     @cached_property
     def classifier_pad_id(self) -> int | None:

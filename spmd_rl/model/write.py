@@ -46,9 +46,9 @@ def write_config(
 def _model_settings(model: Pretrained, dtype: torch.dtype) -> _Settings:
     settings = json.loads((model.folder / "config.json").read_bytes())
     settings.pop("auto_map", None)  # it names code that is not in this folder, and that we never ran
-    settings.pop("quantization_config", None)  # the weights were unpacked as they were read
     for section in (settings, *settings.values()):
         if isinstance(section, dict):
+            section.pop("quantization_config", None)  # the weights were unpacked as they were read
             section.pop("_name_or_path", None)  # a path on the machine that saved the source
     settings["architectures"] = [model.whole_architecture or model.architecture]
     if model.exported_model_type:

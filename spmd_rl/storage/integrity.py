@@ -20,7 +20,7 @@ from pathlib import Path
 
 from spmd_rl.storage import migration
 
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json")
 _ONLY_FOR_RESUMING = ("state/*.npz", "state/counts.json", "state/patience.json", "state/own_state*", "state/*/*")
 _THREADS = 12
 _PIECE_BYTES = 2**23

@@ -75,6 +75,18 @@ def test_a_rows_turns_are_trained_in_the_order_in_which_the_model_would_write_th
     assert trained(row | {"chat_template_kwargs": {"enable_thinking": True}}, GEMMA4) == [first, "Done.<turn|>"]
 
 
+def test_rows_that_an_earlier_template_would_train_in_a_wrong_format_are_dropped_and_counted(load):
+    earlier = GEMMA4.replace("m.reasoning_content and", "m.reasoning_content and m.tool_calls and")
+    earlier = earlier.replace("{% elif not state.is_open %}", "{% elif m.content or not state.is_open %}")
+    done = {"role": "assistant", "content": "Done."}
+    calling = {"role": "assistant", "content": "Let me see.", "tool_calls": CALLS}
+    chats = [[USER, done], [USER, done | {"reasoning_content": "Hm."}], [USER, calling, *RESULTS, done]]
+    examples = load([{"messages": chat, "tools": TOOLS} for chat in chats], earlier)
+    assert len(examples) == 1
+    assert "1 whose reasoning the chat template does not put on the thought channel" in examples.describe()
+    assert "1 in which the chat template ends a turn between its text and its calls" in examples.describe()
+
+
 def test_a_tools_picture_follows_its_result(tmp_path):
     folder = seeing.write_seeing_model("gemma4", tmp_path)
     hf = AutoTokenizer.from_pretrained(folder)

@@ -225,3 +225,23 @@ def test_a_checkpoints_own_code_runs_only_when_asked_for(model, tmp_path, monkey
     assert not mark.exists()
     assert Tokenizer(find_model(ModelConfig(str(model), trust_remote_code=True))).decode([5]) == "ab"
     assert mark.exists()
+
+
+def test_a_tokenizer_in_kimis_files_loads_and_the_model_code_beside_it_never_runs(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder = shutil.copytree(model, tmp_path / "kimi")
+    (folder / "tokenizer.json").rename(folder / "tiktoken.model")
+    (folder / "own.py").write_text(
+        "from transformers import PreTrainedTokenizerFast\n"
+        "class Own(PreTrainedTokenizerFast):\n"
+        "    @classmethod\n"
+        "    def from_pretrained(cls, folder, **_):\n"
+        "        return cls(tokenizer_file=f'{folder}/tiktoken.model', eos_token='</s>')\n"
+    )
+    (folder / "modeling.py").write_text("raise SystemExit('the code of the model ran')")
+    tiny.edit_config(folder, auto_map={"AutoConfig": "modeling.Config"})
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    settings |= {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    options = ModelConfig(str(model), tokenizer=str(folder), trust_remote_code=True)
+    assert Tokenizer(find_model(options)).decode([5]) == "ab"

@@ -19,7 +19,7 @@ from spmd_rl.model.families import find_model
 from spmd_rl.rewards.graders import gold_answer
 
 from support import tiny
-from support.templates import FAMILIES, GEMMA3, GEMMA4, GLM, HARMONY, MISTRAL, NEEDS_TOOLS, QWEN3, R1
+from support.templates import DEEPSEEK_V31, FAMILIES, GEMMA3, GEMMA4, GLM, HARMONY, MISTRAL, NEEDS_TOOLS, QWEN3, R1
 
 USER = {"role": "user", "content": "q"}
 TOOLS = [{"name": "add", "description": "sums"}]
@@ -103,6 +103,14 @@ def test_each_text_of_a_chat_is_trained_or_present_unless_the_row_is_dropped(fol
     assert set(examples.altered) == {f"the chat template leaves out {kind}" for kind in lost}
     assert [word for word, (_, wanted) in words.items() if word in seen and (word in learned) != wanted] == []
     assert all(word in learned for word in re.findall(r"w\d+w", json.dumps(row["messages"][-1])) if words[word][1])
+
+
+def test_a_switch_named_thinking_follows_enable_thinking_and_the_reasoning_is_trained(folder_with, trained):
+    tokenizer = folder_with(DEEPSEEK_V31)[1]
+    for thinks, ending in ((True, "<Assistant><think>"), (False, "<Assistant></think>")):
+        assert tokenizer.render(Chat([USER], switches={"enable_thinking": thinks})).endswith(ending)
+    row = {"messages": [USER, reply("<think>six sevens</think>42")], "enable_thinking": True}
+    assert trained(row, DEEPSEEK_V31) == ["six sevens</think>42</s>"]
 
 
 @pytest.mark.parametrize("turn", [reply("<think>six sevens</think>42"), reply("42", reasoning_content="six sevens")])

@@ -42,11 +42,14 @@ def write_in_fp8(source, folder):
 )
 def test_a_run_starts_from_the_scaled_values_and_exports_a_plain_model(checkpoint, tmp_path, name):
     folder, meant = write_in_fp8(checkpoint(name), tmp_path / "fp8")
+    text_config = json.loads((folder / "config.json").read_text()).get("text_config")
+    if text_config:
+        tiny.edit_config(folder, text_config=text_config | {"quantization_config": BLOCKS})
     on_ranks(1, runs.train, runs.flags(folder, tmp_path, "--steps", 1, "--optim.lr", 0))
     (step,) = tiny.read_lines(tmp_path / "run" / "metrics.jsonl")
     assert step["mismatch/mult_prob_error"] < 1.001
     final = tmp_path / "run" / "hf"
-    assert "quantization_config" not in json.loads((final / "config.json").read_text())
+    assert "quantization_config" not in (final / "config.json").read_text()
     exported = {name: weight.float() for name, weight in load_file(final / "model.safetensors").items()}
     torch.testing.assert_close(exported, meant, atol=0, rtol=0)
     oracle.load(final)

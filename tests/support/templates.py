@@ -35,6 +35,13 @@ R1 = (
     "{% elif m.role == 'assistant' %}<Assistant>{{ m.content.split('</think>')[-1] }}{{ eos_token }}{% endif %}"
     "{% endfor %}{% if add_generation_prompt %}<Assistant><think>\n{% endif %}"
 )
+# Its switch is `thinking`. It closes the reasoning before every reply but one that is marked as a prefix.
+DEEPSEEK_V31 = (
+    "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}<User>{{ m.content }}"
+    "{% else %}<Assistant>{{ '<think>' if m.prefix and thinking else '</think>' }}"
+    "{{ m.content.split('</think>')[-1] }}{{ eos_token }}{% endif %}"
+    "{% endfor %}{% if add_generation_prompt %}<Assistant>{{ '<think>' if thinking else '</think>' }}{% endif %}"
+)
 # It trims, quotes results as JSON, and writes one bare call in the place of the turn's text.
 LLAMA3 = (
     "{{ bos_token }}{% if tools %}<|im_start|>system\n\n{{ tools | tojson }}<|im_end|>{% endif %}"
