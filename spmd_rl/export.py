@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import sys
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -132,8 +133,9 @@ def _choose_contents(
         factors = {name: cast(name, factor, dtype) for name, factor in by_name(model.adapter.whole())}
         return _Contents(merge_adapter(weights, factors, model.adapter.scale))
 
-    from spmd_rl.quant.packed import pack_weights, quantization_settings  # noqa: PLC0415 - these import ModelOpt
-    from spmd_rl.quant.quantizers import Quantizers  # noqa: PLC0415
+    with warnings.catch_warnings(action="ignore"):  # ModelOpt's and Megatron's, of parts that an export does not use
+        from spmd_rl.quant.packed import pack_weights, quantization_settings  # noqa: PLC0415 - these import ModelOpt
+        from spmd_rl.quant.quantizers import Quantizers  # noqa: PLC0415
 
     quantizers = Quantizers.load(model.quantizers_file, model, torch.device("cpu"))
 

@@ -8,6 +8,7 @@ from spmd_rl.data.chat import Malformed, Value
 CHANNEL = "<|channel>"
 THOUGHT_OPENER = f"{CHANNEL}thought\n"
 THOUGHT_CLOSER = "<channel|>"
+EMPTY_THOUGHT = THOUGHT_OPENER + THOUGHT_CLOSER
 CALL_OPENER = "<|tool_call>"
 CALL_CLOSER = "<tool_call|>"
 END_OF_CALLS = "<|tool_response>"  # the model stops with it, and the results follow within its turn
@@ -21,6 +22,15 @@ _BEGUN_THOUGHT = re.compile(re.escape(CHANNEL) + r"(thought\n?)?")
 def with_usual_tags(text: str) -> str:
     """Put the reasoning within <think>, as other families write it."""
     return _BEGUN_THOUGHT.sub("<think>", text).replace(THOUGHT_CLOSER, "</think>")
+
+
+def with_empty_thought(chat: str, prompt: str) -> str:
+    """Make a chat go on from its prompt. Some templates end that with an empty thought, which a chat then lacks."""
+    header = prompt.removesuffix(EMPTY_THOUGHT)
+    reply = chat.removeprefix(header)
+    if not chat.startswith(header) or reply.startswith(CHANNEL):
+        return chat
+    return prompt + reply
 
 
 def read_quoted_calls(reply: str) -> tuple[str, list[dict[str, Value]]] | None:

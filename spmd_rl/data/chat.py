@@ -55,6 +55,7 @@ class Chat:
     messages: Messages
     tools: Tools | None = None
     switches: dict[str, Value] = field(default_factory=dict)  # for the template, such as `enable_thinking`
+    keeps_empty_thought: bool = False  # the last reply follows the empty thought, if any, that ends its prompt
 
 
 def as_messages(value: Value, name: str) -> Messages:

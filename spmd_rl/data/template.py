@@ -11,7 +11,7 @@ from dataclasses import replace
 import jinja2
 from transformers import PreTrainedTokenizerBase
 
-from spmd_rl.data.channel_format import END_OF_CALLS
+from spmd_rl.data.channel_format import END_OF_CALLS, with_empty_thought
 from spmd_rl.data.chat import Chat, Malformed, Message, Messages, Tools, Unusable, Value, tool_call, without_keys
 from spmd_rl.data.fitting import arrange_turns, fit_plain, fit_roles, fit_tools, is_plain
 from spmd_rl.data.picture_marks import OPENER, PICTURE_MARK, split_at_marks
@@ -170,7 +170,13 @@ class Template:
         if not has_plain_roles:
             messages = fit_roles(messages, capabilities)
         messages = fit_plain(messages, capabilities)
-        return self._apply(messages, tools, open_turn, chat.switches).replace(KEPT_CLOSER, "</think>")
+        text = self._apply(messages, tools, open_turn, chat.switches)
+        if chat.keeps_empty_thought:
+            questions = [index for index, message in enumerate(messages) if message["role"] == "user"]
+            if questions:
+                prompt = self._apply(messages[: questions[-1] + 1], tools, True, chat.switches)
+                text = with_empty_thought(text, prompt)
+        return text.replace(KEPT_CLOSER, "</think>")
 
     def _try_render(self, messages: Messages, tools: Tools | None) -> str:
         """Return the template's text, or "" if it refuses these messages."""

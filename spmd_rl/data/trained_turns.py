@@ -69,6 +69,7 @@ def render_for_training(
         _check_replies_apart(chat, turns)
     chat = _restore_think_openers(chat, tokenizer)
     plain = chat
+    chat = replace(chat, keeps_empty_thought=tokenizer.thinks_on_a_channel)
     closing = ""
     if len(chat.messages) - 1 in turns:
         chat = _keep_last_reasoning(chat, tokenizer)
@@ -99,7 +100,7 @@ def find_trained_tokens(rendered: RenderedChat, encoded: Encoded, tokenizer: Tok
 
 def _render(chat: Chat, messages: Messages, tokenizer: Tokenizer, open_turn: bool) -> str:
     """Render other messages with the tools and switches of `chat`."""
-    return tokenizer.render(Chat(messages, chat.tools, chat.switches), open_turn)
+    return tokenizer.render(replace(chat, messages=messages), open_turn)
 
 
 def _with_content(messages: Messages, index: int, content: str) -> Messages:

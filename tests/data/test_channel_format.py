@@ -75,6 +75,16 @@ def test_a_rows_turns_are_trained_in_the_order_in_which_the_model_would_write_th
     assert trained(row | {"chat_template_kwargs": {"enable_thinking": True}}, GEMMA4) == [first, "Done.<turn|>"]
 
 
+def test_without_thinking_the_last_reply_is_trained_after_the_very_prompt_that_sampling_has(tokenizer, load, trained):
+    first, last = ({"role": "assistant", "content": text} for text in ("One.", "Two."))
+    row = {"messages": [USER, first, USER, last]}
+    ((sequence,),) = (example.sequences for example in load([row], GEMMA4))
+    prompt = tokenizer.render(Chat([USER, first, USER]))
+    assert prompt.endswith("<|turn>model\n<|channel>thought\n<channel|>")
+    assert tokenizer.decode(sequence.tokens.tolist(), special=True).startswith(f"{prompt}Two.<turn|>")
+    assert trained(row, GEMMA4) == ["One.<turn|>", "Two.<turn|>"]
+
+
 def test_rows_that_an_earlier_template_would_train_in_a_wrong_format_are_dropped_and_counted(load):
     earlier = GEMMA4.replace("m.reasoning_content and", "m.reasoning_content and m.tool_calls and")
     earlier = earlier.replace("{% elif not state.is_open %}", "{% elif m.content or not state.is_open %}")
