@@ -6,10 +6,10 @@ With --turns, each turn of an episode ends after a number of tokens that follows
 They come before the program's flags, --short-first as the very first.
 """
 
-import itertools
 import math
 import random
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 
 from spmd_rl.batch import Completion, Request
@@ -38,33 +38,24 @@ def long_tail_lengths(step: int, groups: int, size: int) -> list[list[int]]:
     return lengths
 
 
-def use_long_tail() -> None:
-    """Give the samples log-normal lengths, cut at the limit."""
-    start_equally_long = Rollouts.start_samples
+def short_first_lengths(step: int, groups: int, size: int) -> list[list[int]]:
+    """Return short lengths in the first step, and none later. The second step may then have kernels left to compile."""
+    if step == 1:
+        return [[SHORT_FIRST_TOKENS] * size] * groups
+    return []
+
+
+def limit_lengths(find_lengths: Callable[[int, int, int], list[list[int]]]) -> None:
+    """End each sample at the length that `find_lengths` gives it, unless its own limit is lower."""
+    start_unchanged = Rollouts.start_samples
 
     def start_samples(
         rollouts: Rollouts, prompts: dict[int, Prompt], size: int, stream: SeedStream
     ) -> dict[int, list[Sample]]:
-        groups = start_equally_long(rollouts, prompts, size, stream)
-        for index, lengths in enumerate(long_tail_lengths(stream.step, max(prompts) + 1, size)):
+        groups = start_unchanged(rollouts, prompts, size, stream)
+        for index, lengths in enumerate(find_lengths(stream.step, max(prompts, default=-1) + 1, size)):
             for sample, length in zip(groups.get(index, []), lengths, strict=False):
                 sample.max_new_tokens = min(length, sample.max_new_tokens)
-        return groups
-
-    Rollouts.start_samples = start_samples
-
-
-def use_short_first_step() -> None:
-    """Cut the first step's completions, to save time. It then may leave kernels for the second to compile."""
-    start_whole = Rollouts.start_samples
-
-    def start_samples(
-        rollouts: Rollouts, prompts: dict[int, Prompt], size: int, stream: SeedStream
-    ) -> dict[int, list[Sample]]:
-        groups = start_whole(rollouts, prompts, size, stream)
-        if stream.step == 1:
-            for sample in itertools.chain.from_iterable(groups.values()):
-                sample.max_new_tokens = min(sample.max_new_tokens, SHORT_FIRST_TOKENS)
         return groups
 
     Rollouts.start_samples = start_samples
@@ -84,10 +75,10 @@ def use_short_turns() -> None:
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--short-first"]:
-        use_short_first_step()
+        limit_lengths(short_first_lengths)
         del sys.argv[1]
     if sys.argv[1:2] == ["--long-tail"]:
-        use_long_tail()
+        limit_lengths(long_tail_lengths)
         del sys.argv[1]
     if sys.argv[1:2] == ["--turns"]:
         use_short_turns()

@@ -208,7 +208,7 @@ class Template:
     def _run(self, messages: Messages, tools: Tools | None, open_turn: bool, switches: dict[str, Value]) -> str:
         switches = self._default_switches | switches
         if "enable_thinking" in switches and "enable_thinking" not in str(self._hf.chat_template):
-            switches = {"thinking": switches["enable_thinking"]} | switches  # as DeepSeek-V3.1's calls it
+            switches = {"thinking": switches["enable_thinking"]} | switches  # DeepSeek-V3.1's name for it
         try:
             return self._hf.apply_chat_template(
                 messages, tools, tokenize=False, add_generation_prompt=open_turn, **switches

@@ -87,9 +87,11 @@ class Workload:
         """Return the most tokens of an engine's pass. Experts keep a workspace for those of all that share them."""
         assert self.engine is not None
         engines = self.engine.engines_in_step
-        usual = min(PREFILL_TOKENS.values())
-        needed = min(self.concurrent + self.picture_tokens, usual)  # some models' pictures must stay whole
-        return max(PREFILL_TOKENS[device_type] // engines, min(usual, _MOST_SHARED_TOKENS // engines), needed)
+        share = PREFILL_TOKENS[device_type] // engines
+        affordable = _MOST_SHARED_TOKENS // engines
+        needed = self.concurrent + self.picture_tokens  # a token for each sample; some models' pictures must stay whole
+        floor = min(max(affordable, needed), min(PREFILL_TOKENS.values()))
+        return max(share, floor)
 
 
 class Footprint:

@@ -179,7 +179,7 @@ def _list_assumptions(config: AlgorithmConfig, inputs: RunInputs, mesh: Mesh, ta
         if config.parallel.pp > 1:
             yield "the generator has random weights, and streaming takes the buffers and bytes that the plan expects"
     if _count_unplayed_reference_steps(config, inputs):
-        yield "for the pairs of each further step, the reference needs a third of a step's time once"
+        yield "the reference reads the remaining pairs once, three times as fast as they are trained"
     yield "validations, checkpoints and the final model take no time and no further memory"
 
 

@@ -24,9 +24,8 @@ VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "voca
 _ONLY_FOR_RESUMING = ("state/*.npz", "state/counts.json", "state/patience.json", "state/own_state*", "state/*/*")
 _THREADS = 12
 _PIECE_BYTES = 2**23
-_HEADER = struct.Struct(
-    "<6xH18xHH"
-)  # before a zip member's name: its flags, and the lengths of that name and the extra
+# Of the header before a zip member's name, this reads the flags, and the lengths of that name and of the extra field.
+_HEADER = struct.Struct("<6xH18xHH")
 _thread = threading.local()
 
 

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from spmd_rl.errors import RunError, UsageError
 from spmd_rl.system.distributed import Mesh
+from spmd_rl.system.roll_call import describe_by_node
 from spmd_rl.system.terminal import note, say
 
 _MOST_SECONDS = 300.0  # NCCL may take minutes to connect a large job
@@ -128,7 +129,4 @@ def _check_trials(trials: list[_Trial], places: list[Place], patience: float) ->
 
 
 def _describe_ranks(ranks: Iterable[int], places: list[Place]) -> str:
-    by_node = defaultdict(list)
-    for rank in ranks:
-        by_node[places[rank].node].append(str(rank))
-    return " and ".join(f"rank {', '.join(numbers)} on {node}" for node, numbers in by_node.items())
+    return describe_by_node({rank: places[rank].node for rank in ranks})

@@ -40,9 +40,17 @@ def _describe_absent(nodes: dict[int, str], size: int) -> str:
     """`nodes` has the node of each rank that is present. One with no such rank is known only by torchrun's number."""
     ranks_on_a_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     names = {rank // ranks_on_a_node: node for rank, node in nodes.items()}
-    absent = defaultdict(list)
+    absent = {}
     for rank in range(size):
         if rank not in nodes:
             number = rank // ranks_on_a_node
-            absent[names.get(number, f"the node with --node-rank {number}")].append(str(rank))
-    return " and ".join(f"rank {', '.join(ranks)} on {node}" for node, ranks in absent.items())
+            absent[rank] = names.get(number, f"the node with --node-rank {number}")
+    return describe_by_node(absent)
+
+
+def describe_by_node(nodes: dict[int, str]) -> str:
+    """Name some ranks together with their nodes. `nodes` has the node of each."""
+    by_node = defaultdict(list)
+    for rank, node in nodes.items():
+        by_node[node].append(str(rank))
+    return " and ".join(f"rank {', '.join(ranks)} on {node}" for node, ranks in by_node.items())
