@@ -31,7 +31,7 @@ def has_tiled_copies(*matrices: Tensor) -> bool:
     for matrix in matrices:
         if not is_hopper(matrix.device) or matrix.itemsize != 2 or not matrix.is_contiguous():
             return False
-        if matrix.data_ptr() % ROW_ALIGNMENT or 2 * matrix.shape[1] % ROW_ALIGNMENT:
+        if matrix.data_ptr() % ROW_ALIGNMENT or 2 * matrix.shape[-1] % ROW_ALIGNMENT:
             return False
     return True
 

@@ -98,7 +98,8 @@ def _statistics(
     mass = 0.0
     moment = 0.0
     for start in range(0, SIZE, PART):
-        column = start + tl.arange(0, PART)
+        # A thread takes the same columns whether or not they are stored, so the sums have the same order and bits.
+        column = tl.max_contiguous(start + tl.arange(0, PART), 4)
         scaled = _scaled(logits + row * SIZE, column, lowest, chosen, scale, SIZE)
         higher = tl.maximum(peak, tl.max(scaled))
         if distances is not None:

@@ -99,7 +99,7 @@ def head_at_full_size(tokens, vocab_size, sampling):
     hidden = torch.randn(tokens, 2048, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     weight = torch.nn.Parameter(0.08 * torch.randn(vocab_size, 2048, device="cuda", dtype=torch.bfloat16))
     head = Head(weight, vocab_size, 2048, grad_buffer=torch.zeros_like(weight, dtype=torch.float32))
-    logits = (hidden[:2048] @ weight.T)[:64].detach().float()
+    logits = torch.mm(hidden[:2048].detach(), weight.detach().T, out_dtype=torch.float32)[:64]
     ids = torch.randint(vocab_size, (tokens, 1), device="cuda")
     ids[:64, 0] = logits.argmax(1)
     torch.cuda.reset_peak_memory_stats()
@@ -113,10 +113,7 @@ def test_the_head_filters_a_real_vocabulary_and_never_holds_all_logits():
     sampling = Sampling(0.7, 0.9, 50)
     logits, logprobs, extra = on_gpu(head_at_full_size, 32768, 151936, sampling)
     print(f"the head took {extra / GIB:.2f} GiB")
-    # bf16 logits tie. We keep all that tie with the last one kept, where Hugging Face keeps some.
-    kept = oracle.log_distribution(logits, logits.argmax(1), sampling).isfinite()
-    kept = logits >= logits.masked_fill(~kept, torch.inf).amin(1, keepdim=True)
-    wanted = (logits / 0.7).masked_fill(~kept, -torch.inf).log_softmax(1).amax(1)
+    wanted = oracle.log_distribution(logits, logits.argmax(1), sampling).amax(1)
     torch.testing.assert_close(logprobs, wanted, atol=1e-4, rtol=0)
     assert extra < 4 * GIB
 
@@ -213,7 +210,8 @@ def test_the_fast_paths_that_a_run_prints_are_the_ones_in_effect(checkpoint, tmp
     log = (tmp_path / "run" / "logs" / "rank0.log").read_text()
     (printed,) = set(re.findall(r"\bfast {6}(.*)", log))
     assert set(printed.split(", ")) == {path.value for path in used}
-    assert used == set(FastPath) - {FastPath[name] for name in [*missing, "GENERATOR_NORMS"]}
+    for_other_families = ["GENERATOR_NORMS", "DELTA_STEP"]
+    assert used == set(FastPath) - {FastPath[name] for name in missing + for_other_families}
 
 
 def train_watching_compilations(flags):

@@ -4,6 +4,7 @@ from importlib.machinery import PathFinder
 
 import numpy as np
 import pytest
+import torch
 
 from spmd_rl.batch import Sampling
 from spmd_rl.system.distributed import join
@@ -15,7 +16,8 @@ from support.training import actual, expected, mixed_batch, new_trainer
 
 pytestmark = pytest.mark.gpu
 WITH_FLA = pytest.mark.skipif(PathFinder.find_spec("fla") is None, reason="needs fla-core")
-NAMES = ["gemma3", "gemma4-moe", "gemma4-small", "glm", "gpt-oss", pytest.param("qwen3.5-wide-heads", marks=WITH_FLA)]
+SHALLOW = ["gemma3", "glm", "gpt-oss", pytest.param("qwen3.5-wide-heads", marks=WITH_FLA)]
+NAMES = ["gemma4-moe", "gemma4-small", *SHALLOW]
 WITH_EXPERTS = "gemma4-moe", "glm", "gpt-oss"
 ROOMY = {"kv_cache_bytes": 2**28, "dtype": "bf16"}
 
@@ -31,11 +33,17 @@ def train(folder, batch, replays):
         return actual(trainer, batch, mesh.device)[2]
 
 
+def load_rounded(folder, dtype):
+    """Hugging Face's model, which computes in `dtype` with weights that are rounded to bf16."""
+    model = oracle.load(folder)
+    for weight in model.parameters():
+        weight.data = weight.data.bfloat16().to(dtype)
+    return model
+
+
 def median_error(folder, replays):
     """Against fp32 on the same bf16 weights. With the same experts too, as a rounding error may choose others."""
-    model, batch = oracle.load(folder), mixed_batch(stretch=9)
-    for weight in model.parameters():
-        weight.data = weight.data.bfloat16().float()
+    model, batch = load_rounded(folder, torch.float32), mixed_batch(stretch=9)
     wanted, layers = expected(model, batch)[2], model.config.num_hidden_layers
     if replays:
         routes = (oracle.choices(model, each.tokens[:-1]) for each in batch.sequences)
@@ -47,9 +55,20 @@ def median_error(folder, replays):
     return np.median(errors)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", SHALLOW)
 def test_gradients_are_about_as_near_to_hugging_faces_as_qwen3s(checkpoint, name):
     assert median_error(checkpoint(name), name in WITH_EXPERTS) < 1.5 * median_error(checkpoint("qwen3"), False)
+
+
+@pytest.mark.parametrize(("name", "without_experts"), [("gemma4-moe", "gemma4"), ("gemma4-small", "gemma4-small")])
+def test_gemma_4s_gradients_are_about_as_near_as_hugging_faces_own_in_bf16(checkpoint, name, without_experts):
+    """These models have four and seven layers, and Qwen3 has two. In bf16, Hugging Face would choose other experts."""
+    batch = mixed_batch(stretch=9)
+    rounded = expected(load_rounded(checkpoint(without_experts), torch.bfloat16), batch)[2]
+    exact = expected(load_rounded(checkpoint(without_experts), torch.float32), batch)[2]
+    theirs = np.median(list(oracle.relative_errors(rounded, exact).values()))
+    print(f"Hugging Face: median {theirs:.4f}")
+    assert median_error(checkpoint(name), name in WITH_EXPERTS) < 1.25 * theirs
 
 
 @pytest.mark.parametrize("name", NAMES)

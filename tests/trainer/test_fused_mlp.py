@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from spmd_rl.config import LoraConfig, OptimConfig, ParallelConfig
+from spmd_rl.kernels import chaining, gated_product
 from spmd_rl.system.distributed import join
 
 from support import oracle, tiny
@@ -53,6 +54,12 @@ def logprobs_after_an_update(folder, lora):
 def test_it_follows_an_update_on_two_ranks_and_beside_an_adapter(folder, lora):
     found = on_ranks(2, with_fused_mlps, logprobs_after_an_update, folder, lora)[0]
     torch.testing.assert_close(found, on_ranks(2, logprobs_after_an_update, folder, lora)[0], atol=1e-3, rtol=0)
+
+
+def test_it_takes_the_stream_in_megatrons_shape(monkeypatch):
+    monkeypatch.setattr(chaining, "is_hopper", lambda _: True)
+    weight = torch.empty(512, 64, dtype=torch.bfloat16)
+    assert gated_product.is_usable(torch.empty(5, 1, 64, dtype=torch.bfloat16), weight)
 
 
 def in_bf16(folder, batch):

@@ -13,6 +13,7 @@ from spmd_rl.batch import Sampling
 from spmd_rl.trainer.logprobs import Head, token_logprobs
 
 from support import oracle
+from support.kernels import ANYWHERE, run_on
 
 
 def logprobs_given(logits, sampling, dtype=torch.float32):
@@ -67,10 +68,7 @@ def test_values_and_gradients_equal_those_of_whole_logits_for_any_chunk_size(
     oracle.assert_same_gradients(*(dict(enumerate(torch.autograd.grad(loss, trained))) for loss in losses))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("keeps", [False, True])
-@pytest.mark.parametrize("sampling", [Sampling(), Sampling(0.7, 0.9, 20)])
-def test_large_logits_of_bf16_factors_are_not_rounded(device, keeps, sampling):
+def large_logits(device, keeps, sampling):
     torch.manual_seed(0)
     hidden, weight = torch.randn(40, 32).bfloat16(), torch.randn(5000, 32).mul(0.4).bfloat16()
     hidden[:, 0], weight[:, 0] = 8, 5  # logits near 40, where bf16 has steps of 0.25
@@ -85,6 +83,13 @@ def test_large_logits_of_bf16_factors_are_not_rounded(device, keeps, sampling):
     torch.testing.assert_close(logprobs.cpu().double(), wanted.double(), atol=1e-4, rtol=0)
     for found, reference in zip((hidden, weight), exact, strict=True):
         assert (found.grad.cpu() - reference.grad).norm() < 0.01 * reference.grad.norm()
+
+
+@ANYWHERE
+@pytest.mark.parametrize("keeps", [False, True])
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(0.7, 0.9, 20)])
+def test_large_logits_of_bf16_factors_are_not_rounded(device, keeps, sampling):
+    run_on(device, large_logits, keeps, sampling)
 
 
 def test_a_frozen_head_takes_one_product_for_the_logits_and_one_for_their_gradient():
