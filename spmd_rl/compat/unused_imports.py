@@ -1,5 +1,5 @@
 """Importing any part of Megatron-Bridge imports all of it: every model family, ModelOpt, PEFT and `datasets`.
-Megatron itself imports FlashInfer, ModelOpt and wandb if it finds them, and vLLM imports `scipy.signal`, the
+Megatron itself imports FlashInfer, ModelOpt, fla and wandb if it finds them, and vLLM imports `scipy.signal`, the
 kernels of b12x and `ml_dtypes`. A plain run needs none of these, and they would take half of its time for imports.
 """
 
@@ -11,7 +11,7 @@ from importlib.machinery import PathFinder
 from types import ModuleType
 
 _PACKAGES = ("megatron.bridge", "megatron.bridge.models", "megatron.bridge.models.conversion")  # each imports much
-_OPTIONAL = ("flashinfer", "modelopt", "wandb", "scipy.signal", "b12x", "ml_dtypes")
+_OPTIONAL = ("flashinfer", "modelopt", "fla", "wandb", "scipy.signal", "b12x", "ml_dtypes")
 _deferred: list[ModuleType] = []  # the packages whose `__init__` has not run
 
 

@@ -209,10 +209,12 @@ def test_importing_the_libraries_prints_no_traceback_starts_no_process_and_leave
         (package / "__init__.py").write_text("raise OSError('libcudnn.so.9: cannot open shared object file')")
         (record := tmp_path / "transformer_engine-2.9.0.dist-info").mkdir()
         (record / "METADATA").write_text("Name: transformer_engine\nVersion: 2.9.0\n")
-        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    (tmp_path / "fla.py").touch()  # which only some users install
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     program = """
 import sys, psutil, spmd_rl.trainer.megatron, spmd_rl.generator, humming
 unused = ["megatron.bridge.models.qwen", "modelopt", "peft", "wandb", "scipy.optimize", "torch._inductor.lowering"]
+unused.append("fla")
 print([name for name in unused if name in sys.modules], psutil.Process().children())
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
