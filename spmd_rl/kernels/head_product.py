@@ -82,7 +82,7 @@ def project(hidden: Tensor, weight: Tensor, real_rows: int, sampled: Tensor, sca
 
 
 @triton.jit
-def place_in_bands(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
+def _place_in_bands(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
     """Return a tile's row and column. They go down a band's columns, so that their factors stay in the cache."""
     tile = tl.cast(tile, tl.int32)
     band_start = tile // (_BAND * columns) * _BAND
@@ -113,7 +113,7 @@ def _project(
     """Each block of threads takes many tiles in turn, so that it loads for the next one while it finishes this one."""
     token_tiles = tl.cdiv(count, TOKENS)
     for tile in tl.range(tl.program_id(0), token_tiles * PARTS, tl.num_programs(0), flatten=True):
-        token_tile, part = place_in_bands(tile, token_tiles, PARTS)
+        token_tile, part = _place_in_bands(tile, token_tiles, PARTS)
         top = token_tile * TOKENS
         left = part * IDS
         logits = tl.zeros([TOKENS, IDS], tl.float32)

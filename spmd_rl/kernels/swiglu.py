@@ -16,13 +16,6 @@ def swiglu(mixed: Tensor) -> Tensor:
     return _SwiGLU.apply(mixed.contiguous())
 
 
-def swiglu_gradient(mixed: Tensor, d_output: Tensor) -> Tensor:
-    """Return the gradient of `mixed`."""
-    d_mixed = torch.empty_like(mixed)
-    _launch(mixed, d_output.contiguous(), d_mixed)
-    return d_mixed
-
-
 def chained_swiglu(mixed: Tensor) -> Tensor:
     """Compute `swiglu` with no backward pass, as a link in a decode step's chain of kernels."""
     output = mixed.new_empty(len(mixed), mixed.shape[1] // 2)
@@ -41,7 +34,9 @@ class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def backward(ctx: AutogradContext, d_output: Tensor) -> Tensor:
         (mixed,) = ctx.saved_tensors
-        return swiglu_gradient(mixed, d_output)
+        d_mixed = torch.empty_like(mixed)
+        _launch(mixed, d_output.contiguous(), d_mixed)
+        return d_mixed
 
 
 def _launch(mixed: Tensor, output: Tensor, d_mixed: Tensor | None, is_chained: bool = False) -> None:

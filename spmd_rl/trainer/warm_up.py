@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from spmd_rl.compat.triton_compiles_ahead import compiling_only
-from spmd_rl.kernels import gated_product, head_product, softmax
+from spmd_rl.kernels import head_product, softmax
 from spmd_rl.kernels.heads import HeadNorms, split_heads_with_gradients
 from spmd_rl.kernels.norm import forked_norm
 from spmd_rl.kernels.packed_attention import AttentionOptions, Segments, packed_attention
@@ -41,8 +41,6 @@ def start_compiling(model: Pretrained, mesh: Mesh) -> None:
             _run_backward(*forked_norm(blank(_TOKENS, hidden_size), weight, model.norm_eps, model.norm_offset))
         if FastPath.TRAINER_SWIGLU in fast_paths and model.mlp_width:
             _run_backward(swiglu(blank(_TOKENS, 2 * model.mlp_width // tp)))
-            if tp == 1:
-                _run_gated_product(blank(_TOKENS, hidden_size).detach(), 2 * model.mlp_width)
         _run_head(blank(_TOKENS, hidden_size).detach(), model.padded_vocab_size // tp)
 
 
@@ -66,12 +64,6 @@ def _with_buffer(weight: Tensor) -> Tensor:
     """Give a weight the buffer for its gradient that it has in the trainer."""
     weight.main_grad = torch.empty_like(weight, dtype=torch.float32)  # type: ignore[attr-defined]
     return weight.requires_grad_()
-
-
-def _run_gated_product(inputs: Tensor, rows: int) -> None:
-    weight = inputs.new_empty(rows, inputs.shape[1])
-    if gated_product.is_usable(inputs, weight):
-        gated_product.project_gated(inputs, weight)
 
 
 def _run_head(hidden: Tensor, rows: int) -> None:

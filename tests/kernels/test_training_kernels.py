@@ -133,21 +133,3 @@ def summed_rows(device):
 @ANYWHERE
 def test_the_rows_of_a_tokens_experts_are_summed_with_one_rounding(device):
     run_on(device, summed_rows)
-
-
-def gated_product(device):
-    from spmd_rl.kernels.gated_product import project_gated
-
-    torch.manual_seed(0)
-    dtype = NARROW[device]
-    for count, width, units in ((1, 64, 128), (130, 136, 384)):
-        inputs, weight = torch.randn(count, width).to(dtype), torch.randn(2 * units, width).mul(0.2).to(dtype)
-        mixed = inputs.double() @ weight.double().T
-        gate, up = mixed.chunk(2, 1)
-        found = project_gated(inputs.to(device), weight.to(device))
-        assert_within_roundings(found, (mixed, torch.nn.functional.silu(gate) * up), dtype)
-
-
-@ANYWHERE
-def test_the_gated_product_gives_the_product_and_its_activation(device):
-    run_on(device, gated_product)

@@ -13,7 +13,7 @@ def watch_paths():
 
     from spmd_rl.generator import attention as paged
     from spmd_rl.generator import decode_pass, delta_net, fused_heads, offset_norms, one_pass_sampler, strides
-    from spmd_rl.trainer.megatron import attention, fused_mlp, layers
+    from spmd_rl.trainer.megatron import attention, layers
 
     used = set()
 
@@ -31,7 +31,6 @@ def watch_paths():
     watch(attention, "split_heads_with_gradients", FastPath.TRAINER_HEADS)
     watch(layers, "forked_norm", FastPath.TRAINER_NORMS)
     watch(layers, "swiglu", FastPath.TRAINER_SWIGLU)
-    watch(fused_mlp, "project_gated", FastPath.TRAINER_SWIGLU)
     watch(torch.cuda.CUDAGraph, "replay", FastPath.DECODE_GRAPHS)
     watch(strides, "_sample_stride", FastPath.STRIDES)
     watch(paged, "paged_attention", FastPath.PAGED_ATTENTION)

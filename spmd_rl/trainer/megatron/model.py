@@ -31,7 +31,6 @@ from spmd_rl.system.terminal import say
 from spmd_rl.trainer.megatron.build import build_model, recomputing
 from spmd_rl.trainer.megatron.convert import named_weights
 from spmd_rl.trainer.megatron.forward import Forward, Terms
-from spmd_rl.trainer.megatron.fused_mlp import fuse_mlps
 from spmd_rl.trainer.megatron.one_rank import OneRankForward
 from spmd_rl.trainer.megatron.overflow import OverflowWatch
 from spmd_rl.trainer.megatron.pictures import TrainedTower
@@ -101,7 +100,6 @@ class MegatronModel:
         self._chunks, self._converter, self.adapters = build_model(
             model, config, mesh, seed, trainable, blank, self._trained_tower
         )
-        fuse_mlps(self._chunks)
         self._forward: Forward
         if isinstance(mesh, MirroredMesh):
             self._forward = OneRankForward(model, self._chunks, config, mesh, vocab_size)

@@ -14,7 +14,6 @@ from megatron.core.distributed import DistributedDataParallel, finalize_model_gr
 from megatron.core.utils import get_model_config, unwrap_model
 
 from spmd_rl.trainer.megatron.attention import PackedSelfAttention
-from spmd_rl.trainer.megatron.fused_mlp import has_fused_mlp
 
 
 class Replicas:
@@ -125,7 +124,7 @@ class Replicas:
 
 
 def _await_weights_used_directly(chunk: DistributedDataParallel) -> None:
-    """Megatron waits for a weight when its module is called. We call no query or key norm, fused MLP or head."""
+    """Megatron waits for a weight when its module is called. We call neither the query and key norms nor the head."""
 
     def wait(weights: Iterable[torch.nn.Parameter], *_: object) -> None:
         for weight in weights:
@@ -136,7 +135,5 @@ def _await_weights_used_directly(chunk: DistributedDataParallel) -> None:
     for module in model.modules():
         if isinstance(module, PackedSelfAttention):
             module.register_forward_pre_hook(functools.partial(wait, list(module.parameters())))
-        if has_fused_mlp(module):
-            module.pre_mlp_layernorm.register_forward_hook(functools.partial(wait, list(module.mlp.parameters())))
     if model.post_process:
         model.decoder.register_forward_hook(functools.partial(wait, list(model.output_layer.parameters())))
