@@ -12,7 +12,7 @@ from spmd_rl.system.distributed import join
 from support import oracle, runs, tiny
 from support.delta_net import rule_errors
 from support.ranks import on_gpu
-from support.training import actual, expected, mixed_batch, new_trainer
+from support.training import actual, expected, mixed_batch, new_trainer, with_routes_of
 
 pytestmark = pytest.mark.gpu
 WITH_FLA = pytest.mark.skipif(PathFinder.find_spec("fla") is None, reason="needs fla-core")
@@ -44,11 +44,9 @@ def load_rounded(folder, dtype):
 def median_error(folder, replays):
     """Against fp32 on the same bf16 weights. With the same experts too, as a rounding error may choose others."""
     model, batch = load_rounded(folder, torch.float32), mixed_batch(stretch=9)
-    wanted, layers = expected(model, batch)[2], model.config.num_hidden_layers
+    wanted = expected(model, batch)[2]
     if replays:
-        routes = (oracle.choices(model, each.tokens[:-1]) for each in batch.sequences)
-        padded = (np.pad(each, ((0, 0), (layers - each.shape[1], 0), (0, 0))) for each in routes)  # for dense layers
-        batch = batch.with_per_sequence(routes=np.fromiter(padded, object))
+        batch = with_routes_of(model, batch)
     errors = list(oracle.relative_errors(on_gpu(train, folder, batch, replays), wanted).values())
     print(f"{folder.name}: median {np.median(errors):.4f}, worst {max(errors):.4f}")
     assert max(errors) < 0.1

@@ -35,6 +35,14 @@ def mixed_batch(sampling=Sampling(), seed=0, stretch=1):
     return Batch(tuple(sequences[i] for i in rng.permutation(len(sequences))), sampling)
 
 
+def with_routes_of(model, batch):
+    """The batch with the experts that Hugging Face's model chooses, for a trainer that replays them."""
+    layers = model.config.num_hidden_layers
+    routes = (oracle.choices(model, each.tokens[:-1]) for each in batch.sequences)
+    padded = (np.pad(each, ((0, 0), (layers - each.shape[1], 0), (0, 0))) for each in routes)  # for dense layers
+    return batch.with_per_sequence(routes=np.fromiter(padded, object))
+
+
 class EverythingLoss(Loss):
     def __init__(self, batch, device="cpu"):
         generator = torch.Generator().manual_seed(1)

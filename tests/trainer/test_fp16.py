@@ -23,7 +23,7 @@ from spmd_rl.trainer.slices import Box
 
 from support import oracle, runs, tiny
 from support.ranks import on_gpus, on_ranks
-from support.training import ADAM, EverythingLoss, actual, expected, mixed_batch, new_trainer
+from support.training import ADAM, EverythingLoss, actual, expected, mixed_batch, new_trainer, with_routes_of
 
 SLOW = pytest.mark.slow
 
@@ -40,9 +40,9 @@ def test_the_scale_shrinks_at_an_overflow_and_doubles_after_200_sound_updates():
     assert seen == [1024, 1024, 256, 256, 512, 1]
 
 
-def results(folder, layout, options):
+def results(folder, layout, options, batch):
     with join(ParallelConfig(**layout)) as mesh:
-        return actual(new_trainer(folder, mesh, dtype="fp16", **options), mixed_batch(), mesh.device)
+        return actual(new_trainer(folder, mesh, dtype="fp16", **options), batch, mesh.device)
 
 
 @pytest.mark.parametrize(
@@ -52,15 +52,18 @@ def results(folder, layout, options):
         pytest.param("qwen3", on_ranks, 2, {}, {"offload": True}, marks=SLOW),
         pytest.param("qwen2", on_ranks, 2, {"pp": 2}, {"recompute": True}, marks=SLOW),
         pytest.param("qwen2", on_ranks, 2, {"tp": 2, "sp": True}, {}, marks=SLOW),
-        pytest.param("moe", on_ranks, 2, {"ep": 2}, {}, marks=SLOW),
+        pytest.param("moe", on_ranks, 2, {"ep": 2}, {"replays": True}, marks=SLOW),
         pytest.param("qwen3-wide-heads", on_gpus, 1, {}, {}, marks=pytest.mark.gpu),
         pytest.param("moe", on_gpus, 1, {}, {}, marks=pytest.mark.gpu),
     ],
 )
 def test_the_gradient_is_unscaled_and_near_that_of_fp32(checkpoint, name, run, ranks, layout, options):
-    wanted_logprobs, wanted_metrics, wanted = expected(checkpoint(name), mixed_batch())
+    batch = mixed_batch()
+    wanted_logprobs, wanted_metrics, wanted = expected(checkpoint(name), batch)
+    if options.get("replays"):  # one token's second and third expert are so near that the CPU's fp16 swaps them
+        batch = with_routes_of(oracle.load(checkpoint(name)), batch)
     norm = torch.stack([each.norm() for each in wanted.values()]).norm()
-    for logprobs, metrics, gradients in run(ranks, results, checkpoint(name), layout, options):
+    for logprobs, metrics, gradients in run(ranks, results, checkpoint(name), layout, options, batch):
         assert (logprobs - wanted_logprobs).abs().mean() < 0.005
         assert metrics["loss_scale"] == 128  # the batch has 100 tokens
         assert metrics["loss"] == pytest.approx(wanted_metrics["loss"], abs=0.01)
