@@ -51,6 +51,22 @@ def masked_attention(
     )
 
 
+def reorder(values: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+    """Return `values[order]` for a permutation. That index's own gradient would add each row to zeros, atomically."""
+    return _Reorder.apply(values, order, inverse)
+
+
+class _Reorder(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: AutogradContext, values: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.inverse = inverse
+        return values.index_select(0, order)
+
+    @staticmethod
+    def backward(ctx: AutogradContext, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient.index_select(0, ctx.inverse), None, None
+
+
 def clamped_swiglu(mixed: Tensor) -> Tensor:
     """Apply gpt-oss's activation, whose two halves alternate."""
     gate = mixed[..., ::2].clamp(max=7)

@@ -1,7 +1,8 @@
 """Without Transformer Engine, Megatron-Core sums a token's experts with atomic additions in the model's type.
 
-That is slow, rounds after each, and differs from run to run. It also copies all rows twice in order to sort them by
-rank, even where one rank has all experts. This holds for our dispatcher's settings, which drop and pad nothing.
+That is slow, rounds after each, and differs from run to run. To sort the received rows by expert, it makes a view for
+each rank's rows of each expert, which takes the host milliseconds in every layer. It does so even where one rank has
+all experts. This holds for our dispatcher's settings, which drop and pad nothing.
 """
 
 import torch
@@ -12,9 +13,9 @@ def apply() -> None:
     from megatron.core.transformer.moe import token_dispatcher
 
     from spmd_rl.kernels.expert_rows import collect, spread
+    from spmd_rl.kernels.plain import reorder
 
     megatrons_permute = token_dispatcher.permute
-    megatrons_sort = token_dispatcher.sort_chunks_by_idxs
 
     def permute(tokens: Tensor, routing_map: Tensor, **options: object) -> tuple[Tensor | None, ...]:
         stand_in = tokens.new_empty(len(tokens), 1)
@@ -29,8 +30,21 @@ def apply() -> None:
     ) -> tuple[Tensor, Tensor | None]:
         if order.tolist() == list(range(len(order))):
             return rows, probs
-        return megatrons_sort(rows, sizes, order, probs, fused)
+        sources, places = _permutation_of_rows(sizes, order, rows)
+        if probs is not None:
+            probs = reorder(probs, sources, places)
+        return reorder(rows, sources, places), probs
 
     token_dispatcher.permute = permute
     token_dispatcher.unpermute = unpermute
     token_dispatcher.sort_chunks_by_idxs = sort_chunks
+
+
+def _permutation_of_rows(sizes: Tensor, order: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the source of each sorted row, and the place of each given one. `sizes` and `order` are on the host."""
+    sorted_sizes = sizes[order]
+    shifts = sizes.cumsum(0)[order] - sorted_sizes.cumsum(0)
+    shifts, sorted_sizes = torch.stack([shifts, sorted_sizes]).to(rows.device, non_blocking=True)
+    numbers = torch.arange(len(rows), device=rows.device)
+    sources = numbers + shifts.repeat_interleave(sorted_sizes, output_size=len(rows))
+    return sources, torch.empty_like(sources).scatter_(0, sources, numbers)

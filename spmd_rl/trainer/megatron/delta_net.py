@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from spmd_rl.kernels.convolution import Part, convolve
 from spmd_rl.kernels.gated_norm import gated_norm
-from spmd_rl.kernels.plain import AutogradContext
+from spmd_rl.kernels.plain import reorder
 from spmd_rl.model.delta_net import DeltaNet, decay_and_strength, delta_rule
 from spmd_rl.trainer.megatron.mixer import Mixer, convolve_plainly, draw_time_steps
 from spmd_rl.trainer.megatron.packed_params import RULE_CHUNK_TOKENS, Recurrence, Row, TailsLast
@@ -46,10 +46,10 @@ class DeltaNetMixer(Mixer):
             query, key, value = convolve(mixed, self.conv1d_weight, None, recurrence.links, parts, places)
         else:
             convolved = convolve_plainly(mixed, recurrence.previous, self.conv1d_weight, None)
-            query, key, value = _Reorder.apply(convolved, order, places).split(rows, 1)
+            query, key, value = reorder(convolved, order, places).split(rows, 1)
 
         rates, _ = self.rate_proj(hidden_states)
-        b, a = _Reorder.apply(rates.squeeze(1), order, places).chunk(2, 1)
+        b, a = reorder(rates.squeeze(1), order, places).chunk(2, 1)
         inputs = [
             query.unflatten(1, (-1, sizes.key_dim)),
             key.unflatten(1, (-1, sizes.key_dim)),
@@ -59,7 +59,7 @@ class DeltaNetMixer(Mixer):
         heads = _apply_rule(inputs, tails_last)
         if self.has_kernels(heads):
             return gated_norm(heads, gate, self.norm.weight, self.norm.eps, places)
-        return self.norm(_Reorder.apply(heads, places, order), gate)
+        return self.norm(reorder(heads, places, order), gate)
 
 
 def _apply_rule(inputs: RuleInputs, tails_last: TailsLast) -> Tensor:
@@ -74,19 +74,6 @@ def _apply_rule(inputs: RuleInputs, tails_last: TailsLast) -> Tensor:
     first_output, states = rule([first for first, _ in halves], beginnings, None)
     tail_output, _ = rule([second for _, second in halves], tails, states.index_select(0, prefixes))
     return torch.cat([first_output, tail_output])
-
-
-class _Reorder(torch.autograd.Function):
-    """Permutes the tokens. The gradient of `index_select` would add each value to a zero, atomically."""
-
-    @staticmethod
-    def forward(ctx: AutogradContext, values: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-        ctx.inverse = inverse
-        return values.index_select(0, order)
-
-    @staticmethod
-    def backward(ctx: AutogradContext, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient.index_select(0, ctx.inverse), None, None
 
 
 def rule_on_gpu(inputs: RuleInputs, row: Row, states: Tensor | None) -> tuple[Tensor, Tensor]:
