@@ -18,7 +18,7 @@ class PlanConfig(Section):
     gpus: int | None = bounded(None, ge=1, le=RANKS)
     """The total number of GPUs. Unset: the fewest that the layout needs."""
     gpu_gib: float | None = bounded(None, gt=0, le=2**20)
-    """The memory of each GPU, in GiB. Unset: that of --plan.card or of this machine's GPU, or else 80."""
+    """The memory of each GPU, in GiB. Unset: that of --plan.card or of this machine's GPU, or else an H100's."""
     card: Literal["auto", "a100", "h100", "h200", "b200"] = "auto"
     """The card for a dry run's estimates. auto: this machine's if it is one of these, and else an H100."""
     gpus_per_node: int = bounded(8, ge=1, le=RANKS)

@@ -12,7 +12,7 @@ class Card:
     """The maker's figures for a card's SXM form."""
 
     name: str
-    gib: float
+    gib: float  # that CUDA can use
     flops: float  # of dense products in 16 bits
     bandwidth: float  # of its memory, in bytes a second
     host_link: float  # the bytes a second that it really exchanges with pinned host memory, one way at a time
@@ -25,8 +25,8 @@ class Card:
 
 
 CARDS = {
-    "a100": Card("A100", 80, 312e12, 2.04e12, 20e9, has_fp8=False),
-    "h100": Card("H100", 80, 989e12, 3.35e12, 40e9),
+    "a100": Card("A100", 79.2, 312e12, 2.04e12, 20e9, has_fp8=False),
+    "h100": Card("H100", 79.2, 989e12, 3.35e12, 40e9),
     "h200": Card("H200", 140, 989e12, 4.8e12, 40e9),
     "b200": Card("B200", 179, 2250e12, 7.7e12, 40e9),
 }

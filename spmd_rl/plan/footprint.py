@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from spmd_rl.config import ParallelConfig, RunConfig
+from spmd_rl.config import AlgorithmConfig, ParallelConfig
 from spmd_rl.model.latent_attention import LatentAttention
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.counts import AdapterCounts, Counts, ModelCounts, count_adapter
 from spmd_rl.plan.fp8_products import Fp8Bytes, count_fp8_bytes
 from spmd_rl.plan.latent_attention import count_workspace_bytes
-from spmd_rl.plan.layout import PREFILL_TOKENS, EngineLayout, expert_tp
+from spmd_rl.plan.layout import PREFILL_TOKENS, EngineLayout, count_trainer_groups, expert_tp
 
 GIB = 2**30
 FRAGMENTATION = 1.15
@@ -21,6 +21,7 @@ WINDOW_VALUES = {"cuda": 2**24, "cpu": 2**16}
 _FP32 = 4  # bytes
 _MOST_SEQUENCES = 1024  # sampled at one time
 _MOST_SHARED_TOKENS = 16384  # in one pass of all engines that share experts
+_CONTEXT_BYTES = 650 * 2**20  # what a process takes of an H100 before its first tensor
 _LIBRARY_BYTES = 2 * GIB  # CUDA graphs, kernels, workspaces
 
 
@@ -101,7 +102,7 @@ class Footprint:
         self,
         model: Pretrained,
         workload: Workload,
-        config: RunConfig,
+        config: AlgorithmConfig,
         ranks: int,
         device: str,
         stage: int | None = None,
@@ -120,6 +121,8 @@ class Footprint:
         self._expert_ranks = config.parallel.ep * expert_tp(config.parallel)  # they hold a layer's experts between them
         self._estimate_training_state(ranks)
         self._estimate_generator()
+        if config.dry_run and device == "cuda":  # a real run measures its free memory once this is taken
+            self.working_memory += self._bytes_before_plan(ranks)
         self._estimate_micro_batch()
         self.keeps_logits = False  # whether a micro-batch's memory includes its logits. The planner decides that
         self.keeps_fp8_weights = bool(config.train.keep_fp8_weights)  # likewise
@@ -153,6 +156,14 @@ class Footprint:
         if self.keeps_logits:
             size += self.logits_per_token
         return size
+
+    def _bytes_before_plan(self, ranks: int) -> int:
+        """Return what CUDA's context and the trainer's communicators take."""
+        if not self._config.trains_policy:
+            return _CONTEXT_BYTES
+        models = [self._model, *(extra.model for extra in self._workload.extra_models)]
+        groups = count_trainer_groups(self._config.parallel, ranks, any(model.experts for model in models))
+        return _CONTEXT_BYTES + groups * COMMUNICATOR_BYTES
 
     def _count_adapter(self) -> AdapterCounts:
         """Each count is the largest of any pipeline rank."""

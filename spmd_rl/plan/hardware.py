@@ -15,7 +15,6 @@ from spmd_rl.plan.cards import CARDS
 from spmd_rl.plan.footprint import GIB
 from spmd_rl.system.distributed import Mesh
 
-_USUAL_GPU_GIB = 80
 _HOST_RESERVE = 8 * GIB  # for a rank's libraries, its reward workers and the files that it writes
 
 
@@ -74,7 +73,7 @@ def total_bytes(config: RunConfig) -> int:
         _, total = torch.cuda.mem_get_info()
         return total
     if plans_for_other_gpus(config):
-        return _USUAL_GPU_GIB * GIB
+        return int(CARDS["h100"].gib * GIB)
     return psutil.virtual_memory().total
 
 

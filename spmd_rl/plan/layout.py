@@ -100,6 +100,15 @@ def expert_tp(parallel: ParallelConfig) -> int:
     return parallel.tp if parallel.ep == 1 else 1
 
 
+def count_trainer_groups(parallel: ParallelConfig, ranks: int, has_experts: bool) -> int:
+    """Count the groups with further ranks that a trainer's rank uses. They are those of `trainer.megatron.connect`."""
+    sizes = [ranks, parallel.tp, parallel.cp, parallel.pp, ranks // (parallel.tp * parallel.pp), ranks]
+    if has_experts:
+        holders = parallel.ep * expert_tp(parallel)
+        sizes += [parallel.ep, expert_tp(parallel), holders, ranks // (holders * parallel.pp)]
+    return sum(size > 1 for size in sizes)
+
+
 def has_sequence_parallelism(model: Pretrained, parallel: ParallelConfig) -> bool:
     return parallel.tp > 1 and (parallel.sp or model.experts > 0)
 

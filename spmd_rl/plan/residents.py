@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from spmd_rl.config import RunConfig
+from spmd_rl.config import AlgorithmConfig
 from spmd_rl.config.models import REFERENCE
 from spmd_rl.plan.footprint import Footprint, Workload
 from spmd_rl.plan.towers import TowerFootprint
@@ -65,7 +65,7 @@ class ModelPass:
 class Residents:
     """What all models hold on one rank. The KV cache is not among that: it gets what they leave."""
 
-    def __init__(self, policy: Footprint, workload: Workload, config: RunConfig, ranks: int, device: str) -> None:
+    def __init__(self, policy: Footprint, workload: Workload, config: AlgorithmConfig, ranks: int, device: str) -> None:
         self._allocations: list[Allocation] = []
         self.passes: list[ModelPass] = []
         self.state_bytes = 0  # the rank's part of a checkpoint

@@ -184,6 +184,7 @@ def _take_steps[C: AlgorithmConfig](algorithm: Learner, run: _RehearsedRun[C], f
     models = algorithm.models
     return Measurements(
         plan=models.plan,
+        bytes_before_plan=run.memory.in_use,
         parameter_bytes={role: _weight_bytes(trainer.weights()) for role, trainer in models.trained.items()},
         start_seconds=start_seconds,
         metrics=dict(means),

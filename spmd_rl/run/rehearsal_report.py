@@ -34,6 +34,7 @@ class Measurements:
     """What the played rank took. The timed steps are all but the first."""
 
     plan: MemoryPlan
+    bytes_before_plan: int  # that were in use when it was made, and that its peak leaves out
     parameter_bytes: dict[str, int]  # of each model that trains, by its role
     start_seconds: float  # up to the end of the first step
     metrics: Metrics  # means of the timed steps
@@ -58,7 +59,7 @@ def write_and_show(
         },
         "played": {"rank": mesh.rank, "stage": mesh.pp_rank, "device": device, "steps": config.plan.steps},
         "plan": {
-            "peak_bytes": taken.plan.peak_bytes,
+            "peak_bytes": taken.bytes_before_plan + taken.plan.peak_bytes,
             "kv_cache_bytes": taken.plan.kv_cache_bytes,
             "micro_batch_tokens": taken.plan.micro_batch_tokens,
             "savings": sorted(taken.plan.savings),

@@ -156,7 +156,7 @@ def test_a_dry_run_of_the_real_shape_counts_transformers_parameters_and_finds_a_
     flags = [*runs.spelled(given | {"data.train": rows, "data.val": rows}), "--model.random-init", "--dry-run"]
     GRPO.train(config := GRPO.options(flags))
     print(said := capsys.readouterr().out)
-    assert re.search("memory +with 80.0 GiB: KV cache", said)
+    assert re.search("memory +with 79.2 GiB: KV cache", said)
     assert "weights   shared" in said
     assert "fast      packed attention" in said
     with torch.device("meta"):

@@ -58,9 +58,9 @@ def long_tail():
 @pytest.mark.parametrize(
     ("name", "shape", "measured"),
     [
-        ("A", "qwen3-1.7b", 5.37),
-        ("B", "qwen3-1.7b", 3.46),
-        ("C", "qwen3-1.7b", 21.6),
+        ("A", "qwen3-1.7b", 5.28),
+        ("B", "qwen3-1.7b", 3.40),
+        ("C", "qwen3-1.7b", 21.4),
         ("A", "qwen3-4b", 14.3),
         ("A", "qwen3-8b", 21.9),
     ],
@@ -68,7 +68,7 @@ def long_tail():
 def test_the_estimate_is_within_30_percent_of_a_step_on_an_h100(dry_run, name, shape, measured):
     work = benchmark.WORKLOADS[name]
     options = {"rollout.prompts-per-step": work.prompts, "rollout.samples-per-prompt": work.samples}
-    options |= {"rollout.max-new-tokens": work.new_tokens, "plan.card": "h100", "plan.gpu-gib": 78.5}
+    options |= {"rollout.max-new-tokens": work.new_tokens, "plan.card": "h100"}
     if shape != "qwen3-1.7b":  # as they were measured
         options["rollout.kv-dtype"] = "model"
     if work.long_tail:
@@ -77,6 +77,29 @@ def test_the_estimate_is_within_30_percent_of_a_step_on_an_h100(dry_run, name, s
     said = dry_run(shape, *runs.spelled(options), "--rollout.ignore-eos", row_tokens=work.prompt_tokens)
     print(said.partition("--- row")[0])
     assert step_seconds(said) == pytest.approx(measured, rel=0.3)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "row_tokens", "planned"),
+    [
+        (
+            "qwen3-1.7b",
+            {"plan.gpus": 1, "rollout.prompts-per-step": 32, "rollout.max-new-tokens": 512, "rollout.ignore-eos": []},
+            256,
+            "KV cache 15.8 GiB, micro-batch 10752 tokens",
+        ),
+        (
+            "moe",
+            {"plan.gpus": 32, "parallel.ep": 8, "rollout.prompts-per-step": 256, "rollout.max-new-tokens": 1024},
+            100,
+            "KV cache 6.26 GiB, micro-batch 2816 tokens",
+        ),
+    ],
+)
+def test_the_plan_is_the_one_that_a_rank_makes_on_an_h100(dry_run, shape, options, row_tokens, planned):
+    """Workload A's run and the rehearsal of `qwen3-30b-a3b` made these, with the memory that they found free."""
+    said = dry_run(shape, *runs.spelled(options), "--rollout.samples-per-prompt", 8, row_tokens=row_tokens)
+    assert planned in said
 
 
 def test_the_table_adds_up_to_the_verdict_and_the_time(dry_run):
@@ -107,7 +130,7 @@ def test_a_default_layout_that_does_not_fit_is_told_the_fastest_that_does(dry_ru
     with pytest.raises(UsageError, match="GiB are free") as refusal:
         dry_run("moe", "--plan.gpus", 16)
     said = capsys.readouterr().out
-    assert "verdict   does not fit into 80.0 GiB" in said
+    assert "verdict   does not fit into 79.2 GiB" in said
     flags, seconds = re.search(
         r"layout +use (.*), which fits and is among the fastest: about ([\d.]+) s", said
     ).groups()
