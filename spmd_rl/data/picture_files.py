@@ -139,19 +139,23 @@ def read_picture(value: Value, folder: str | None = "") -> PictureFile:
 
 
 def decode_picture(content: bytes, least_size: tuple[int, int] | None = None) -> "Image":
-    """Decode a file that has been checked, and turn it upright, as transformers and `datasets` do.
+    """Decode a file that has been checked, as a viewer shows it: upright, in RGB, and white where it is transparent.
 
     With a `least_size`, a JPEG may come smaller than it is, which is quicker.
     """
-    from PIL import ImageOps  # noqa: PLC0415 - most processes of rewards and episodes never need it
+    import PIL.Image  # noqa: PLC0415 - most processes of rewards and episodes never need it
+    from PIL import ImageOps  # noqa: PLC0415
 
     image = _open(content)
     if least_size is not None:
         image.draft(None, least_size)
-    return ImageOps.exif_transpose(image)
+    upright = _with_8_bits(ImageOps.exif_transpose(image))
+    if upright.has_transparency_data:
+        upright = PIL.Image.alpha_composite(PIL.Image.new("RGBA", upright.size, "white"), upright.convert("RGBA"))
+    return upright.convert("RGB")
 
 
-def with_8_bits(image: "Image") -> "Image":
+def _with_8_bits(image: "Image") -> "Image":
     """Scale greys of 16 bits, or floats from 0 to 1. PIL would only clip them, and leave a white or a black picture."""
     if image.mode not in _DEEP_MODES:
         return image
@@ -239,7 +243,7 @@ def _encode(image: "Image") -> bytes:
     try:
         upright = ImageOps.exif_transpose(image)
         if upright.mode not in _PNG_MODES:
-            upright = with_8_bits(upright).convert("RGBA" if upright.has_transparency_data else "RGB")
+            upright = _with_8_bits(upright).convert("RGBA" if upright.has_transparency_data else "RGB")
         upright.save(file, "PNG", compress_level=1)
     except Malformed:
         raise
@@ -263,7 +267,7 @@ def _check(content: bytes) -> PictureFile:
             raise Malformed("a picture has several frames, and video is not supported")
         image.draft(None, (1, 1))  # a JPEG is read to its end all the same, and several times as quickly
         image.load()
-        with_8_bits(image)  # which refuses some values
+        _with_8_bits(image)  # which refuses some values
         if image.format != "TIFF" and image.getexif().get(_ORIENTATION) in _TURNED_SIDEWAYS:  # PIL turns a TIFF itself
             return PictureFile(_key_of(content), (height, width), content)
     except Malformed:

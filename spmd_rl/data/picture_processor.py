@@ -11,7 +11,7 @@ import numpy as np
 
 from spmd_rl.batch import Picture
 from spmd_rl.data.chat import Malformed, Value
-from spmd_rl.data.picture_files import PictureFile, decode_picture, read_picture, with_8_bits
+from spmd_rl.data.picture_files import PictureFile, decode_picture, read_picture
 from spmd_rl.errors import RunError, UsageError
 from spmd_rl.model.pretrained import Pretrained
 
@@ -82,7 +82,7 @@ class PictureProcessor:
 
     def pixels(self, picture: Picture) -> dict[str, "Tensor"]:
         """Decode a picture, and return the vision tower's inputs for it."""
-        image = with_8_bits(decode_picture(picture.source.read()))
+        image = decode_picture(picture.source.read())
         outputs = self._hf(text=self.mark, images=[image], return_tensors="pt", **self.keywords(picture.max_pixels))
         count = int((outputs["input_ids"] == self._hf.tokenizer.convert_tokens_to_ids(self.filled_token)).sum())
         if count != picture.tokens:

@@ -18,7 +18,7 @@ from spmd_rl.model.pretrained import Pretrained, local_folder
 from spmd_rl.model.read import StoredWeights
 from spmd_rl.model.sites import stored_modules
 from spmd_rl.model.targets import targets_among
-from spmd_rl.model.write import write_tensors
+from spmd_rl.model.write import write_processor, write_tensors
 from spmd_rl.storage.adapter_record import PEFT_FOLDER, AdapterRecord, select_base_settings
 from spmd_rl.storage.checkpoints import ADAPTER, Checkpoint
 
@@ -182,6 +182,7 @@ def write_peft(model: Pretrained, tensors: Mapping[str, Tensor], folder: Path) -
     if model.commit is not None:
         settings["revision"] = model.commit
     (folder / PEFT_CONFIG).write_text(json.dumps(settings, indent=2) + "\n")
+    write_processor(model, folder)
     replace(_record_of(model), base=None).write(folder)  # so that PEFT's file alone has a local path
     renamed = {_PEFT_PREFIX + _loaded_name(model, name): tensor for name, tensor in tensors.items()}
     write_tensors(renamed, folder / _PEFT_WEIGHTS)

@@ -37,10 +37,15 @@ def write_config(
     """
     settings = _model_settings(model, stored_as or model.dtype)
     _write_json(settings, folder / "config.json")
-    if model.whole_architecture:  # a multimodal model cannot be served without these
+    write_processor(model, folder)
+    _write_json(_generation_settings(model, settings, stop_ids), folder / "generation_config.json")
+
+
+def write_processor(model: Pretrained, folder: Path) -> None:
+    """Copy the files without which a multimodal model cannot be served."""
+    if model.whole_architecture:
         for file in model.folder.glob("*processor_config.json"):
             (folder / file.name).write_bytes(file.read_bytes())
-    _write_json(_generation_settings(model, settings, stop_ids), folder / "generation_config.json")
 
 
 def _model_settings(model: Pretrained, dtype: torch.dtype) -> _Settings:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from spmd_rl.batch import Sequence
-from spmd_rl.data.picture_files import decode_picture, with_8_bits
+from spmd_rl.data.picture_files import decode_picture
 from spmd_rl.monitor.html.embedded_thumbnails import THUMBNAILS
 
 _SIDE = 192  # in pixels, at most
@@ -24,10 +24,8 @@ def write_thumbnails(run: Path, sequences: Iterable[Sequence]) -> None:
 
 
 def _shrink(content: bytes) -> bytes:
-    from PIL import Image  # noqa: PLC0415 - a run without pictures needs none
-
-    image = with_8_bits(decode_picture(content, least_size=(_SIDE, _SIDE))).convert("RGBA")
+    image = decode_picture(content, least_size=(_SIDE, _SIDE))
     image.thumbnail((_SIDE, _SIDE))
     file = io.BytesIO()
-    Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB").save(file, "JPEG")
+    image.save(file, "JPEG")
     return file.getvalue()

@@ -330,7 +330,7 @@ def _check_same_run(folder: RunFolder, algorithm: str, fingerprints: dict[str, s
     if others:
         raise UsageError(
             f"--output-dir {folder.path} already holds a run with another {' and '.join(others)} "
-            f"(see its {CONFIG}); choose another folder, or remove it"
+            f"(see its {CONFIG}; what a file or a picture holds counts too); choose another folder, or remove it"
         )
 
 

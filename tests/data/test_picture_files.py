@@ -17,7 +17,7 @@ from spmd_rl.config import ModelConfig
 from spmd_rl.data import dataset as dataset_module
 from spmd_rl.data.examples import load_examples
 from spmd_rl.data.picture_files import read_picture
-from spmd_rl.data.picture_marks import mark_of
+from spmd_rl.data.picture_marks import fields_for_users, mark_of
 from spmd_rl.data.picture_processor import PictureProcessor
 from spmd_rl.data.prompts import load_prompts
 from spmd_rl.data.tokenizer import Tokenizer
@@ -79,6 +79,8 @@ SAVED = {
     "RGBA": (file_of(black_on_nothing("RGBA")), ON_WHITE),
     "LA": (file_of(black_on_nothing("LA")), ON_WHITE),
     "palette": (black_palette(), ON_WHITE),
+    "CMYK": (file_of(Image.fromarray(GREYS).convert("CMYK"), "TIFF"), GREYS),
+    "one bit": (file_of(Image.fromarray(~INK)), ON_WHITE),
 }
 
 
@@ -89,6 +91,15 @@ def test_deep_greys_and_transparency_look_as_in_a_viewer(model, name):
         found = processor.pixels(processor.prepare(saved))["pixel_values"]
         plain = processor.pixels(processor.prepare(Image.fromarray(wanted).convert("RGB")))["pixel_values"]
         assert torch.equal(found, plain), kind
+
+
+@pytest.mark.parametrize("kind", SAVED)
+def test_users_code_gets_that_picture_too_in_rgb(kind):
+    saved, wanted = SAVED[kind]
+    file = read_picture(saved)
+    (received,) = pickle.loads(pickle.dumps(fields_for_users([file], (file,))))
+    assert received.mode == "RGB"
+    assert np.array_equal(received, np.stack([wanted] * 3, 2))
 
 
 @pytest.mark.parametrize(

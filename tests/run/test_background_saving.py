@@ -136,7 +136,8 @@ def train_as_the_disk_fills(flags, step):
 @pytest.mark.parametrize("step", [2, STEPS])
 def test_a_full_disk_stops_the_run_and_leaves_the_checkpoint_before(flags, in_turn, tmp_path, step):
     given = flags(tmp_path, "--checkpoint.keep", 1)
-    with pytest.raises(RunError, match=rf"not write the checkpoint of step {step} .* step {step - 1} is complete"):
+    message = rf"not write the checkpoint of step {step} .* rank 1, .*File too large.* step {step - 1} is complete"
+    with pytest.raises(RunError, match=message):
         on_ranks(2, train_as_the_disk_fills, given, step)
     assert checkpoints(tmp_path) == [f"step-{step - 1:06d}"]
     assert (tmp_path / "run" / "hf" / "model.safetensors").exists() == (step == STEPS)

@@ -161,6 +161,7 @@ def train_adapter(folder, batch, out):
 @pytest.mark.parametrize("name", ["smolvlm", "qwen3-vl-moe", "qwen2.5-vl"])
 def test_an_adapter_that_has_trained_on_pictures_loads_here_and_in_peft(seeing_model, tmp_path, name):
     from peft import PeftModel
+    from transformers import AutoImageProcessor
 
     folder = seeing_model(name)
     chats, batch = groups_of(folder)
@@ -168,6 +169,9 @@ def test_an_adapter_that_has_trained_on_pictures_loads_here_and_in_peft(seeing_m
     assert (trained - expected(folder)[1]).abs().max() > 0.01
     pixels = seeing.Pixels(folder)
     PeftModel.from_pretrained(pixels.model, tmp_path)  # which changes the model in place
+    assert (
+        AutoImageProcessor.from_pretrained(tmp_path).to_dict() == AutoImageProcessor.from_pretrained(folder).to_dict()
+    )
     for found in (trained, reloaded):
         torch.testing.assert_close(found, pixels.logprobs(chats, batch).detach(), atol=1e-4, rtol=0)
 

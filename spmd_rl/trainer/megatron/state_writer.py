@@ -88,7 +88,8 @@ class StateWriter:
         try:
             dcp.save(mcore_to_pyt_state_dict(by_name), storage_writer=files, planner=planner, process_group=group)
         except CheckpointException as error:
-            raise OSError("a rank could not write its part; its log has the system's error") from error
+            rank, (cause, _) = min(error.failures.items())
+            raise OSError(f"on rank {rank}, {cause}") from error
         finally:
             planner.records.clear()  # it may live until a collection, and must not keep the copy so long
         self.close()
@@ -126,12 +127,19 @@ class _FileWriter(dcp.FileSystemWriter):
         self._gpu = gpu
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> torch.futures.Future[list[WriteResult]]:
-        write_file = super().write_data
         with _thread_pool(_WRITING_THREADS, self._gpu) as threads:
-            by_file = list(threads.map(lambda part: write_file(part, planner).wait(), _split_into_files(plan)))
+            by_file = list(threads.map(lambda part: self._write_file(part, planner), _split_into_files(plan)))
         results: torch.futures.Future[list[WriteResult]] = torch.futures.Future()
         results.set_result(list(itertools.chain.from_iterable(by_file)))
         return results
+
+    def _write_file(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> list[WriteResult]:
+        try:
+            return super().write_data(plan, planner).wait()
+        except RuntimeError as error:
+            if isinstance(error.__context__, OSError):  # after a failed write, torch fails again as it ends the record
+                raise error.__context__ from None
+            raise
 
 
 def _copy_on_host(values: torch.Tensor) -> torch.Tensor:
