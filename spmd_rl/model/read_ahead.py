@@ -20,7 +20,7 @@ def reading_ahead(files: list[Path]) -> Iterator[None]:
                 while not is_over.is_set() and stream.readinto(piece):
                     pass
 
-    threading.Thread(target=read, daemon=True).start()
+    threading.Thread(target=read, name="read-ahead", daemon=True).start()
     try:
         yield
     finally:

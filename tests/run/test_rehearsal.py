@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from unittest.mock import patch
 
@@ -53,6 +54,9 @@ def train_and_observe(flags):
 
     class Observed(spmd_rl.GRPO):
         def before_loading(self):
+            for thread in threading.enumerate():
+                if thread.name == "read-ahead":  # whose buffer of 64 MiB would count as the libraries'
+                    thread.join()
             seen["before"] = process_bytes("VmRSS")
 
         def step(self, number):
