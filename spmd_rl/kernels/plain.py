@@ -52,7 +52,10 @@ def masked_attention(
 
 
 def reorder(values: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-    """Return `values[order]` for a permutation. That index's own gradient would add each row to zeros, atomically."""
+    """Return `values[order]`, for a permutation whose inverse is known.
+
+    The backward pass is then one more lookup. torch's own would add each row to zeros, atomically.
+    """
     return _Reorder.apply(values, order, inverse)
 
 

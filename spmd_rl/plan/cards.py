@@ -12,7 +12,7 @@ class Card:
     """The maker's figures for a card's SXM form."""
 
     name: str
-    gib: float  # that CUDA can use
+    gib: float  # of memory. An H100's is what CUDA reports, and an A100 is taken to have as much
     flops: float  # of dense products in 16 bits
     bandwidth: float  # of its memory, in bytes a second
     host_link: float  # the bytes a second that it really exchanges with pinned host memory, one way at a time

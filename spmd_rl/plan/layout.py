@@ -101,11 +101,14 @@ def expert_tp(parallel: ParallelConfig) -> int:
 
 
 def count_trainer_groups(parallel: ParallelConfig, ranks: int, has_experts: bool) -> int:
-    """Count the groups with further ranks that a trainer's rank uses. They are those of `trainer.megatron.connect`."""
-    sizes = [ranks, parallel.tp, parallel.cp, parallel.pp, ranks // (parallel.tp * parallel.pp), ranks]
+    """Count the groups of more than one rank that `trainer.megatron.groups.connect` uses. Each has a communicator."""
+    replicas = ranks // (parallel.tp * parallel.pp)
+    sizes = [ranks, parallel.tp, parallel.cp, parallel.pp, replicas]
+    sizes.append(ranks)  # the gradient's norm has its own group of all ranks
     if has_experts:
-        holders = parallel.ep * expert_tp(parallel)
-        sizes += [parallel.ep, expert_tp(parallel), holders, ranks // (holders * parallel.pp)]
+        expert_ranks = parallel.ep * expert_tp(parallel)
+        expert_replicas = ranks // (expert_ranks * parallel.pp)
+        sizes += [parallel.ep, expert_tp(parallel), expert_ranks, expert_replicas]
     return sum(size > 1 for size in sizes)
 
 

@@ -45,7 +45,7 @@ def dry_run(tmp_path):
             ("ppo", "8b", 80, LONG, "2 GPUs and --parallel.tp 2"),
             ("grpo", "8b", 40, "--plan.gpus 8", "It fits with --parallel.tp"),
             ("grpo", "8b", 40, "--plan.gpus 256", "It fits with --parallel.tp"),
-            ("grpo", "30b-a3b", 80, "--plan.gpus 8", "--parallel.ep 8"),
+            ("grpo", "30b-a3b", 80, "--plan.gpus 8", "It fits with --parallel.tp 2 --parallel.ep 8"),
             ("grpo", "4b", 80, "--rollout.max-new-tokens 32768 --train.recompute False", "--train.recompute None"),
             ("grpo", "8b", 18, "--plan.gpus 8 --parallel.tp 8 --rollout.tp 1", "--rollout.tp None"),
             ("sft", "4b", 24, "--lora.rank 8 --train.logprob-chunk-tokens 100000", "--train.logprob-chunk-tokens"),

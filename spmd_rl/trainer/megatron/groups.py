@@ -31,7 +31,7 @@ def connect(mesh: Mesh, experts: bool = False) -> None:
         distributed_timeout_minutes=parallel.timeout / 60,
         create_gloo_process_groups=False,
     )
-    groups = [
+    groups = [  # a dry run counts these in `count_trainer_groups`
         dist.group.WORLD,
         parallel_state.get_tensor_model_parallel_group(),
         parallel_state.get_context_parallel_group(),
