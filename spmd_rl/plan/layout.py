@@ -103,8 +103,8 @@ def expert_tp(parallel: ParallelConfig) -> int:
 def count_trainer_groups(parallel: ParallelConfig, ranks: int, has_experts: bool) -> int:
     """Count the groups of more than one rank that `trainer.megatron.groups.connect` uses. Each has a communicator."""
     replicas = ranks // (parallel.tp * parallel.pp)
-    sizes = [ranks, parallel.tp, parallel.cp, parallel.pp, replicas]
-    sizes.append(ranks)  # the gradient's norm has its own group of all ranks
+    sizes = [ranks, parallel.cp, parallel.pp]
+    sizes += [size for size in (parallel.tp, replicas) if size < ranks]  # or the world's group serves
     if has_experts:
         expert_ranks = parallel.ep * expert_tp(parallel)
         expert_replicas = ranks // (expert_ranks * parallel.pp)

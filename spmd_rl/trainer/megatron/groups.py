@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
+from spmd_rl.compat.megatron import one_world
 from spmd_rl.plan.layout import expert_tp
 from spmd_rl.system.distributed import Mesh
 
@@ -21,23 +22,23 @@ def connect(mesh: Mesh, experts: bool = False) -> None:
         return
     parallel = mesh.parallel
     mesh.parting.callback(parallel_state.destroy_model_parallel)
-    parallel_state.initialize_model_parallel(
-        tensor_model_parallel_size=parallel.tp,
-        pipeline_model_parallel_size=parallel.pp,
-        virtual_pipeline_model_parallel_size=parallel.vpp if parallel.vpp > 1 else None,
-        context_parallel_size=parallel.cp,
-        expert_model_parallel_size=parallel.ep,
-        expert_tensor_parallel_size=expert_tp(parallel),
-        distributed_timeout_minutes=parallel.timeout / 60,
-        create_gloo_process_groups=False,
-    )
+    with one_world.applied():
+        parallel_state.initialize_model_parallel(
+            tensor_model_parallel_size=parallel.tp,
+            pipeline_model_parallel_size=parallel.pp,
+            virtual_pipeline_model_parallel_size=parallel.vpp if parallel.vpp > 1 else None,
+            context_parallel_size=parallel.cp,
+            expert_model_parallel_size=parallel.ep,
+            expert_tensor_parallel_size=expert_tp(parallel),
+            distributed_timeout_minutes=parallel.timeout / 60,
+            create_gloo_process_groups=False,
+        )
     groups = [  # a dry run counts these in `count_trainer_groups`
         dist.group.WORLD,
         parallel_state.get_tensor_model_parallel_group(),
         parallel_state.get_context_parallel_group(),
         parallel_state.get_pipeline_model_parallel_group(),
         parallel_state.get_data_parallel_group(with_context_parallel=True),
-        parallel_state.get_intra_distributed_optimizer_instance_group(),  # for the gradient's norm
     ]
     if experts:
         groups += [
