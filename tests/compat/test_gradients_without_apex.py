@@ -3,8 +3,13 @@
 import torch
 
 from spmd_rl.compat.megatron.sparse_embedding_gradient import add_rows
+from spmd_rl.config import ModelConfig
+from spmd_rl.model.families import find_model
+from spmd_rl.system.distributed import join
 
 from support.kernels import ANYWHERE, run_on
+from support.ranks import on_ranks
+from support.training import EverythingLoss, mixed_batch, new_trainer
 
 
 def add_and_clip(device):
@@ -30,7 +35,6 @@ def add_and_clip(device):
 
 def with_megatron(device):
     import spmd_rl.trainer.megatron  # noqa: F401
-    from spmd_rl.system.distributed import join
 
     with join():
         add_and_clip(device)
@@ -39,3 +43,19 @@ def with_megatron(device):
 @ANYWHERE
 def test_repeated_tokens_add_up_in_the_embeddings_buffer_and_gradients_are_clipped_together(device):
     run_on(device, with_megatron)
+
+
+def count_sparse_gradients(folder):
+    from megatron.core.fusions import fused_embedding_wgrad
+
+    calls = []
+    with join() as mesh:
+        trainer = new_trainer(folder, mesh, micro_batch_tokens=4096)
+        fused_embedding_wgrad.accumulate_embedding_wgrad = lambda *args: calls.append(args)
+        trainer.forward_backward(mixed_batch(), EverythingLoss(mixed_batch(), mesh.device))
+    return len(calls)
+
+
+def test_a_tied_embedding_adds_only_its_rows_too(checkpoint):
+    assert find_model(ModelConfig(str(checkpoint("qwen3")))).is_tied
+    assert on_ranks(1, count_sparse_gradients, checkpoint("qwen3")) == [1]

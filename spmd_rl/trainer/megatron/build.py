@@ -148,6 +148,8 @@ def _adjust_modules(model: Pretrained, chunk: Chunk) -> None:
             module.frozen_expert_bias = True
         if not isinstance(module, LanguageModelEmbedding):
             continue
+        # Under this mark a tied embedding builds a dense gradient, for the sake of Megatron's head. Ours needs none.
+        module.word_embeddings.weight.zero_out_wgrad = False
         if model.padding_id is not None:
             module.register_forward_hook(functools.partial(_detach_padding, model.padding_id), with_kwargs=True)
         if model.embedding_scale != 1:
