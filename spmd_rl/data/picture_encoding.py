@@ -93,7 +93,7 @@ class PictureEncoder:
         return processor
 
 
-def decode_with_pictures(ids: list[int], decode_text: Callable[[list[int]], str], shows_pictures: bool) -> str:
+def decode_with_pictures(ids: Iterable[int], decode_text: Callable[[list[int]], str], shows_pictures: bool) -> str:
     """Decode ids of which some are pictures'. Each run of those is shown by its length, or else left out."""
     text = ""
     for is_picture, run in itertools.groupby(ids, lambda token: token >= FIRST_PICTURE_ID):

@@ -10,9 +10,10 @@ from functools import cached_property
 from pathlib import Path
 
 import jinja2
+import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from spmd_rl.batch import FIRST_PICTURE_ID, Picture
+from spmd_rl.batch import FIRST_PICTURE_ID, Ints, Picture
 from spmd_rl.data import channel_format
 from spmd_rl.data.chat import Chat, Malformed, Message, Messages, as_list
 from spmd_rl.data.encoding import BREAK, Encoded, encode_texts
@@ -193,23 +194,24 @@ class Tokenizer:
                 return ids[position + 1 :]
         return ids
 
-    def decode(self, ids: list[int], special: bool = False) -> str:
-        if self.sees_pictures and max(ids, default=0) >= FIRST_PICTURE_ID:
+    def decode(self, ids: list[int] | Ints, special: bool = False) -> str:
+        """An array takes half as long as a list, whose items transformers checks one by one."""
+        if self.sees_pictures and np.max(ids, initial=0) >= FIRST_PICTURE_ID:
             return decode_with_pictures(ids, lambda text_ids: self.decode(text_ids, special), shows_pictures=special)
         return self._hf.decode(ids, skip_special_tokens=not special)
 
-    def decode_reply(self, ids: list[int]) -> str:
+    def decode_reply(self, ids: Ints) -> str:
         """Decode a completion as a reward sees it: without special tokens, and with any reasoning within <think>."""
         if self._has_channels:
-            turn = read_turn(self.decode_turn(ids))
+            turn = read_turn(self.decode_turn(ids.tolist()))
             if turn is not None:
                 return turn.content
         text = ""
         start = 0
-        for position, token in enumerate(ids):
-            if token in self._thought_tags:
-                text += self.decode(ids[start:position]) + self._thought_tags[token]
-                start = position + 1
+        is_tag = (ids[:, None] == list(self._thought_tags)).any(1)
+        for position in np.flatnonzero(is_tag):
+            text += self.decode(ids[start:position]) + self._thought_tags[ids[position]]
+            start = position + 1
         return self._with_usual_tags(text + self.decode(ids[start:]))
 
     def decode_with_tags(self, ids: list[int]) -> str:

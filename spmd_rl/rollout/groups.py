@@ -152,7 +152,7 @@ class Groups:
             record["completion"] = tokenizer.decode(rest.tolist(), special=True)
         else:
             record["prompt"] = readable(group.prompt.text)
-            record["completion"] = tokenizer.decode_reply(rest.tolist())
+            record["completion"] = tokenizer.decode_reply(rest)
         if sequence.pictures:
             record["pictures"] = list(dict.fromkeys(picture.source.key for picture in sequence.pictures))
         answer = gold_answer(row.fields)

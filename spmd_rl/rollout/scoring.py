@@ -35,7 +35,7 @@ def score_group(
     call = Call(
         prompt=group.prompt.content,
         columns=row_columns(source, group.prompt),
-        texts=[tokenizer.decode_reply(context.last_turn.tolist()) for context in last_contexts],
+        texts=[tokenizer.decode_reply(context.last_turn) for context in last_contexts],
         ids=[sample.sampled_tokens.tolist() for sample in played],
         step=steps_done,
         steps=config.steps,
@@ -87,5 +87,5 @@ def _read_for_reward_model(sample: Sample, prompt: Prompt, inputs: PromptInputs)
     if not sample.turns:
         return None
     question = sample.dialogue.opening or question_of(prompt)
-    reply = sample.dialogue.messages or inputs.tokenizer.decode_reply(sample.sampled_tokens.tolist())
+    reply = sample.dialogue.messages or inputs.tokenizer.decode_reply(sample.sampled_tokens)
     return inputs.reward_reader.sequence(question, reply, prompt.row.place, prompt.row.pictures)

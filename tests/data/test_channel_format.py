@@ -1,5 +1,6 @@
 """Gemma 4's turns: thoughts on a channel, calls with quoted strings, and results within the model's own turn."""
 
+import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
@@ -49,7 +50,8 @@ def test_a_sampled_turn_gives_its_thought_its_text_and_its_calls_with_their_type
     content = "<think>Hm.</think>Let me see."
     assert parse_reply(text, TOOLS) == {"role": "assistant", "content": content, "tool_calls": CALLS}
     assert read_draft(text[:-9], (), starts_in_thought=False, may_call=True) == Draft("Hm.", "Let me see.")
-    assert tokenizer.decode_reply(ids_of(tokenizer, "<|channel>thought\n6<channel|>7<turn|>")) == "<think>6</think>7"
+    ids = np.array(ids_of(tokenizer, "<|channel>thought\n6<channel|>7<turn|>"))
+    assert tokenizer.decode_reply(ids) == "<think>6</think>7"
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tokenizers
 from hypothesis import given
@@ -139,5 +140,5 @@ def test_a_reward_sees_the_bounds_of_a_thought_that_special_tokens_mark(folder):
     tiny.edit_config(folder, vocab_size=len(stored))
     tokenizer = Tokenizer(find_model(ModelConfig(str(folder))))
     closed, unfinished = tokenizer.encode(["[THINK]What is[/THINK]66<|im_end|>", "[THINK]66"], [True, True])
-    assert tokenizer.decode_reply(closed) == "<think>What is</think>66"
-    assert tokenizer.decode_reply(unfinished) == "<think>66"
+    assert tokenizer.decode_reply(np.array(closed)) == "<think>What is</think>66"
+    assert tokenizer.decode_reply(np.array(unfinished)) == "<think>66"

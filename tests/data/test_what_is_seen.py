@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -243,7 +244,7 @@ def test_an_episode_goes_on_after_the_token_that_the_model_stopped_with(folder_w
 def test_a_reward_sees_harmonys_reasoning_as_a_thought_that_stays_open_until_a_reply_follows(folder_with):
     tokenizer, thought = folder_with(HARMONY)[1], "<|channel|>analysis<|message|>6 or 7"
     texts = [f"{thought}<|end|><|start|>assistant<|channel|>final<|message|>7<|return|>", thought]
-    seen = [tokenizer.decode_reply(ids) for ids in tokenizer.encode(texts, [True, True])]
+    seen = [tokenizer.decode_reply(np.array(ids)) for ids in tokenizer.encode(texts, [True, True])]
     assert seen == ["<think>6 or 7</think>7", "<think>6 or 7"]
 
 
