@@ -1,8 +1,8 @@
 """The model's pass for a decode step, in kernels that each start while the one before ends.
 
 A step of few tokens, as in a long tail, reads every weight for very little arithmetic. What counts is then that the
-memory does not stand idle within a kernel or between two. A projection with an adapter, a quantizer or a sum over
-ranks, and a block of experts, stay vLLM's, between our kernels.
+memory does not stand idle within a kernel or between two. A projection with a quantizer or a sum over ranks, and a
+block of experts, stay vLLM's, between our kernels.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 from spmd_rl.errors import RunError
 from spmd_rl.generator import delta_net, gated_attention
 from spmd_rl.generator.int8_weights import Int8Weights
-from spmd_rl.generator.products import has_plain_product
+from spmd_rl.generator.products import has_plain_product, low_rank_of
 from spmd_rl.kernels import vector_products
 from spmd_rl.kernels.int8_weights import Int8Weight
 from spmd_rl.kernels.narrow_products import project, project_in_parts
@@ -122,21 +122,21 @@ class _DecodePass:
             return self._project_in_parts(attention.o_proj, attended)
         mixer = layer.linear_attn
         projected = self._project(mixer.in_proj_qkvz, inputs)
-        if _needs_only_its_weight(mixer.in_proj_ba):  # it is too small to gain from int8
-            rates = project(inputs, mixer.in_proj_ba.weight)
+        if _fits_our_kernels(mixer.in_proj_ba):  # it is too small to gain from int8
+            rates = project(inputs, mixer.in_proj_ba.weight, low_rank=low_rank_of(mixer.in_proj_ba))
         else:
             rates, _ = mixer.in_proj_ba(inputs)
         return self._project_in_parts(mixer.out_proj, delta_net.decode(mixer, projected, rates))
 
     def _project(self, layer: LinearBase, inputs: Tensor, is_gated: bool = False) -> Tensor:
-        if _needs_only_its_weight(layer):
-            return project(inputs, self._weight_of(layer, len(inputs)), layer.bias, is_gated)
+        if _fits_our_kernels(layer):
+            return project(inputs, self._weight_of(layer, len(inputs)), layer.bias, is_gated, low_rank_of(layer))
         product, _ = layer(inputs)
         return chained_swiglu(product) if is_gated else product
 
     def _project_in_parts(self, layer: RowParallelLinear, inputs: Tensor) -> Tensor:
-        if _needs_only_its_weight(layer):
-            return project_in_parts(inputs, self._weight_of(layer, len(inputs)))
+        if _fits_our_kernels(layer):
+            return project_in_parts(inputs, self._weight_of(layer, len(inputs)), low_rank=low_rank_of(layer))
         product, _ = layer(inputs)
         return product[None]
 
@@ -164,8 +164,12 @@ def _projections(layer: LlamaDecoderLayer) -> list[LinearBase]:
     return projections
 
 
-def _needs_only_its_weight(layer: LinearBase) -> bool:
-    """Whether our kernels can compute it. Those that end a block add no bias, and do not sum over ranks."""
+def _fits_our_kernels(layer: LinearBase) -> bool:
+    """Those that end a block add no bias, and do not sum over ranks."""
     if isinstance(layer, RowParallelLinear) and (layer.tp_size > 1 or layer.bias is not None):
         return False
-    return has_plain_product(layer)
+    return has_plain_product(layer) or low_rank_of(layer) is not None
+
+
+def _needs_only_its_weight(layer: LinearBase) -> bool:
+    return _fits_our_kernels(layer) and has_plain_product(layer)

@@ -15,11 +15,11 @@ from spmd_rl.compat.vllm import expert_products
 from spmd_rl.generator.latent_attention import add_low_rank
 from spmd_rl.generator.products import PlainProduct, Product, find_projection, swap_product
 from spmd_rl.generator.sharing import has_megatrons_order
-from spmd_rl.kernels.plain import adapted_product
+from spmd_rl.kernels.plain import LowRank, adapted_linear
 from spmd_rl.model.adapter import Adapter, Factors, Place
 from spmd_rl.model.sites import Site
 
-# Limits for `_product_in_runs`. Beyond these, the second product loses what the first gains.
+# Limits for the runs of a `LowRank`. Beyond these, the second product loses what the first gains.
 _MOST_RUNS = 4
 _MOST_INNER_COLUMNS = 128
 
@@ -83,25 +83,10 @@ class _LowRankProduct(Product):
         self._second.unflatten(-1, (self._runs, -1)).copy_(second.unsqueeze(-2))
 
     def linear(self, plain: PlainProduct, layer: LinearBase, inputs: Tensor, bias: Tensor | None = None) -> Tensor:
-        inner = _product_in_runs(inputs, self._first, self._runs)
-        output = adapted_product(inputs, layer.weight.T, inner, self._second.T, self._adapter.scale)
-        if bias is not None:
-            output.add_(bias)
-        return output
+        return adapted_linear(inputs, layer.weight, bias, self.low_rank())
+
+    def low_rank(self) -> LowRank:
+        return LowRank(self._first, self._second, self._adapter.scale)
 
     def expert_change(self) -> expert_products.Change:
-        return expert_products.Change(low_rank=expert_products.LowRank(self._first, self._second, self._adapter.scale))
-
-
-def _product_in_runs(inputs: Tensor, first: Tensor, runs: int) -> Tensor:
-    """Compute `inputs @ first.T` as products over several runs of the columns, side by side. A repeated B sums them.
-
-    In a decode step the plain product is too narrow to fill a GPU, unless a further kernel adds up its parts.
-    """
-    if runs == 1:
-        return inputs @ first.T
-    inner = inputs.new_empty(len(inputs), runs, len(first))
-    left = inputs.unflatten(1, (runs, -1)).transpose(0, 1)  # [runs, tokens, a run's columns]
-    right = first.unflatten(1, (runs, -1)).permute(1, 2, 0)  # [runs, a run's columns, width]
-    torch.bmm(left, right, out=inner.transpose(0, 1))
-    return inner.flatten(1)
+        return expert_products.Change(low_rank=self.low_rank())

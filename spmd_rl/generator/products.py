@@ -8,17 +8,22 @@ from torch import Tensor
 from vllm.model_executor.layers.linear import LinearBase
 
 from spmd_rl.compat.vllm import expert_products
+from spmd_rl.kernels.plain import LowRank
 from spmd_rl.model.sites import Site
 
 type PlainProduct = Callable[[LinearBase, Tensor, Tensor | None], Tensor]  # vLLM's own, of a layer, inputs and a bias
 
 
 class Product:
-    """The plain product, which every projection has until `swap_product`. A subclass overrides both methods."""
+    """The plain product, which every projection has until `swap_product`. A subclass overrides its methods."""
 
     def linear(self, plain: PlainProduct, layer: LinearBase, inputs: Tensor, bias: Tensor | None = None) -> Tensor:
         """Return this rank's part of a linear layer's result for `inputs` [tokens, width], which vLLM then sums."""
         return plain(layer, inputs, bias)
+
+    def low_rank(self) -> LowRank | None:
+        """Return what is added to a linear layer's weight, if the product differs from the plain one only by that."""
+        return None
 
     def expert_change(self) -> expert_products.Change:
         """Say how the product of a layer's experts differs from the plain one. vLLM's kernel computes all at once."""
@@ -40,8 +45,15 @@ def swap_product(vllm_model: torch.nn.Module, site: Site, product: Product) -> N
         return
     if not has_plain_product(layer):
         raise ValueError(f"{site.served} has a swapped product already, and can have only one")
+    layer.quant_method.swapped_product = product
     layer.quant_method.apply = functools.partial(product.linear, layer.quant_method.apply)
 
 
 def has_plain_product(layer: LinearBase) -> bool:
-    return "apply" not in vars(layer.quant_method)
+    return not hasattr(layer.quant_method, "swapped_product")
+
+
+def low_rank_of(layer: LinearBase) -> LowRank | None:
+    if has_plain_product(layer):
+        return None
+    return layer.quant_method.swapped_product.low_rank()

@@ -54,7 +54,7 @@ def take_over(IS_CHAINED: tl.constexpr, ANNOUNCES: tl.constexpr = "after") -> No
     """Wait for the kernel before this one to end.
 
     A kernel must call this before it writes anything. It must also call it before it reads the output of a kernel that
-    is chained itself, or that comes just before the chain.
+    is chained itself, or that comes just before the chain, unless a kernel between them has announced it "after".
     `ANNOUNCES` says when the next kernel may start, whose waiting threads take up room: "before" this one has waited,
     "after" that, or "later", when this one calls `announce`.
     """

@@ -16,6 +16,8 @@ from spmd_rl.kernels import wide_products
 from spmd_rl.kernels.chaining import LINE, announce, chaining_options, prefetch, take_over
 from spmd_rl.kernels.int8 import widen
 from spmd_rl.kernels.int8_weights import RUN, Int8Weight
+from spmd_rl.kernels.low_rank import add_low_rank, begin_addition, prefetch_second
+from spmd_rl.kernels.plain import LowRank, adapted_linear
 from spmd_rl.kernels.swiglu import chained_swiglu
 
 MOST_TOKENS = 32
@@ -38,8 +40,17 @@ _INT8_GATED = Tiling(columns=32, step=RUN, stages=4)
 _INT8_IN_PARTS = Tiling(columns=64, step=RUN, stages=4, blocks=256)
 
 
-def project(inputs: Tensor, weight: Tensor | Int8Weight, bias: Tensor | None = None, is_gated: bool = False) -> Tensor:
-    """Return `inputs @ weight.T + bias`, or if `is_gated`, the SiLU of that product's first half times its second."""
+def project(
+    inputs: Tensor,
+    weight: Tensor | Int8Weight,
+    bias: Tensor | None = None,
+    is_gated: bool = False,
+    low_rank: LowRank | None = None,
+) -> Tensor:
+    """Return `inputs @ weight.T + bias`, or if `is_gated`, the SiLU of that product's first half times its second.
+
+    Here and below, the weight includes any `low_rank`.
+    """
     if isinstance(weight, Int8Weight):
         tiling = _INT8_GATED if is_gated else _INT8_PLAIN
         matrix, scales = weight
@@ -48,12 +59,14 @@ def project(inputs: Tensor, weight: Tensor | Int8Weight, bias: Tensor | None = N
         matrix = weight
         scales = None
     else:
-        return _project_many(inputs, weight, bias, is_gated)
+        return _project_many(inputs, weight, bias, is_gated, low_rank)
     output = inputs.new_empty(1, len(inputs), len(matrix) // 2 if is_gated else len(matrix))
-    return _launch(tiling, output, inputs, matrix, scales, bias)[0]
+    return _launch(tiling, output, inputs, matrix, scales, bias, low_rank)[0]
 
 
-def project_in_parts(inputs: Tensor, weight: Tensor | Int8Weight, most_parts: int = 8) -> Tensor:
+def project_in_parts(
+    inputs: Tensor, weight: Tensor | Int8Weight, most_parts: int = 8, low_rank: LowRank | None = None
+) -> Tensor:
     """Return [parts, tokens, width], whose sum over the parts is `inputs @ weight.T`."""
     if isinstance(weight, Int8Weight):
         tiling = _INT8_IN_PARTS
@@ -63,31 +76,45 @@ def project_in_parts(inputs: Tensor, weight: Tensor | Int8Weight, most_parts: in
         matrix = weight
         scales = None
     else:
-        return _project_many_in_parts(inputs, weight)
+        return _project_many_in_parts(inputs, weight, low_rank)
     width = len(matrix)
     depth = inputs.shape[1]
     parts = min(triton.cdiv(tiling.blocks * tiling.columns, width), triton.cdiv(depth, tiling.step), most_parts)
     output = inputs.new_empty(parts, len(inputs), width, dtype=torch.float32)
-    return _launch(tiling, output, inputs, matrix, scales, None)
+    return _launch(tiling, output, inputs, matrix, scales, None, low_rank)
 
 
-def _project_many(inputs: Tensor, weight: Tensor, bias: Tensor | None, is_gated: bool) -> Tensor:
+def _project_many(
+    inputs: Tensor, weight: Tensor, bias: Tensor | None, is_gated: bool, low_rank: LowRank | None
+) -> Tensor:
     tiling = wide_products.find_tiling("gated" if is_gated else "plain", inputs, weight)
     if tiling is not None and bias is None:
-        return wide_products.multiply(inputs, weight, is_gated, tiling)[0]
-    product = functional.linear(inputs, weight, bias)
+        return wide_products.multiply(inputs, weight, is_gated, tiling, low_rank)[0]
+    product = _torchs_product(inputs, weight, bias, low_rank)
     return chained_swiglu(product) if is_gated else product
 
 
-def _project_many_in_parts(inputs: Tensor, weight: Tensor) -> Tensor:
-    tiling = wide_products.find_tiling("in parts", inputs, weight)
+def _project_many_in_parts(inputs: Tensor, weight: Tensor, low_rank: LowRank | None) -> Tensor:
+    tiling = wide_products.find_tiling("in parts", inputs, weight, is_adapted=low_rank is not None)
     if tiling is not None:
-        return wide_products.multiply(inputs, weight, False, tiling)
-    return functional.linear(inputs, weight)[None]
+        return wide_products.multiply(inputs, weight, False, tiling, low_rank)
+    return _torchs_product(inputs, weight, None, low_rank)[None]
+
+
+def _torchs_product(inputs: Tensor, weight: Tensor, bias: Tensor | None, low_rank: LowRank | None) -> Tensor:
+    if low_rank is None:
+        return functional.linear(inputs, weight, bias)
+    return adapted_linear(inputs, weight, bias, low_rank)
 
 
 def _launch(
-    tiling: Tiling, output: Tensor, inputs: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None
+    tiling: Tiling,
+    output: Tensor,
+    inputs: Tensor,
+    weight: Tensor,
+    scales: Tensor | None,
+    bias: Tensor | None,
+    low_rank: LowRank | None,
 ) -> Tensor:
     parts, count, width = output.shape
     depth = inputs.shape[1]
@@ -96,8 +123,9 @@ def _launch(
     swaps = tiling.columns * halves >= 64  # the left factor of Hopper's own products has that many rows
     rows = max(triton.next_power_of_2(count), 8 if swaps else 16)
     sizes = width, depth, halves, share, rows, tiling.columns, tiling.step, tiling.stages, swaps
+    addition = begin_addition(inputs, low_rank, parts)
     _product[triton.cdiv(width, tiling.columns), parts](
-        output, inputs, weight, scales, bias, count, *sizes, **chaining_options(output.device)
+        output, inputs, weight, scales, bias, count, *addition, *sizes, **chaining_options(output.device)
     )
     return output
 
@@ -110,6 +138,10 @@ def _product(
     scales: tl.tensor,
     bias: tl.tensor,
     count: tl.int32,
+    adapter_inner: tl.tensor,
+    adapter_second: tl.tensor,
+    INNER: tl.constexpr,
+    INNER_STEP: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
     HALVES: tl.constexpr,
@@ -130,7 +162,10 @@ def _product(
         ahead = part * SHARE + tl.arange(0, _PREFETCHED)[None, :] * LINE
         is_own = tl.broadcast_to(ahead < tl.minimum(part * SHARE + SHARE, DEPTH), [COLUMNS * HALVES, _PREFETCHED])
         prefetch(weight + source[:, None] * DEPTH + ahead, is_own)
-    take_over(IS_CHAINED, "later" if HALVES == 2 else "after")
+    if adapter_inner is None:
+        take_over(IS_CHAINED, "later" if HALVES == 2 else "after")
+    elif IS_CHAINED:
+        prefetch_second(adapter_second, source, INNER)
     total = tl.zeros([COLUMNS * HALVES, ROWS] if SWAPS else [ROWS, COLUMNS * HALVES], tl.float32)
     for offset in tl.range(0, SHARE, STEP, num_stages=STAGES):
         start = part * SHARE + offset
@@ -152,6 +187,12 @@ def _product(
                 right = widen(words, byte, left.dtype)
                 sums = tl.dot(right, left.T, sums) if SWAPS else tl.dot(left, right.T, sums)
             total += sums * (scale[:, None] if SWAPS else scale[None, :])
+    if adapter_inner is not None:
+        take_over(IS_CHAINED, "after")
+        parts = tl.num_programs(1)
+        total = add_low_rank(
+            total, adapter_inner, adapter_second, row, source, count, part, parts, INNER, INNER_STEP, SWAPS
+        )
     announce(IS_CHAINED)
 
     result = total.T if SWAPS else total

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -107,3 +107,38 @@ def adapted_product(inputs: Tensor, weight: Tensor, inner: Tensor, second: Tenso
     So the large product adds into the small one. Once rounded by itself, it would not move for less than half a step.
     """
     return (inner @ second).addmm_(inputs, weight, beta=scale)
+
+
+class LowRank(NamedTuple):
+    """What an adapter adds to a weight: `scale * B A`. For experts, both are stacked as their weight is.
+
+    A decode step's product with A is too narrow to fill a GPU. So it may be cut into runs of the inputs' columns, which
+    are computed side by side, and which a repeated B adds up.
+    """
+
+    first: Tensor  # A: [width, columns]
+    second: Tensor  # B, once for each run: [rows, runs x width]
+    scale: float
+
+    @property
+    def runs(self) -> int:
+        return self.second.shape[-1] // self.first.shape[-2]
+
+
+def adapted_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, low_rank: LowRank) -> Tensor:
+    """Compute `inputs @ (weight + scale * B A).T + bias` with torch's products."""
+    inner = _product_in_runs(inputs, low_rank.first, low_rank.runs)
+    output = adapted_product(inputs, weight.T, inner, low_rank.second.T, low_rank.scale)
+    if bias is not None:
+        output.add_(bias)
+    return output
+
+
+def _product_in_runs(inputs: Tensor, first: Tensor, runs: int) -> Tensor:
+    if runs == 1:
+        return inputs @ first.T
+    inner = inputs.new_empty(len(inputs), runs, len(first))
+    left = inputs.unflatten(1, (runs, -1)).transpose(0, 1)  # [runs, tokens, a run's columns]
+    right = first.unflatten(1, (runs, -1)).permute(1, 2, 0)  # [runs, a run's columns, width]
+    torch.bmm(left, right, out=inner.transpose(0, 1))
+    return inner.flatten(1)

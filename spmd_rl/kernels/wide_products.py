@@ -12,6 +12,8 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from spmd_rl.kernels.chaining import announce, chaining_options, count_processors, has_tiled_copies, take_over
+from spmd_rl.kernels.low_rank import add_low_rank, begin_addition, prefetch_second
+from spmd_rl.kernels.plain import LowRank
 
 type Kind = Literal["plain", "gated", "in parts"]
 
@@ -46,14 +48,16 @@ _TILINGS: dict[Kind, dict[int, Tiling]] = {
 }
 
 
-def find_tiling(kind: Kind, inputs: Tensor, weight: Tensor) -> Tiling | None:
+def find_tiling(kind: Kind, inputs: Tensor, weight: Tensor, is_adapted: bool = False) -> Tiling | None:
     """Return the tiling with which `multiply` serves this product, or None if torch is to compute it."""
     if not has_tiled_copies(inputs, weight):
         return None
-    return choose_tiling(kind, len(inputs), len(weight), inputs.shape[1], count_processors(inputs.device))
+    return choose_tiling(kind, len(inputs), len(weight), inputs.shape[1], count_processors(inputs.device), is_adapted)
 
 
-def choose_tiling(kind: Kind, count: int, weight_rows: int, depth: int, processors: int) -> Tiling | None:
+def choose_tiling(
+    kind: Kind, count: int, weight_rows: int, depth: int, processors: int, is_adapted: bool = False
+) -> Tiling | None:
     """Return None where the blocks of threads would leave many processors idle."""
     tiling = _TILINGS[kind].get(count)
     if tiling is None:
@@ -69,12 +73,13 @@ def choose_tiling(kind: Kind, count: int, weight_rows: int, depth: int, processo
     else:
         tiling = tiling._replace(parts=min(processors // blocks, _MOST_PARTS))
         pays = tiling.parts == _MOST_PARTS or blocks * tiling.parts >= enough
-        if not waits_for_weights:  # then many sums are to be added up, which only a deep product makes up for
+        # With many tokens, only a deep product makes up for the sums to add up, or the kernels that an adapter saves.
+        if not waits_for_weights and not is_adapted:
             pays = pays and tiling.parts > 1 and depth > 2 * width
     return tiling if pays else None
 
 
-def multiply(inputs: Tensor, weight: Tensor, is_gated: bool, tiling: Tiling) -> Tensor:
+def multiply(inputs: Tensor, weight: Tensor, is_gated: bool, tiling: Tiling, low_rank: LowRank | None) -> Tensor:
     """Return [parts, tokens, width], whose sum is `inputs @ weight.T`. If `is_gated`, the one part is its SwiGLU."""
     count, depth = inputs.shape
     halves = 2 if is_gated else 1
@@ -84,8 +89,10 @@ def multiply(inputs: Tensor, weight: Tensor, is_gated: bool, tiling: Tiling) -> 
     right = TensorDescriptor.from_tensor(weight.view(halves, width, depth), [halves, tiling.columns, tiling.step])
     share = triton.cdiv(depth, tiling.parts * tiling.step) * tiling.step
     sizes = halves, tiling.rows, tiling.columns, tiling.step, tiling.stages
+    addition = begin_addition(inputs, low_rank, tiling.parts)
+    chaining = chaining_options(inputs.device)
     _product[triton.cdiv(count, tiling.rows), triton.cdiv(width, tiling.columns), tiling.parts](
-        output, left, right, count, width, share, *sizes, num_warps=tiling.warps, **chaining_options(inputs.device)
+        output, left, right, count, width, share, *addition, *sizes, num_warps=tiling.warps, **chaining
     )
     return output
 
@@ -98,6 +105,10 @@ def _product(
     count: tl.int32,
     width: tl.int32,
     share: tl.int32,
+    adapter_inner: tl.tensor,
+    adapter_second: tl.tensor,
+    INNER: tl.constexpr,
+    INNER_STEP: tl.constexpr,
     HALVES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -109,17 +120,28 @@ def _product(
     first_row = tl.program_id(0) * ROWS
     first_column = tl.program_id(1) * COLUMNS
     part = tl.program_id(2)
-    take_over(IS_CHAINED, "later")
+    place = tl.arange(0, HALVES * COLUMNS)
+    source = tl.minimum(first_column + place % COLUMNS, width - 1) + place // COLUMNS * width  # the weight's rows
+    if adapter_inner is None:
+        take_over(IS_CHAINED, "later")
+    elif IS_CHAINED:
+        prefetch_second(adapter_second, source, INNER)
     total = tl.zeros([ROWS, HALVES * COLUMNS], tl.float32)
     for start in tl.range(part * share, part * share + share, STEP, num_stages=STAGES):
         right = weight.load([0, first_column, start]).reshape(HALVES * COLUMNS, STEP)
         total = tl.dot(inputs.load([first_row, start]), right.T, total)
+    row = first_row + tl.arange(0, ROWS)[:, None]
+    if adapter_inner is not None:
+        take_over(IS_CHAINED, "after")
+        parts = tl.num_programs(2)
+        total = add_low_rank(
+            total, adapter_inner, adapter_second, row, source, count, part, parts, INNER, INNER_STEP, False
+        )
     announce(IS_CHAINED)
 
     result = total
     if HALVES == 2:
         gate, up = total.reshape(ROWS, 2, COLUMNS).permute(0, 2, 1).split()
         result = gate * tl.sigmoid(gate) * up
-    row = first_row + tl.arange(0, ROWS)[:, None]
     column = first_column + tl.arange(0, COLUMNS)[None, :]
     tl.store(output + (part * count + row) * width + column, result, (row < count) & (column < width))

@@ -16,7 +16,7 @@ from spmd_rl.plan.fast_paths import FastPath, choose_fast_paths
 from spmd_rl.plan.layout import EngineLayout
 from spmd_rl.system.distributed import join
 
-from support import oracle
+from support import adapters, oracle
 from support.fast_paths import watch_paths
 from support.int8_cache import logprobs_with_int8_cache
 from support.ranks import on_ranks
@@ -85,6 +85,28 @@ def test_exactly_the_promised_paths_run_and_compute_as_hugging_face_does(checkpo
     assert used == choose_as_on_a_gpu(find_model(ModelConfig(str(folder))), "cpu", EngineLayout()).active
     np.testing.assert_allclose(sampled, oracle.scores(oracle.load(folder), batch)[0].detach(), atol=1e-4)
     oracle.assert_same_gradients(gradients, expected(folder, SHARING_A_PROMPT)[2])
+
+
+def decode_with_an_adapter(folder):
+    from spmd_rl.kernels import narrow_products
+
+    use_the_gpus_paths()
+    added = []
+    begin_addition = narrow_products.begin_addition
+    narrow_products.begin_addition = lambda *args: added.append(args[1] is not None) or begin_addition(*args)
+    with join() as mesh:
+        generator = new_generator(folder, new_trainer(folder, mesh), mesh, samples=2)
+        return *sample(generator, [[1, 7, 8], [20]], Sampling(), 3)[:2], added
+
+
+@pytest.mark.parametrize("name", ["qwen2", pytest.param("qwen3.5-text", marks=pytest.mark.slow)])
+def test_the_decode_pass_adds_an_adapter_in_its_own_kernels_as_peft_does(checkpoint, tmp_path, name):
+    leaves = [*adapters.ALL, "in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"]
+    adapter = adapters.write_adapter(checkpoint(name), tmp_path / "adapter", leaves)
+    ((batch, sampled, added),) = on_ranks(1, decode_with_an_adapter, adapter)
+    assert set(added) == {True}
+    wanted = oracle.scores(adapters.with_peft(checkpoint(name), adapter), batch)[0].detach()
+    np.testing.assert_allclose(sampled, wanted, atol=1e-4)
 
 
 def decode_beside_late_prompts(folder):

@@ -176,6 +176,7 @@ def new_generator(
     **rollout,
 ):
     from spmd_rl.generator import Generator, SharedWeights, StopTexts, StreamedWeights
+    from spmd_rl.generator.lora import ServedAdapter
 
     plan = MemoryPlan(kv_cache_bytes, 64, frozenset({SLEEP} if sleep else ()))
     model = find_model(ModelConfig(str(folder), dtype=dtype))
@@ -184,9 +185,8 @@ def new_generator(
     quantizers = trainer.quantized.quantizers.inputs if trainer.quantized else {}
     workload = Workload(4, samples, longest - 40, 40, layout)
     stop_texts = StopTexts((), Tokenizer(model))
-    generator = Generator(
-        model, weights, mesh, workload, plan, stop_ids, True, quantizers, stop_texts=stop_texts, tower=tower
-    )
+    adapter = ServedAdapter(model.adapter, trainer.adapters.whole) if model.adapter else None
+    generator = Generator(model, weights, mesh, workload, plan, stop_ids, True, quantizers, adapter, stop_texts, tower)
     generator.wake()
     return generator
 

@@ -12,13 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-
-class LowRank(NamedTuple):
-    """An adapter's matrices, stacked as the experts' weight is."""
-
-    first: Tensor  # A
-    second: Tensor  # B
-    scale: float
+from spmd_rl.kernels.plain import LowRank
 
 
 @dataclass(frozen=True)
