@@ -24,6 +24,7 @@ from spmd_rl.compat.vllm import (
     quick_start,
     runner_kernels,
     sleep_beside_others,
+    sleep_drops_copies,
     whole_block_copies,
 )
 from spmd_rl.compat.vllm.engine_groups import rank_within_group
@@ -109,6 +110,8 @@ def build_engine(model: Pretrained, mesh: Mesh, workload: Workload, plan: Memory
     core = engine.engine_core.engine_core
     if core.request_block_hasher is not None:
         core.request_block_hasher = hash_each_prompt_once(core.request_block_hasher)
+    if fittings.int8_weights is not None:
+        sleep_drops_copies.apply(core.model_executor.driver_worker.worker, fittings.int8_weights.tensors())
     if is_gpu:
         mesh.parting.callback(core.model_executor.shutdown)  # for its graphs and its cache
     _install_runner_paths(core, model, fast_paths, plan, mesh)

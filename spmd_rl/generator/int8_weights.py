@@ -46,6 +46,10 @@ class Int8Weights:
 
         vllm_model.logits_processor._apply_head = apply_head
 
+    def tensors(self) -> list[Tensor]:
+        """List all that `refresh` writes."""
+        return [tensor for copy in self._copies.values() for tensor in copy]
+
     def start(self, runner: GPUModelRunner) -> None:
         """Use the copies from now on. The runner has captured any graphs without them."""
         if runner.cudagraph_manager.graphs:

@@ -67,7 +67,8 @@ class Mesh:
     def gather_objects[T](self, value: T) -> list[T]:
         """Collective. Return every rank's small Python value, in rank order."""
         values = [value] * self.size
-        dist.all_gather_object(values, value, self.host_group)
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.host_group)
         return values
 
     @contextlib.contextmanager

@@ -17,9 +17,10 @@ import torch
 from spmd_rl.batch import Sampling
 from spmd_rl.compat import versions
 from spmd_rl.compat.cpu import vllm_platform, vllm_runner
-from spmd_rl.compat.vllm import expert_products, narrow_routers, sleep_beside_others
+from spmd_rl.compat.vllm import expert_products, narrow_routers, sleep_beside_others, sleep_drops_copies
 from spmd_rl.compat.vllm.engine_groups import rank_within_group
 from spmd_rl.errors import UsageError
+from spmd_rl.kernels.plain import LowRank
 from spmd_rl.system.distributed import join
 
 from support import ROOT
@@ -78,12 +79,13 @@ def exchanges_of_an_update(folder):
         trainer.forward_backward(batch, EverythingLoss(batch), last=True)
         trainer.optim_step()
         groups = torch.distributed.distributed_c10d._world.pg_map  # noqa: SLF001
-        counts = {group: group._get_sequence_number_for_group() for group in groups}  # noqa: SLF001
-        return counts.pop(mesh.host_group) > 0, set(counts.values())
+        counts = {group._get_sequence_number_for_group() for group in groups}  # noqa: SLF001
+        mesh.barrier()
+        return counts, mesh.host_group._get_sequence_number_for_group()  # noqa: SLF001
 
 
-def test_one_rank_alone_trains_with_no_exchange_but_those_on_the_host(checkpoint):
-    assert on_ranks(1, exchanges_of_an_update, checkpoint("llama")) == [(True, {0})]
+def test_one_rank_alone_trains_with_no_exchange(checkpoint):
+    assert on_ranks(1, exchanges_of_an_update, checkpoint("llama")) == [({0}, 1)]
 
 
 def copies_held_at_each_write(folder):
@@ -266,6 +268,30 @@ def test_a_sleep_survives_another_process_taking_the_gpus_memory():
     assert on_ranks(1, sleep_while_another_process_allocates, True) == [1]
 
 
+def list_what_a_sleep_drops():
+    from vllm.v1.worker.gpu_worker import Worker
+
+    model = torch.nn.Linear(2, 2, bias=False)
+    copy = torch.ones(2)
+    dropped = []
+    torch.accelerator.synchronize = lambda: None
+    torch.accelerator.get_memory_info = lambda: (9, 10)
+    worker = Worker.__new__(Worker)
+    worker.model_runner = SimpleNamespace(model=model, get_draft_model=lambda: None)
+    worker.model_config = SimpleNamespace(sleep_preserve_parameter_names=(), enable_nccl_comm_suspend=False)
+    worker.vllm_config = SimpleNamespace(model_config=worker.model_config)
+    worker._sleep_mode_backend = SimpleNamespace(suspend=dropped.append)  # noqa: SLF001
+    worker.sleep(level=2)
+    sleep_drops_copies.apply(worker, [copy])
+    worker.sleep(level=2)
+    return dropped, model.weight.data_ptr(), copy.data_ptr()
+
+
+def test_a_sleep_drops_the_copies_of_weights_as_it_does_the_parameters():
+    ((dropped, parameter, copy),) = on_ranks(1, list_what_a_sleep_drops)
+    assert dropped == [{parameter}, {parameter, copy}]
+
+
 def routers_in_bf16(folder):
     import spmd_rl.generator  # noqa: F401
 
@@ -297,7 +323,7 @@ def triton_experts_with_low_rank(rows, weight, first, second, gates, chosen):
     import triton.language as tl
     from vllm.model_executor.layers.fused_moe.experts import triton_moe
 
-    change = expert_products.Change(low_rank=expert_products.LowRank(first, second, 1.5))
+    change = expert_products.Change(low_rank=LowRank(first, second, 1.5))
     expert_products.set_change(SimpleNamespace(weight=weight), "weight", change)
     tiles = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 16, "BLOCK_SIZE_K": 16, "GROUP_SIZE_M": 1}
     plain = dict.fromkeys(
