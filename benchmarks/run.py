@@ -154,6 +154,7 @@ def measure(workload: Workload, command: list[str], folder: Path) -> dict[str, s
     memory = "memory/gpu_peak_gib" if "memory/gpu_peak_gib" in steps[0] else "memory/host_gib"
     training_speed = samples * statistics.median(step["completion/length"] / step["time/train"] for step in warm)
     warm_tokens = samples * sum(step["completion/length"] for step in warm)
+    all_tokens = samples * sum(step["completion/length"] for step in steps)
     warm_seconds = sum(step["time/step"] for step in warm)
     figures = {}
     for phase in PHASES:
@@ -162,7 +163,7 @@ def measure(workload: Workload, command: list[str], folder: Path) -> dict[str, s
         "each step, s": ",".join(f"{step['time/step']:.1f}" for step in steps),
         "generated tokens/s": f"{warm_tokens / sum(step['time/generate'] for step in warm):.0f}",
         "trained tokens/s": f"{training_speed:.0f}",
-        "tokens/s of all steps": f"{warm_tokens / warm_seconds:.0f}",
+        "tokens/s of all steps": f"{all_tokens / sum(step['time/step'] for step in steps):.0f}",
         "mean length": f"{statistics.fmean(step['completion/length'] for step in steps):.0f}",
         "peak memory, GiB": f"{max(step.get(memory, 0) for step in steps):.1f}",
         "estimated peak, GiB": re.findall(r"estimated peak ([\d.]+) GiB", log)[-1],
