@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from spmd_rl.compat.triton_compiles_ahead import compiling_only
 from spmd_rl.compat.vllm.more_graphs import capture_again
 from spmd_rl.kernels.int8_weights import Int8Weight, empty_int8_like, round_weight
 from spmd_rl.kernels.narrow_products import MOST_TOKENS, project_in_parts
@@ -45,6 +46,10 @@ class Int8Weights:
             return project_in_parts(hidden.contiguous(), self._copies[head], most_parts=1)[0]
 
         vllm_model.logits_processor._apply_head = apply_head
+        head = vllm_model.lm_head
+        with compiling_only():  # it is in no graph, and would compile in the first long tail
+            for tokens in (MOST_TOKENS // 4, MOST_TOKENS // 2, MOST_TOKENS):
+                project_in_parts(head.weight.new_empty(tokens, head.weight.shape[1]), self._copies[head], most_parts=1)
 
     def tensors(self) -> list[Tensor]:
         """List all that `refresh` writes."""
