@@ -19,10 +19,10 @@ from spmd_rl.generator import delta_net, gated_attention
 from spmd_rl.generator.int8_weights import Int8Weights
 from spmd_rl.generator.products import has_plain_product, low_rank_of
 from spmd_rl.kernels import vector_products
+from spmd_rl.kernels.gated_units import chained_swiglu
 from spmd_rl.kernels.int8_weights import Int8Weight
 from spmd_rl.kernels.narrow_products import project, project_in_parts
 from spmd_rl.kernels.norm import add_and_normalize
-from spmd_rl.kernels.swiglu import chained_swiglu
 from spmd_rl.model.architecture import Architecture
 
 if TYPE_CHECKING:

@@ -14,11 +14,11 @@ from torch.nn import functional
 
 from spmd_rl.kernels import wide_products
 from spmd_rl.kernels.chaining import LINE, announce, chaining_options, prefetch, take_over
+from spmd_rl.kernels.gated_units import chained_swiglu
 from spmd_rl.kernels.int8 import widen
 from spmd_rl.kernels.int8_weights import RUN, Int8Weight
 from spmd_rl.kernels.low_rank import add_low_rank, begin_addition, prefetch_second
 from spmd_rl.kernels.plain import LowRank, adapted_linear
-from spmd_rl.kernels.swiglu import chained_swiglu
 
 MOST_TOKENS = 32
 _PREFETCHED = tl.constexpr(4)  # lines of each row of a weight in 16 bits. More would hold up the kernel before

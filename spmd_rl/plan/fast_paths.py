@@ -26,7 +26,7 @@ class FastPath(enum.Enum):
     TRAINER_ATTENTION = "packed attention"  # reads a shared prompt where it lies
     TRAINER_HEADS = "trainer's fused heads"  # one kernel splits, normalizes and rotates the heads
     TRAINER_NORMS = "fused norms"  # a norm's backward pass also adds the residual stream's gradient
-    TRAINER_SWIGLU = "fused SwiGLU"  # in MLPs and shared experts
+    TRAINER_ACTIVATION = "fused activation"  # SwiGLU or GeGLU, in MLPs and shared experts
 
     # The generator's, in `generator/`
     DECODE_GRAPHS = "decode graphs"  # a CUDA graph for each decode step
@@ -98,7 +98,7 @@ def _trainer_obstacles(model: Pretrained) -> dict[FastPath, str | None]:
         FastPath.TRAINER_ATTENTION: _fp32_obstacle(model),
         FastPath.TRAINER_HEADS: _heads_kernel_obstacle(model),
         FastPath.TRAINER_NORMS: None,
-        FastPath.TRAINER_SWIGLU: _swiglu_obstacle(model),
+        FastPath.TRAINER_ACTIVATION: _activation_obstacle(model),
     }
 
 
@@ -135,8 +135,8 @@ def _heads_kernel_obstacle(model: Pretrained) -> str | None:
     return None
 
 
-def _swiglu_obstacle(model: Pretrained) -> str | None:
-    if model.activation != "swiglu":
+def _activation_obstacle(model: Pretrained) -> str | None:
+    if model.activation not in ("swiglu", "geglu"):
         return f"the activation is {model.activation}"
     if not model.mlp_width and not model.shared_width:
         return "the model has only routed experts"

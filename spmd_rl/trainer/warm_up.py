@@ -9,10 +9,10 @@ from torch import Tensor
 
 from spmd_rl.compat.triton_compiles_ahead import compiling_only
 from spmd_rl.kernels import head_product, softmax
+from spmd_rl.kernels.gated_units import gated_unit
 from spmd_rl.kernels.heads import HeadNorms, split_heads_with_gradients
 from spmd_rl.kernels.norm import forked_norm
 from spmd_rl.kernels.packed_attention import AttentionOptions, Segments, packed_attention
-from spmd_rl.kernels.swiglu import swiglu
 from spmd_rl.model.pretrained import Pretrained
 from spmd_rl.plan.fast_paths import FastPath, choose_fast_paths
 from spmd_rl.system.distributed import Mesh
@@ -39,8 +39,8 @@ def start_compiling(model: Pretrained, mesh: Mesh) -> None:
         if FastPath.TRAINER_NORMS in fast_paths:
             weight = _with_buffer(blank(hidden_size))
             _run_backward(*forked_norm(blank(_TOKENS, hidden_size), weight, model.norm_eps, model.norm_offset))
-        if FastPath.TRAINER_SWIGLU in fast_paths and model.mlp_width:
-            _run_backward(swiglu(blank(_TOKENS, 2 * model.mlp_width // tp)))
+        if FastPath.TRAINER_ACTIVATION in fast_paths and model.mlp_width:
+            _run_backward(gated_unit(blank(_TOKENS, 2 * model.mlp_width // tp), model.activation == "geglu"))
         _run_head(blank(_TOKENS, hidden_size).detach(), model.padded_vocab_size // tp)
 
 

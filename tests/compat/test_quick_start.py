@@ -60,7 +60,7 @@ import threading, types
 import torch, triton
 from triton.backends.compiler import GPUTarget
 from spmd_rl.compat.triton_compiles_ahead import compiling_only
-from spmd_rl.kernels import swiglu
+from spmd_rl.kernels import gated_units
 
 triton.runtime.driver.set_active(types.SimpleNamespace(
     get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: GPUTarget("cuda", 90, 32)
@@ -69,11 +69,11 @@ compilers = []
 triton.knobs.compilation.listener = lambda **_: compilers.append(threading.current_thread())
 run = triton.JITFunction.run
 with compiling_only():
-    output = swiglu.swiglu(torch.zeros(4, 32, requires_grad=True))
+    output = gated_units.gated_unit(torch.zeros(4, 32, requires_grad=True))
     backward = threading.Thread(target=output.backward, args=[torch.zeros(4, 16)])
     backward.start()
     backward.join()
-kernels = list(swiglu._swiglu.device_caches[0][0].values())
+kernels = list(gated_units._gated_unit.device_caches[0][0].values())
 assert [len(kernel.asm["cubin"]) > 0 for kernel in kernels] == [True, True]
 assert len(compilers) == 2 and not {threading.main_thread(), backward} & set(compilers)
 assert triton.JITFunction.run is run

@@ -3,6 +3,7 @@
 import functools
 import itertools
 
+import pytest
 import torch
 from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
 
@@ -102,21 +103,25 @@ def test_a_forked_norm_adds_the_streams_own_gradient(device):
     run_on(device, forked)
 
 
-def gated(device):
-    from spmd_rl.kernels.swiglu import swiglu
+def gated(device, is_gelu):
+    from spmd_rl.kernels.gated_units import gated_unit
 
     def plain(mixed):
         gate, up = mixed.chunk(2, -1)
+        if is_gelu:
+            return [torch.nn.functional.gelu(gate, approximate="tanh") * up]
         return [torch.nn.functional.silu(gate) * up]
 
     torch.manual_seed(0)
     for count, width in ((1, 40), (5, 2080)):
-        compare_with_gradients(device, lambda mixed: [swiglu(mixed)], plain, 3 * torch.randn(count, 1, 2 * width))
+        mixed = 3 * torch.randn(count, 1, 2 * width)
+        compare_with_gradients(device, lambda mixed: [gated_unit(mixed, is_gelu)], plain, mixed)
 
 
 @ANYWHERE
-def test_swiglu_has_the_gradients_of_a_plain_one(device):
-    run_on(device, gated)
+@pytest.mark.parametrize("is_gelu", [False, True])
+def test_a_gated_unit_has_the_gradients_of_a_plain_one(device, is_gelu):
+    run_on(device, gated, is_gelu)
 
 
 def narrow_layer(device):

@@ -22,14 +22,14 @@ MISSING_BY_MODEL = {
     "qwen2": "",
     "qwen3": "",
     "mistral-window": "",
-    "moe": "TRAINER_SWIGLU",
+    "moe": "TRAINER_ACTIVATION",
     "glm": "TRAINER_HEADS GENERATOR_HEADS DECODE_PASS",
     "deepseek": "TRAINER_HEADS PROMPT_GRAPHS PAGED_ATTENTION GENERATOR_HEADS DECODE_PASS",
     "glm-flash": "TRAINER_HEADS PROMPT_GRAPHS PAGED_ATTENTION GENERATOR_HEADS DECODE_PASS",
-    "gemma3": "TRAINER_SWIGLU DECODE_PASS",
-    "gemma4": "TRAINER_HEADS TRAINER_SWIGLU GENERATOR_HEADS DECODE_PASS",
-    "gpt-oss": "TRAINER_SWIGLU GENERATOR_HEADS DECODE_PASS",
-    "hybrid": "PROMPT_GRAPHS TRAINER_SWIGLU GENERATOR_HEADS DECODE_PASS",
+    "gemma3": "DECODE_PASS",
+    "gemma4": "TRAINER_HEADS GENERATOR_HEADS DECODE_PASS",
+    "gpt-oss": "TRAINER_ACTIVATION GENERATOR_HEADS DECODE_PASS",
+    "hybrid": "PROMPT_GRAPHS TRAINER_ACTIVATION GENERATOR_HEADS DECODE_PASS",
     "qwen3.5-text": "PROMPT_GRAPHS TRAINER_HEADS GENERATOR_HEADS",
     "qwen3.5-moe": "PROMPT_GRAPHS TRAINER_HEADS GENERATOR_HEADS",
 }
@@ -88,7 +88,7 @@ def test_heads_of_an_odd_size_cost_only_our_attention(tmp_path, head_dim):
 
 def test_a_side_that_the_run_lacks_is_not_mentioned(checkpoint):
     assert choose(checkpoint("qwen3"), engine=None).describe() == (
-        "fast      packed attention, trainer's fused heads, fused norms, fused SwiGLU"
+        "fast      packed attention, trainer's fused heads, fused norms, fused activation"
     )
     assert choose(checkpoint("qwen3"), has_trainer=False).active == ALL - TRAINER
 

@@ -30,7 +30,7 @@ def watch_paths():
     watch(attention, "packed_attention", FastPath.TRAINER_ATTENTION)
     watch(attention, "split_heads_with_gradients", FastPath.TRAINER_HEADS)
     watch(layers, "forked_norm", FastPath.TRAINER_NORMS)
-    watch(layers, "swiglu", FastPath.TRAINER_SWIGLU)
+    watch(layers, "gated_unit", FastPath.TRAINER_ACTIVATION)
     watch(torch.cuda.CUDAGraph, "replay", FastPath.DECODE_GRAPHS)
     watch(strides, "_sample_stride", FastPath.STRIDES)
     watch(paged, "paged_attention", FastPath.PAGED_ATTENTION)

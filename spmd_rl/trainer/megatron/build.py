@@ -1,6 +1,7 @@
 """Builds a Megatron model from a Hugging Face checkpoint: the policy and frozen models alike."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from megatron.bridge.models.gpt.model_config import BridgeGPTModelConfig
@@ -26,7 +27,7 @@ from spmd_rl.trainer.megatron.lora import Adapters
 from spmd_rl.trainer.megatron.pictures import TrainedTower
 
 _SEEDS_PER_STAGE = 100_000  # Megatron adds small offsets of its own
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "swiglu": torch.nn.functional.silu,
     "geglu": functools.partial(torch.nn.functional.gelu, approximate="tanh"),
     "clamped_swiglu": torch.nn.functional.silu,  # only our experts have it
@@ -88,10 +89,17 @@ def _settings(
         "attention_dropout": 0.0,  # the generator has none
         "hidden_dropout": 0.0,
         "transformer_impl": "local",
+        "activation_func": _activation(model, fast_paths),
         "bias_activation_fusion": False,
-        "use_te_activation_func": FastPath.TRAINER_SWIGLU in fast_paths,  # that is, the one in our layer spec
+        "use_te_activation_func": FastPath.TRAINER_ACTIVATION in fast_paths,  # that is, the one in our layer spec
         "gradient_accumulation_fusion": trainable,
     }
+
+
+def _activation(model: Pretrained, fast_paths: FastPaths) -> Callable[[Tensor], Tensor]:
+    if model.activation == "geglu" and FastPath.TRAINER_ACTIVATION in fast_paths:
+        return torch.nn.functional.gelu  # Megatron allows only plain functions beside a kernel, which has the tanh
+    return _ACTIVATIONS[model.activation]
 
 
 def _shape(model: Pretrained) -> dict[str, object]:
@@ -111,7 +119,6 @@ def _shape(model: Pretrained) -> dict[str, object]:
         "add_bias_linear": False,
         "add_qkv_bias": attention.has_qkv_bias,
         "gated_linear_unit": model.is_gated,
-        "activation_func": _ACTIVATIONS[model.activation],
         "attention_output_gate": attention.has_gate,
         "layernorm_zero_centered_gamma": bool(model.norm_offset),
         "init_method_std": config.initializer_range,

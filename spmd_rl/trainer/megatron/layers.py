@@ -22,9 +22,9 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, get_tr
 from torch import Tensor
 from torch.nn import functional
 
+from spmd_rl.kernels.gated_units import gated_unit
 from spmd_rl.kernels.norm import forked_norm
 from spmd_rl.kernels.plain import fused
-from spmd_rl.kernels.swiglu import swiglu
 from spmd_rl.model.delta_net import DeltaNet
 from spmd_rl.model.latent_attention import LatentAttention
 from spmd_rl.model.mamba import Mamba
@@ -79,14 +79,15 @@ class FusedForkedNorm(ForkedNorm):
         return forked_norm(stream, self.weight, self.eps or 0, self._offset)
 
 
-class FusedSwiGLU(torch.nn.Module):
+class FusedActivation(torch.nn.Module):
     """Our kernel, as the module that Megatron's MLP builds when `use_te_activation_func` is set."""
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
+        self._is_gelu = config.activation_func is functional.gelu
 
     def forward(self, mixed: Tensor) -> Tensor:
-        return swiglu(mixed)
+        return gated_unit(mixed, self._is_gelu)
 
 
 class LayerWithOutputNorms(TransformerLayer):
@@ -177,7 +178,7 @@ def _layer_spec(model: Pretrained, fast_paths: FastPaths, number: int) -> Module
         parts.self_attn_bda = IdentityFuncOp
 
     mlp_parts = parts.mlp.keywords["submodules"]
-    mlp_parts.activation_func = FusedSwiGLU
+    mlp_parts.activation_func = FusedActivation
     if "moe" in blocks:
         experts = functools.partial(GroupedExperts, model=model)
         router_class = Router
