@@ -77,6 +77,8 @@ def train_and_sample(folder):
         "qwen3.5-text",
         pytest.param("qwen3.5-moe", marks=pytest.mark.slow),
         pytest.param("deepseek", marks=pytest.mark.slow),
+        pytest.param("gemma4-moe", marks=pytest.mark.slow),
+        pytest.param("gemma4-small", marks=pytest.mark.slow),
     ],
 )
 def test_exactly_the_promised_paths_run_and_compute_as_hugging_face_does(checkpoint, name):

@@ -1,4 +1,4 @@
-"""A dry run's table, its time against steps that were measured on an H100, and the layout that it names."""
+"""A dry run's table, its time against steps that were measured on a GPU, and the layout that it names."""
 
 import json
 import math
@@ -17,6 +17,7 @@ from support.benchmark import benchmark
 SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 MOE = {"model_type": "qwen3_moe", "num_hidden_layers": 48, "hidden_size": 2048, "num_key_value_heads": 4}
 MOE |= {"num_attention_heads": 32, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+BOTH_OPTIONS = {"rollout.weight-dtype": "int8", "train.products": "fp8"}
 
 
 @pytest.fixture
@@ -56,21 +57,22 @@ def long_tail():
 
 
 @pytest.mark.parametrize(
-    ("name", "shape", "measured"),
+    ("name", "shape", "settings", "measured"),
     [
-        ("A", "qwen3-1.7b", 5.28),
-        ("B", "qwen3-1.7b", 3.40),
-        ("C", "qwen3-1.7b", 21.4),
-        ("A", "qwen3-4b", 14.3),
-        ("A", "qwen3-8b", 21.9),
+        ("A", "qwen3-1.7b", {}, 5.28),
+        ("B", "qwen3-1.7b", {}, 3.40),
+        ("C", "qwen3-1.7b", {}, 21.4),
+        ("A", "qwen3-4b", {"rollout.kv-dtype": "model"}, 14.3),
+        ("A", "qwen3-4b", {"plan.card": "h200"}, 10.4),
+        ("A", "qwen3-8b", {"rollout.kv-dtype": "model"}, 21.9),
+        ("A", "qwen3-1.7b", BOTH_OPTIONS, 4.70),
+        ("A", "qwen3-8b", BOTH_OPTIONS, 17.6),
     ],
 )
-def test_the_estimate_is_within_30_percent_of_a_step_on_an_h100(dry_run, name, shape, measured):
+def test_the_estimate_is_within_30_percent_of_a_measured_step(dry_run, name, shape, settings, measured):
     work = benchmark.WORKLOADS[name]
     options = {"rollout.prompts-per-step": work.prompts, "rollout.samples-per-prompt": work.samples}
-    options |= {"rollout.max-new-tokens": work.new_tokens, "plan.card": "h100"}
-    if shape != "qwen3-1.7b":  # as they were measured
-        options["rollout.kv-dtype"] = "model"
+    options |= {"rollout.max-new-tokens": work.new_tokens, "plan.card": "h100"} | settings
     if work.long_tail:
         options["plan.lengths"] = long_tail()
         assert sum(long_tail()) == 203_037  # as the measured step had
