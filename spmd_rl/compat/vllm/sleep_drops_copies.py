@@ -1,6 +1,6 @@
 """vLLM's sleep saves all of a model's tensors on the host but its parameters, which it expects to be written anew.
 
-So is our copy of the weights in int8. For 8 billion parameters, its way there and back took a third of a second.
+Our copy in int8 is written anew too. For 8 billion parameters, its way there and back took a third of a second.
 """
 
 from __future__ import annotations
