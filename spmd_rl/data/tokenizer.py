@@ -195,7 +195,7 @@ class Tokenizer:
         return ids
 
     def decode(self, ids: list[int] | Ints, special: bool = False) -> str:
-        """An array takes half as long as a list, whose items transformers checks one by one."""
+        """Return the text of the ids. An array is faster than a list, whose items transformers checks one by one."""
         if self.sees_pictures and np.max(ids, initial=0) >= FIRST_PICTURE_ID:
             return decode_with_pictures(ids, lambda text_ids: self.decode(text_ids, special), shows_pictures=special)
         return self._hf.decode(ids, skip_special_tokens=not special)

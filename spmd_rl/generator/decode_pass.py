@@ -165,7 +165,7 @@ def _projections(layer: LlamaDecoderLayer) -> list[LinearBase]:
 
 
 def _fits_our_kernels(layer: LinearBase) -> bool:
-    """Those that end a block add no bias, and do not sum over ranks."""
+    """Whether our kernels can compute the layer. The ones that end a block add no bias, and do not sum over ranks."""
     if isinstance(layer, RowParallelLinear) and (layer.tp_size > 1 or layer.bias is not None):
         return False
     return has_plain_product(layer) or low_rank_of(layer) is not None

@@ -43,13 +43,10 @@ class Int8Weights:
         def apply_head(head: Layer, hidden: Tensor, bias: Tensor | None) -> Tensor:
             if bias is not None or not self.serves(len(hidden)):
                 return vllms_product(head, hidden, bias)
-            return project_in_parts(hidden.contiguous(), self._copies[head], most_parts=1)[0]
+            return self._project_head(head, hidden)
 
         vllm_model.logits_processor._apply_head = apply_head
-        head = vllm_model.lm_head
-        with compiling_only():  # it is in no graph, and would compile in the first long tail
-            for tokens in (MOST_TOKENS // 4, MOST_TOKENS // 2, MOST_TOKENS):
-                project_in_parts(head.weight.new_empty(tokens, head.weight.shape[1]), self._copies[head], most_parts=1)
+        self._compile_head(vllm_model.lm_head)
 
     def tensors(self) -> list[Tensor]:
         """List all that `refresh` writes."""
@@ -86,6 +83,15 @@ class Int8Weights:
             yield
         finally:
             self._switch()
+
+    def _project_head(self, head: Layer, hidden: Tensor) -> Tensor:
+        return project_in_parts(hidden.contiguous(), self._copies[head], most_parts=1)[0]
+
+    def _compile_head(self, head: Layer) -> None:
+        """The head's product is in no CUDA graph, so its three sizes would otherwise compile in the first long tail."""
+        with compiling_only():
+            for tokens in (MOST_TOKENS // 4, MOST_TOKENS // 2, MOST_TOKENS):
+                self._project_head(head, head.weight.new_empty(tokens, head.weight.shape[1]))
 
     def _switch(self) -> None:
         self._is_used = not self._is_used

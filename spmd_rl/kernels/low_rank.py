@@ -23,7 +23,7 @@ _MOST_INNER_STEP = 64  # of its columns that a projection's kernel takes at one 
 
 
 class Addition(NamedTuple):
-    """The arguments with which a projection's kernel calls `add_low_rank`."""
+    """The arguments with which a projection's kernel calls `add_second_product`."""
 
     inner: Tensor | None = None  # [tokens, runs x width], scaled
     second: Tensor | None = None
@@ -97,7 +97,7 @@ def prefetch_second(second: tl.tensor, source: tl.tensor, INNER: tl.constexpr) -
 
 
 @triton.jit
-def add_low_rank(
+def add_second_product(
     total: tl.tensor,
     inner: tl.tensor,
     second: tl.tensor,

@@ -17,7 +17,7 @@ from spmd_rl.kernels.chaining import LINE, announce, chaining_options, prefetch,
 from spmd_rl.kernels.gated_units import chained_swiglu
 from spmd_rl.kernels.int8 import widen
 from spmd_rl.kernels.int8_weights import RUN, Int8Weight
-from spmd_rl.kernels.low_rank import add_low_rank, begin_addition, prefetch_second
+from spmd_rl.kernels.low_rank import add_second_product, begin_addition, prefetch_second
 from spmd_rl.kernels.plain import LowRank, adapted_linear
 
 MOST_TOKENS = 32
@@ -49,7 +49,7 @@ def project(
 ) -> Tensor:
     """Return `inputs @ weight.T + bias`, or if `is_gated`, the SiLU of that product's first half times its second.
 
-    Here and below, the weight includes any `low_rank`.
+    A `low_rank` is added to the weight.
     """
     if isinstance(weight, Int8Weight):
         tiling = _INT8_GATED if is_gated else _INT8_PLAIN
@@ -67,7 +67,7 @@ def project(
 def project_in_parts(
     inputs: Tensor, weight: Tensor | Int8Weight, most_parts: int = 8, low_rank: LowRank | None = None
 ) -> Tensor:
-    """Return [parts, tokens, width], whose sum over the parts is `inputs @ weight.T`."""
+    """Return [parts, tokens, width], whose sum is `inputs @ weight.T`. A `low_rank` is added to the weight."""
     if isinstance(weight, Int8Weight):
         tiling = _INT8_IN_PARTS
         matrix, scales = weight
@@ -190,7 +190,7 @@ def _product(
     if adapter_inner is not None:
         take_over(IS_CHAINED, "after")
         parts = tl.num_programs(1)
-        total = add_low_rank(
+        total = add_second_product(
             total, adapter_inner, adapter_second, row, source, count, part, parts, INNER, INNER_STEP, SWAPS
         )
     announce(IS_CHAINED)

@@ -12,7 +12,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from spmd_rl.kernels.chaining import announce, chaining_options, count_processors, has_tiled_copies, take_over
-from spmd_rl.kernels.low_rank import add_low_rank, begin_addition, prefetch_second
+from spmd_rl.kernels.low_rank import add_second_product, begin_addition, prefetch_second
 from spmd_rl.kernels.plain import LowRank
 
 type Kind = Literal["plain", "gated", "in parts"]
@@ -73,7 +73,8 @@ def choose_tiling(
     else:
         tiling = tiling._replace(parts=min(processors // blocks, _MOST_PARTS))
         pays = tiling.parts == _MOST_PARTS or blocks * tiling.parts >= enough
-        # With many tokens, only a deep product makes up for the sums to add up, or the kernels that an adapter saves.
+        # With many tokens, adding up the parts takes time. A deep product makes up for that, and so does an adapter,
+        # for which torch would need a further kernel.
         if not waits_for_weights and not is_adapted:
             pays = pays and tiling.parts > 1 and depth > 2 * width
     return tiling if pays else None
@@ -134,7 +135,7 @@ def _product(
     if adapter_inner is not None:
         take_over(IS_CHAINED, "after")
         parts = tl.num_programs(2)
-        total = add_low_rank(
+        total = add_second_product(
             total, adapter_inner, adapter_second, row, source, count, part, parts, INNER, INNER_STEP, False
         )
     announce(IS_CHAINED)

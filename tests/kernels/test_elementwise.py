@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
 
-from support.kernels import ANYWHERE, NARROW, assert_within_roundings, run_on
+from support.kernels import ANYWHERE, NARROW, assert_within_roundings, run_on, watch_wide_products
 
 HEADS = list(itertools.product([(2, 2, 128), (5, 7, 80), (1, 1, 16)], [True, False]))
 
@@ -156,15 +156,10 @@ def test_narrow_products_add_normalize_and_gate(device):
 
 
 def wide_layer(device):
-    from spmd_rl.kernels import chaining, wide_products
+    from spmd_rl.kernels import chaining
     from spmd_rl.kernels.narrow_products import project, project_in_parts
 
-    called = []
-    multiply = wide_products.multiply
-    wide_products.multiply = lambda *args: called.append(args) or multiply(*args)
-    if device == "cpu":
-        chaining.is_hopper = lambda _: True
-    wide_products.count_processors = lambda _: 8
+    called = watch_wide_products(device)
     torch.manual_seed(0)
     for count, width in (64, 200), (128, 200), (256, 208):
         inputs = torch.randn(count, 136).to(NARROW[device])

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from spmd_rl.kernels.plain import LowRank
 
-from support.kernels import ANYWHERE, NARROW, assert_within_roundings, run_on
+from support.kernels import ANYWHERE, NARROW, assert_within_roundings, run_on, watch_wide_products
 from support.ranks import on_gpu
 
 
@@ -19,15 +19,10 @@ def adapted_weight(device, rows, depth, width, runs, scale):
 
 
 def multiply_with_adapters(device):
-    from spmd_rl.kernels import chaining, wide_products
+    from spmd_rl.kernels import chaining
     from spmd_rl.kernels.narrow_products import project, project_in_parts
 
-    called = []
-    multiply = wide_products.multiply
-    wide_products.multiply = lambda *args: called.append(args) or multiply(*args)
-    if device == "cpu":
-        chaining.is_hopper = lambda _: True
-    wide_products.count_processors = lambda _: 8
+    called = watch_wide_products(device)
     torch.manual_seed(0)
     for count, depth, width in (1, 72, 8), (19, 584, 96), (40, 136, 24), (64, 136, 72), (256, 264, 40):
         inputs = torch.randn(count, depth).to(NARROW[device])

@@ -1,7 +1,7 @@
 """Megatron makes a new group for each purpose, even one of all ranks. NCCL takes hundreds of MiB for each that is used.
 
-Here the world's group serves three purposes, of which no two exchange at the same time: the gradient's norm, and data
-or tensor parallelism over all ranks. A pipeline and experts keep their own, since their exchanges overlap with those.
+Here the world's group serves for the gradient's norm, and for data or tensor parallelism that spans all ranks. These
+never exchange at the same time. A pipeline and experts keep their own groups, since their exchanges can overlap others.
 """
 
 import contextlib

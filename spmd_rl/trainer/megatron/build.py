@@ -98,7 +98,8 @@ def _settings(
 
 def _activation(model: Pretrained, fast_paths: FastPaths) -> Callable[[Tensor], Tensor]:
     if model.activation == "geglu" and FastPath.TRAINER_ACTIVATION in fast_paths:
-        return torch.nn.functional.gelu  # Megatron allows only plain functions beside a kernel, which has the tanh
+        # With a kernel, Megatron refuses a partial function. This one only tells `FusedActivation` to use GELU's tanh.
+        return torch.nn.functional.gelu
     return _ACTIVATIONS[model.activation]
 
 
@@ -155,7 +156,7 @@ def _adjust_modules(model: Pretrained, chunk: Chunk) -> None:
             module.frozen_expert_bias = True
         if not isinstance(module, LanguageModelEmbedding):
             continue
-        # Under this mark a tied embedding builds a dense gradient, for the sake of Megatron's head. Ours needs none.
+        # Megatron sets this on a tied embedding, which then builds a dense gradient. Only Megatron's head needs that.
         module.word_embeddings.weight.zero_out_wgrad = False
         if model.padding_id is not None:
             module.register_forward_hook(functools.partial(_detach_padding, model.padding_id), with_kwargs=True)
