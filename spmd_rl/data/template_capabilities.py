@@ -158,4 +158,5 @@ def _make_calls(call_id: str, *arguments: str) -> Message:
 
 
 def _make_result(call_id: str) -> Message:
-    return {"role": "tool", "name": _TOOL, "tool_call_id": call_id, "content": _RESULT}
+    """Its name is not the call's, since Kimi's template shows a result's name though it hides a call's."""
+    return {"role": "tool", "name": "a", "tool_call_id": call_id, "content": _RESULT}

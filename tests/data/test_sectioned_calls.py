@@ -64,8 +64,8 @@ def test_each_syntax_gives_its_calls_and_a_broken_one_is_never_dropped():
 
 
 _TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\nTURN<|im_end|>{% endfor %}"
-# A call shows its id and not its name, and a result repeats that id.
-KIMI = "{% if tools %}{{ tools | tojson }}{% endif %}" + _TURNS.replace(
+# A call shows its id and not its name, and a result repeats that id. A message's name stands in the place of its role.
+KIMI = "{% if tools %}{{ tools | tojson }}{% endif %}" + _TURNS.replace("m.role", "m.name or m.role").replace(
     "TURN",
     "{% if m.role == 'tool' %}From {{ m.tool_call_id }}: {% endif %}{{ m.content }}"
     "{% if m.tool_calls %}<|tool_calls_section_begin|>{% for c in m.tool_calls %}<|tool_call_begin|>{{ c.id }}"
