@@ -319,12 +319,8 @@ class Footprint:
         return logits * 8 * _FP32
 
     def _dense_gradient_bytes(self) -> int:
-        """Once the logits are freed, the backward pass holds the largest weight's gradient and its sum."""
+        """Once the logits are freed, the backward pass holds the gradients that are not added straight to a buffer."""
         if self._model.adapter is not None:
             return 0
-        embedding = 0
-        if self._has_table:
-            copies = 3 if self._model.is_tied else 1  # of a table that is not tied, only the lookup makes one
-            embedding = copies * self._counts.embedding // self._config.parallel.tp
         experts = 2 * self._counts.experts_in_a_layer // self._expert_ranks
-        return max(embedding, experts, self._counts.layer_table) * self._value_bytes
+        return max(experts, self._counts.layer_table) * self._value_bytes
