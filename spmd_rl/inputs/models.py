@@ -69,10 +69,10 @@ def fetch_weights(config: AlgorithmConfig, models: CheckedModels, has_pictures: 
     """Download the weights and check their files. This is the last of the checks, since it may take long."""
     if config.dry_run:
         return
-    models.policy.weights()
+    models.policy.check_weights()
     for extra in models.extras:
         if extra.model is not models.policy:
-            extra.model.weights()
+            extra.model.check_weights()
     for model in (models.policy, *(extra.model for extra in models.extras)):
         if has_pictures and not model.options.random_init:
             check_tower_weights(model)

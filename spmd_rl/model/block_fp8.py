@@ -27,26 +27,43 @@ def unpacked(stored: StoredWeights, block: tuple[int, int], source: str) -> Stor
     """Return the weights with their scales applied. `source` names the model in errors."""
 
     def unpack(name: str, values: Tensor) -> Tensor:
-        if name + _SCALES in stored:
-            return _apply_scales(values, stored[name + _SCALES], block, f"{source}: {name}")
-        if values.is_floating_point() and values.itemsize == 1:
-            raise UsageError(f"{source}: {name} is in FP8, but {name}{_SCALES} is missing")
-        return values
+        scales = _find_scales(stored, name, block, source)
+        return values if scales is None else _apply_scales(values, scales, block)
 
     return stored.chosen(lambda name: not name.endswith(_SCALES)).transformed(unpack)
 
 
-def _apply_scales(values: Tensor, scales: Tensor, block: tuple[int, int], subject: str) -> Tensor:
+def check_scales(stored: StoredWeights, block: tuple[int, int], source: str) -> None:
+    """Refuse missing or misshapen scales. The files are mapped into memory, so no values are read."""
+    for name in stored:
+        if not name.endswith(_SCALES):
+            _find_scales(stored, name, block, source)
+
+
+def _find_scales(stored: StoredWeights, name: str, block: tuple[int, int], source: str) -> Tensor | None:
     """The blocks lie in the last two dimensions. Those at the edges may be cut short."""
+    values = stored[name]
+    if name + _SCALES not in stored:
+        if values.is_floating_point() and values.itemsize == 1:
+            raise UsageError(f"{source}: {name} is in FP8, but {name}{_SCALES} is missing")
+        return None
+    scales = stored[name + _SCALES]
     *stack, rows, columns = values.shape
     block_rows, block_columns = block
     expected = (*stack, -(-rows // block_rows), -(-columns // block_columns))
     if scales.shape != expected:
-        raise UsageError(f"{subject} has scales of shape {tuple(scales.shape)}, where its blocks need {expected}")
+        raise UsageError(
+            f"{source}: {name} has scales of shape {tuple(scales.shape)}, where its blocks need {expected}"
+        )
+    return scales
+
+
+def _apply_scales(values: Tensor, scales: Tensor, block: tuple[int, int]) -> Tensor:
+    block_rows, block_columns = block
     if scales.dtype == torch.uint8:  # bare exponents
         scales = scales.view(torch.float8_e8m0fnu)
 
-    scales = scales.float().repeat_interleave(block_columns, -1)[..., :columns]
+    scales = scales.float().repeat_interleave(block_columns, -1)[..., : values.shape[-1]]
     result = torch.empty_like(values, dtype=torch.bfloat16)
     for number in range(scales.shape[-2]):  # a band at a time, so that no large tensor is ever in fp32
         band = slice(number * block_rows, (number + 1) * block_rows)

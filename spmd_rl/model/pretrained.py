@@ -245,6 +245,15 @@ class Pretrained(Architecture):
 
         return stored.transformed(merge)
 
+    def check_weights(self) -> None:
+        """Fetch the weights and check their files, also for the tensors that only a save or an export will read."""
+        self.weights()
+        block = block_fp8.block_shape(self._quantization)
+        if block is not None and self.checkpoint is None:
+            block_fp8.check_scales(
+                StoredWeights.of_files(self.weight_files), block, f"{self.flag}: {self.options.name}"
+            )
+
     def weights_with_head(self) -> StoredWeights:
         """Return `weights`, but for a model with a score head, with that in the place of the language model's.
 

@@ -63,6 +63,17 @@ def test_other_forms_of_fp8_are_refused(checkpoint, tmp_path):
             find_model(ModelConfig(str(folder)))
 
 
+def test_a_tensor_that_only_passes_through_is_checked_before_any_training(checkpoint, tmp_path):
+    folder, _ = write_in_fp8(checkpoint("qwen3.5"), tmp_path / "fp8")
+    stored = load_file(folder / "model.safetensors")
+    stored["mtp.fc.weight"] = torch.ones(32, 24).to(torch.float8_e4m3fn)
+    save_file(stored, tmp_path / "damaged.safetensors")
+    (tmp_path / "damaged.safetensors").replace(folder / "model.safetensors")
+    with pytest.raises(UsageError, match=r"mtp\.fc\.weight_scale_inv is missing"):
+        on_ranks(1, runs.train, runs.flags(folder, tmp_path, "--steps", 1))
+    assert not (tmp_path / "run" / "metrics.jsonl").exists()
+
+
 def test_missing_or_misshapen_scales_are_refused(checkpoint, tmp_path):
     folder, _ = write_in_fp8(checkpoint("qwen3"), tmp_path / "fp8")
     stored = load_file(folder / "model.safetensors")
