@@ -45,6 +45,15 @@ def export_model(config: ExportConfig) -> None:
     """Write the folder. This is not collective: under torchrun, the first rank does it all."""
     if os.environ.get("RANK", "0") != "0":
         return
+    flags = {"--model.name": "--base" if config.base else "--checkpoint", "--lora.adapter": "--checkpoint"}
+    try:
+        _export(config)
+    except UsageError as error:  # it may begin with the flag by which a training program names the model
+        flag, colon, cause = str(error).partition(":")
+        raise UsageError(flags.get(flag, flag) + colon + cause) from None
+
+
+def _export(config: ExportConfig) -> None:
     source = Path(config.checkpoint).expanduser()
     target = Path(config.output_dir).expanduser().absolute()
     checkpoint = Checkpoint.at(source)

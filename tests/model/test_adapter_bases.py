@@ -160,3 +160,12 @@ def test_a_checkpoint_on_another_file_system_is_kept_as_a_copy(tmp_path):
     kept = KeptCheckpoints(tmp_path / "run").substitute(elsewhere)
     wanted = load_file(run / "hf" / "model.safetensors")
     torch.testing.assert_close(export_to(kept, tmp_path / "out"), wanted, atol=0, rtol=0)
+
+
+def test_an_exports_errors_name_its_own_flags(base, tmp_path):
+    adapter = adapters.write_adapter(base, tmp_path / "adapter", use_dora=True)
+    for options in ({}, {"base": str(base)}):
+        with pytest.raises(UsageError, match=r"^--checkpoint: .*use_dora"):
+            export_to(adapter, tmp_path / "out", **options)
+    with pytest.raises(UsageError, match=r"^--base: /nowhere is not a folder"):
+        export_to(adapter, tmp_path / "out", base="/nowhere")
