@@ -24,6 +24,9 @@ _RAW_FOR_A_CHAT_MODEL = (
     "the pair is raw text, while --reward.model reads a chat's samples in the chat template "
     "(--data.columns question=prompt makes a chat of a `prompt`)"
 )
+_NEEDS_OTHER_THINKING = (
+    "the reply does not go on from the prompt that sampling would use; train and sample with --data.thinking {}"
+)
 
 
 @dataclass(slots=True, eq=False)
@@ -149,6 +152,10 @@ class _ExampleMaker:
         for side, tokens in zip(sides, encoded, strict=True):
             chat = side.original if isinstance(side, RenderedChat) else None
             alterations.update(find_alterations(chat, side.text, tokens.ids, self.tokenizer))
+            if chat is not None and not self.is_scored:
+                thinking = self.tokenizer.find_needed_thinking(chat, side.text)
+                if thinking is not None:
+                    alterations.add(_NEEDS_OTHER_THINKING.format(thinking))
         if self.is_scored and self.tokenizer.has_chat_template and isinstance(sides[0], _RawText):
             alterations.add(_RAW_FOR_A_CHAT_MODEL)
         for alteration in sorted(alterations):

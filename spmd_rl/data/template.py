@@ -34,6 +34,7 @@ class Template:
         parameters = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved_switches = {"messages", *parameters} - {"documents"}
         self._omissions_of_shape = functools.lru_cache(_SHAPES_CACHED)(self._probe_omissions)
+        self._prompt_ending = functools.lru_cache(_SHAPES_CACHED)(self._probe_prompt_ending)
 
     def arrange(self, chat: Chat) -> Chat:
         """Return the chat with the assistant's turns as they will be rendered, or `chat` itself if none changes."""
@@ -53,6 +54,15 @@ class Template:
     def check_complete(self, chat: Chat, text: str, open_turn: bool) -> None:
         """Raise `Unusable` unless `text` shows all of the chat. Only earlier turns' reasoning may be missing."""
         self._refuse_omissions(find_omissions(chat, text), chat, open_turn)
+
+    def find_needed_thinking(self, chat: Chat, text: str) -> bool | None:
+        """Return the `enable_thinking` whose prompts a finished chat's `text` goes on from, if its own do not."""
+        if self._prompt_ending(_as_key(chat.switches)) in text:
+            return None
+        for thinking in (True, False):
+            if self._prompt_ending(_as_key(chat.switches | {"enable_thinking": thinking})) in text:
+                return thinking
+        return None
 
     def render_after_reply(self, following: Chat) -> str:
         """Return the text from the end of the assistant's words, through `following`, to where it speaks again."""
@@ -142,8 +152,7 @@ class Template:
     def _refuse_omissions(self, missing: set[str], chat: Chat, open_turn: bool) -> None:
         """Raise `Unusable` for the parts known to be `missing`, and for those that any chat of this shape loses."""
         shape = shape_of(self.arrange(chat).messages)
-        switches = json.dumps(chat.switches, default=str) if chat.switches else "{}"  # as text, to be a cache's key
-        missing |= self._omissions_of_shape(shape, bool(chat.tools), switches, open_turn)
+        missing |= self._omissions_of_shape(shape, bool(chat.tools), _as_key(chat.switches), open_turn)
         missing.discard(EARLIER_REASONING)
         if missing:
             raise Unusable(f"from which the chat template cuts {' and '.join(sorted(missing))}")
@@ -157,6 +166,13 @@ class Template:
         except jinja2.TemplateError:  # it asks more of a chat than its shape
             return set()
         return {kind for mark, kind in kinds.items() if mark not in text}
+
+    def _probe_prompt_ending(self, switches: str) -> str:
+        """Return what a prompt has after the user's words, or "" if the template refuses so simple a chat."""
+        with contextlib.suppress(jinja2.TemplateError):
+            prompt = self.render(Chat([{"role": "user", "content": MARK}], switches=json.loads(switches)))
+            return prompt.partition(MARK)[2].rstrip()
+        return ""
 
     def _render_arranged(self, chat: Chat, open_turn: bool, has_plain_roles: bool = False) -> str:
         reserved = self._reserved_switches.intersection(chat.switches)
@@ -215,6 +231,10 @@ class Template:
             )
         except TypeError as error:  # as when it adds a list to a text
             raise jinja2.TemplateError(str(error)) from None
+
+
+def _as_key(switches: dict[str, Value]) -> str:
+    return json.dumps(switches, default=str) if switches else "{}"
 
 
 def _text_part(text: str) -> Message:

@@ -110,6 +110,10 @@ class Tokenizer:
         """Raise `Unusable` unless `text` shows all of a finished chat. Earlier turns' reasoning may be missing."""
         self._template.check_complete(chat, text, open_turn=False)
 
+    def find_needed_thinking(self, chat: Chat, text: str) -> bool | None:
+        """Return the `enable_thinking` that a finished chat's replies need, if its own switch contradicts them."""
+        return self._template.find_needed_thinking(chat, text)
+
     def render_prompt(self, chat: Chat) -> str:
         """Render all of a chat, or raise `Unusable`. A last turn of the assistant is left open, to be continued."""
         *earlier, last = chat.messages

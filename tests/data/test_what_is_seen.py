@@ -101,7 +101,8 @@ def test_each_text_of_a_chat_is_trained_or_present_unless_the_row_is_dropped(fol
     seen, learned = (tokenizer.decode(x.tolist(), True) for x in (sequence.tokens, sequence.tokens[sequence.trained]))
     lost = {kind for word, (kind, _) in words.items() if word not in seen}
     assert lost <= {"reasoning"}
-    assert set(examples.altered) == {f"the chat template leaves out {kind}" for kind in lost}
+    losses = {warning for warning in examples.altered if "--data.thinking" not in warning}
+    assert losses == {f"the chat template leaves out {kind}" for kind in lost}
     assert [word for word, (_, wanted) in words.items() if word in seen and (word in learned) != wanted] == []
     assert all(word in learned for word in re.findall(r"w\d+w", json.dumps(row["messages"][-1])) if words[word][1])
 
@@ -112,6 +113,28 @@ def test_a_switch_named_thinking_follows_enable_thinking_and_the_reasoning_is_tr
         assert tokenizer.render(Chat([USER], switches={"enable_thinking": thinks})).endswith(ending)
     row = {"messages": [USER, reply("<think>six sevens</think>42")], "enable_thinking": True}
     assert trained(row, DEEPSEEK_V31) == ["six sevens</think>42</s>"]
+
+
+@pytest.mark.parametrize(
+    ("template", "turn", "switch", "needed"),
+    [
+        (QWEN3, reply("42"), None, None),
+        (QWEN3, reply("42"), False, None),
+        (QWEN3, reply("<think>six sevens</think>42"), None, None),
+        (QWEN3, reply("<think>six sevens</think>42"), False, True),
+        (DEEPSEEK_V31, reply("42"), True, False),
+        (DEEPSEEK_V31, reply("42"), False, None),
+        (GEMMA4, reply("42"), None, None),
+        (GEMMA4, reply("42", reasoning_content="six sevens"), None, True),
+        (GEMMA4, reply("42", reasoning_content="six sevens"), True, None),
+        (R1, reply("42"), None, None),  # it has no switch
+    ],
+    ids=itertools.count(),
+)
+def test_a_reply_that_contradicts_the_thinking_switch_is_counted(load, template, turn, switch, needed):
+    examples = load([{"messages": [USER, turn], "enable_thinking": switch}], template)
+    advised = [warning.rpartition("--data.thinking ")[2] for warning in examples.altered]
+    assert advised == ([] if needed is None else [str(needed)])
 
 
 @pytest.mark.parametrize("turn", [reply("<think>six sevens</think>42"), reply("42", reasoning_content="six sevens")])
