@@ -22,6 +22,7 @@ from spmd_rl.config import EvalConfig, check_options
 from spmd_rl.config.models import REWARD
 from spmd_rl.config.secrets import hiding_secrets_in_errors, without_secrets
 from spmd_rl.errors import RunError, UsageError
+from spmd_rl.inputs.identity import find_identity
 from spmd_rl.inputs.prompts import PromptInputs, prepare_prompts
 from spmd_rl.losses.pass_at_k import Estimate, pass_at
 from spmd_rl.monitor.clock import Clock
@@ -40,7 +41,7 @@ from spmd_rl.run.summary import describe_model, show_plan, show_prompts
 from spmd_rl.storage.files import stamp, to_strict_json
 from spmd_rl.storage.run_folder import EVALUATION, SAMPLES, RunFolder
 from spmd_rl.system import distributed
-from spmd_rl.system.cluster_check import check_cluster
+from spmd_rl.system.cluster_check import check_cluster, check_same_inputs
 from spmd_rl.system.distributed import Mesh
 from spmd_rl.system.gc import importing
 from spmd_rl.system.terminal import noise_to, say
@@ -103,10 +104,13 @@ def _deciding_reward(config: EvalConfig, inputs: PromptInputs) -> str:
 
 def _run(config: EvalConfig, inputs: PromptInputs) -> Results:
     """Collective. Join the other ranks, take the folder, sample, and let the first rank report."""
+    validation = config.as_validation()
+    rows = {"--data.val" if config.data.val else "--data.train": (inputs.val or inputs.train).fingerprint}
     with contextlib.ExitStack() as stack:
-        mesh = stack.enter_context(distributed.join(config.as_validation().parallel))
+        mesh = stack.enter_context(distributed.join(validation.parallel))
         mesh.barrier()  # every rank has checked the folder before any writes into it
         check_cluster(mesh)
+        check_same_inputs(mesh, rows, lambda: find_identity(validation, inputs).across_nodes())
         folder = RunFolder(mesh.from_first(lambda: config.output_dir or _make_new_folder()))
         if mesh.rank == 0:
             stack.enter_context(folder.lock())

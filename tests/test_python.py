@@ -66,7 +66,7 @@ def with_rows_of_its_own(folder, scratch):
 
 
 def test_ranks_with_different_rows_are_refused(checkpoint, tmp_path):
-    with pytest.raises(UsageError, match=r"different rows for --data\.train"):
+    with pytest.raises(UsageError, match=r"different rows for --data\.train: those of rank 1 on "):
         on_ranks(2, with_rows_of_its_own, checkpoint("llama"), tmp_path)
 
 

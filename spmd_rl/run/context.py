@@ -25,7 +25,7 @@ from spmd_rl.storage.resuming import Finished, Job, Start, plan_start, set_back_
 from spmd_rl.storage.run_folder import FAILURE, METRICS, RunFolder
 from spmd_rl.storage.settings import Settings
 from spmd_rl.system import distributed
-from spmd_rl.system.cluster_check import check_cluster
+from spmd_rl.system.cluster_check import check_cluster, check_same_inputs
 from spmd_rl.system.terminal import noise_to, say
 from spmd_rl.system.watchdog import watching_ranks
 
@@ -78,7 +78,7 @@ def start_run[C: RunConfig](config: C, job: Job) -> Iterator[Run[C] | Finished]:
         mesh = stack.enter_context(distributed.join(config.parallel))
         mesh.barrier()  # every rank has checked the folder before any writes into it
         check_cluster(mesh)
-        _check_same_rows(job, mesh)
+        check_same_inputs(mesh, job.fingerprints_of_rows, lambda: job.identity.across_nodes())
         _on_first_rank(mesh, folder, lambda: stack.enter_context(folder.lock()))
         _check_shared(folder, mesh)
         start = _take_folder(job, folder, mesh)
@@ -149,13 +149,6 @@ def _on_first_rank[T](mesh: distributed.Mesh, folder: RunFolder, action: Callabl
             raise UsageError(f"--output-dir {folder.path}: {error}") from None
 
     return mesh.from_first(act)
-
-
-def _check_same_rows(job: Job, mesh: distributed.Mesh) -> None:
-    """Collective. Refuse rows that differ between the ranks, as when a script has shuffled them without a seed."""
-    for flag, fingerprint in job.fingerprints_of_rows.items():
-        if len(set(mesh.gather_objects(fingerprint))) > 1:
-            raise UsageError(f"the ranks have different rows for {flag}; all must have the same, in the same order")
 
 
 def _check_shared(folder: RunFolder, mesh: distributed.Mesh) -> None:

@@ -34,7 +34,7 @@ _FLAGS_OF_VALIDATION = ("--reward.", "--env.", "--val.", "--data.val")
 
 @dataclass(frozen=True)
 class Job:
-    """A program that wants to start in a folder. Only the first rank fingerprints its models and its code."""
+    """A program that wants to start in a folder. Only a node's first rank fingerprints its models and its code."""
 
     algorithm: str
     algorithm_class: type

@@ -46,6 +46,10 @@ class Identity:
     fixed: dict[str, str]  # what must stay the same throughout a run
     code: dict[str, str] = dataclasses.field(default_factory=dict)  # the user's files, which may change
 
+    def across_nodes(self) -> dict[str, str]:
+        """Return what all nodes of a job must agree on. Their files may lie under different paths."""
+        return self.fixed | {"the code of the rewards or the environment": " ".join(sorted(self.code.values()))}
+
 
 class RunFolder:
     """A run's folder. Only the first rank writes here, apart from each rank's log and its part of a checkpoint."""

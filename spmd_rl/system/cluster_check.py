@@ -1,11 +1,11 @@
-"""What a job of several ranks checks before it loads a model: a card for each rank, and exchanges that work."""
+"""What a job of several ranks checks before it loads a model: its cards, its exchanges, and that its inputs agree."""
 
 import os
 import socket
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -76,6 +76,39 @@ def check_cards(places: list[Place]) -> None:
         if len({places[rank].nccl_host for rank in ranks}) < len(ranks):
             raise UsageError(f"{message}; start one torchrun on each node, and let it see all that node's GPUs")
         say(f"warning: {message}")
+
+
+def check_same_inputs(mesh: Mesh, rows: dict[str, str], fingerprint_files: Callable[[], dict[str, str]]) -> None:
+    """Collective. Refuse rows that differ between ranks, and files that differ between nodes.
+
+    Fingerprints are by their subject. Those of files take long, so only the first rank of each node makes them.
+    """
+    nodes = mesh.gather_objects(socket.gethostname())
+    for subject, ranks in _find_differences(dict(enumerate(mesh.gather_objects(rows))), nodes).items():
+        raise UsageError(
+            f"the ranks have different rows for {subject}: those of {ranks} are not the first one's. "
+            "All must have the same, in the same order"
+        )
+
+    firsts = [rank for rank, local in enumerate(mesh.gather_objects(os.environ["LOCAL_RANK"])) if local == "0"]
+    if len(firsts) < 2:
+        return
+    files = mesh.gather_objects(fingerprint_files() if mesh.rank in firsts else {})
+    for subject, ranks in _find_differences({rank: files[rank] for rank in firsts}, nodes).items():
+        raise UsageError(
+            f"the nodes differ in {subject}: {ranks} has not read the same as rank 0 on {nodes[0]}. "
+            "Copy the files anew, or keep them on a file system that all nodes share"
+        )
+
+
+def _find_differences(fingerprints: dict[int, dict[str, str]], nodes: list[str]) -> dict[str, str]:
+    """Return for each subject on which the ranks disagree, in words, those that are unlike the first."""
+    differences = {}
+    for subject, first in fingerprints[0].items():
+        unlike = {rank: nodes[rank] for rank, own in fingerprints.items() if own.get(subject) != first}
+        if unlike:
+            differences[subject] = describe_by_node(unlike)
+    return differences
 
 
 def _find_place(device: torch.device) -> Place:

@@ -2,12 +2,14 @@
 
 import os
 import re
+import shutil
 import socket
 import threading
 import time
 
 import pytest
 import torch.distributed as dist
+from safetensors.torch import load_file, save_file
 
 from spmd_rl.config import ParallelConfig
 from spmd_rl.errors import RunError, UsageError
@@ -96,3 +98,38 @@ def test_ranks_on_one_card_are_refused_unless_nccl_was_told_of_it(capsys):
 def test_a_run_checks_before_it_loads(checkpoint, tmp_path):
     on_ranks(2, runs.train, runs.flags(checkpoint("llama"), tmp_path, "--steps", 1, "--checkpoint.keep", 0))
     assert printed().index("cluster   2 ranks on 1 node(s)") < printed().index("memory    ")
+
+
+def run_as_nodes(flags_by_node, program):
+    rank = int(os.environ["RANK"])
+    os.environ["LOCAL_RANK"] = "0"
+    socket.gethostname = lambda: f"node{rank}"
+    runs.train(flags_by_node[rank], program)
+
+
+@pytest.mark.parametrize("program", ["grpo", "eval"])
+@pytest.mark.parametrize("stale", ["weights", "reward", None])
+def test_a_node_with_a_stale_copy_is_named(checkpoint, tmp_path, program, stale):
+    flags_by_node = []
+    for node in (tmp_path / "first", tmp_path / "second"):
+        model = shutil.copytree(checkpoint("llama"), node / "model")
+        runs.flags(model, node)
+        options = {"model.name": model, "data.train": node / "train.jsonl", "reward.fn": f"{node}/reward.py:vowels"}
+        options |= {"reward.workers": 1, "rollout.max-new-tokens": 4, "output-dir": tmp_path / "run"}
+        if program == "grpo":
+            options |= {"steps": 1, "rollout.prompts-per-step": 2}
+        flags_by_node.append(runs.spelled(options))
+    if stale is None:
+        on_ranks(2, run_as_nodes, flags_by_node, program)
+        assert "2 ranks on 2 node(s)" in printed()
+        return
+
+    if stale == "weights":
+        weights = load_file(checkpoint("llama") / "model.safetensors")
+        weights["model.norm.weight"] += 0.01
+        save_file(weights, model / "model.safetensors", {"format": "pt"})
+    else:
+        (node / "reward.py").write_text("def vowels(completions, **_):\n    return [0.0] * len(completions)\n")
+    subject = {"weights": r"--model\.name", "reward": "the code of the rewards"}[stale]
+    with pytest.raises(UsageError, match=f"the nodes differ in {subject}.*: rank 1 on node1 "):
+        on_ranks(2, run_as_nodes, flags_by_node, program)
