@@ -10,7 +10,7 @@ hold the rows that were waiting, and every later slot n holds the draw at place 
 import bisect
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
@@ -29,6 +29,10 @@ _PATTERN_LENGTH = 10_000  # about how many draws a mixture's pattern has before 
 
 class Rows(Protocol):
     """What an order needs to know of the training rows."""
+
+    @property
+    def lengths(self) -> Sequence[int]:
+        """The tokens of each kept row."""
 
     @property
     def numbers(self) -> Ints:
@@ -122,6 +126,8 @@ class RowOrder:
         for slot in slots:
             if not attempt and self._first_slot <= slot < self._start.draw_count:
                 draws.append(self._waiting[slot - self._first_slot])
+            elif self._config.rehearse and slot == 0:  # its untimed step is to show the run's peak of memory
+                draws.append(Draw(slot, int(np.argmax(self._rows.lengths))))
             else:
                 draws.append(Draw(slot, self._draws.row_at(slot, attempt)))
         return draws

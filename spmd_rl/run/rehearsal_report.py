@@ -2,6 +2,7 @@
 
 import json
 import math
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -99,9 +100,6 @@ def _describe_measurements(config: AlgorithmConfig, taken: Measurements) -> Json
                     "bytes": traffic.bytes[exchange] / timed_steps,
                 }
             )
-    tokens = taken.metrics.get("tokens")
-    if isinstance(config, OnPolicyConfig) and "completion/length" in taken.metrics:
-        tokens = taken.metrics["completion/length"] * config.samples_per_step
     return {
         "parameter_bytes": taken.parameter_bytes,
         "peak_bytes": max(taken.peaks.values()),
@@ -109,10 +107,19 @@ def _describe_measurements(config: AlgorithmConfig, taken: Measurements) -> Json
         "start_seconds": taken.start_seconds,
         "step_seconds": step_seconds,
         "seconds_by_phase": seconds,
-        "trained_tokens": tokens,
+        "trained_tokens": _count_trained_tokens(config, taken.metrics),
         "micro_batches": taken.passes,
         "exchanges": exchanges,
     }
+
+
+def _count_trained_tokens(config: AlgorithmConfig, metrics: Metrics) -> float | None:
+    """Count those of a step on all ranks. The played engine has the longest given length, however rare that is."""
+    if not isinstance(config, OnPolicyConfig) or "completion/length" not in metrics:
+        return metrics.get("tokens")
+    if config.plan.lengths:
+        return statistics.fmean(config.plan.lengths) * config.samples_per_step
+    return metrics["completion/length"] * config.samples_per_step
 
 
 def _estimate(
@@ -185,8 +192,8 @@ def _list_assumptions(config: AlgorithmConfig, inputs: RunInputs, mesh: Mesh, ta
 
 
 def _abbreviate(ranks: list[int]) -> str:
-    if len(ranks) > 3:
-        return f"{ranks[0]}, {ranks[1]} ... {ranks[-1]}"
+    if len(ranks) > 4:
+        return f"{len(ranks)} from {ranks[0]} to {ranks[-1]}"
     return ", ".join(map(str, ranks))
 
 

@@ -142,6 +142,37 @@ def test_a_rehearsal_reports_one_rank_of_32_and_leaves_nothing_like_a_model(chec
     assert estimated["run_seconds"] > 99 * estimated["step_seconds"]
 
 
+def test_a_rare_length_counts_as_rarely_as_it_is_given(checkpoint, tmp_path):
+    more = {"rollout.prompts-per-step": 8, "plan.lengths": [2, 2, 2, 10]}
+    rehearse(runs.flags(checkpoint("llama"), tmp_path, *runs.spelled(more), rows=8), 16)
+    assert read_report(tmp_path)["measured"]["trained_tokens"] == 32 * 4
+
+
+def rehearse_and_see_first_micro_batches(flags, program):
+    seen = []
+
+    class Observed(program):
+        def on_step_finished(self):
+            super().on_step_finished()
+            seen.append([tokens for sizes in self.run.mesh.ledger.passes for tokens in sizes])
+
+    Observed.train(Observed.options([*map(str, flags), "--rehearse", "--plan.gpus", "4"]))
+    return seen[0]
+
+
+@pytest.mark.parametrize("program", [spmd_rl.SFT, spmd_rl.GRPO])
+def test_the_played_rank_trains_the_longest_row(checkpoint, tmp_path, program):
+    texts = [f"say {i}" for i in range(63)] + ["a" * 100]
+    flags = text_flags(checkpoint("llama"), tmp_path)
+    column = "text"
+    if program is spmd_rl.GRPO:
+        flags = runs.flags(checkpoint("llama"), tmp_path, "--rollout.prompts-per-step", 4)
+        column = "prompt"
+    rows = tiny.write_rows(tmp_path / "skewed.jsonl", [{column: x} for x in texts])
+    (sizes,) = on_ranks(1, rehearse_and_see_first_micro_batches, [*flags, "--data.train", rows], program)
+    assert max(sizes) > 100
+
+
 @pytest.mark.parametrize("option", ["--advantage.per-reward", "--overlong.filter"])
 def test_samples_are_trained_although_all_are_cut_off_and_rewarded_alike(checkpoint, tmp_path, option):
     flags = runs.flags(checkpoint("llama"), tmp_path, "--plan.lengths", 4, option)
