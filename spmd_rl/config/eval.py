@@ -119,6 +119,8 @@ class EvalConfig(Options):
 
     def problems(self) -> Iterator[str]:
         samples = self.rollout.samples_per_prompt
+        for flag in self.plan.flags_set("stage", "steps"):
+            yield f"{flag} is for a rehearsal, which an evaluation does not have"
         if not (self.data.val or self.data.train):
             yield "--data.val is not set: name a file, a Hub dataset or a built-in task"
         else:

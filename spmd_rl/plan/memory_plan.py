@@ -44,7 +44,7 @@ class MemoryPlan:
         return f"{self.describe_choices()}; {self.describe_peak(in_use)}"
 
     def describe_choices(self) -> str:
-        text = f"micro-batch {self.micro_batch_tokens} tokens, "
+        text = f"micro-batch {self.micro_batch_tokens} tokens, " if self.micro_batch_tokens else ""
         if self.kv_cache_bytes:
             text = f"KV cache {self.kv_cache_bytes / GIB:.3g} GiB, {text}"
         return text + (", ".join(sorted(self.savings)) or "everything stays in place")

@@ -86,8 +86,9 @@ class Residents:
         sizes = {}
         for allocation in self._allocations:
             size = allocation.device_size(phase, savings)
+            is_offloaded = allocation.saving in savings and allocation.window_size is not None
             if size:
-                sizes[allocation.name] = size
+                sizes[f"offloaded {allocation.name}" if is_offloaded else allocation.name] = size
         return sizes
 
     def on_host(self, savings: Collection[str]) -> dict[str, int]:

@@ -102,7 +102,8 @@ def show_plan(config: AlgorithmConfig, inputs: RunInputs, reserved: int = 0) -> 
     towers = TowerFootprint(inputs.model, inputs.workload, config, ranks, device)
     if towers.weights:
         sizes["vision towers"] = towers.weights + towers.grads + towers.optimizer
-    say(f"estimate  on each rank: {', '.join(f'{name} {size / GIB:.3g} GiB' for name, size in sizes.items())}")
+    parts = ", ".join(f"{name} {size / GIB:.3g} GiB" for name, size in sizes.items())
+    say(f"estimate  the policy on each rank: {parts}")
 
     show_verdict(config, inputs, reserved)
     if inputs.quantization is not None:

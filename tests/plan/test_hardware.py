@@ -38,7 +38,7 @@ def test_a_dry_run_plans_for_the_gpus_that_it_is_told_of(dry_run):
     assert "bfloat16 weights, on GPU ranks as DP 8" in said
     assert "weights 15.3 GiB, gradients 30.5 GiB, optimizer 11.4 GiB" in said
     assert "memory    with 140.0 GiB: KV cache" in said
-    with pytest.raises(UsageError, match=r"on each rank \(weights 15\.3, gradients 30\.5, optimizer 0\.6, working"):
+    with pytest.raises(UsageError, match=r"on each rank \(weights 15\.3, gradients 30\.5, offloaded optimizer 0\.6"):
         dry_run("--plan.gpu-gib", 24)
     said = dry_run("--plan.gpus", 4, "--plan.gpu-gib", 24, "--parallel.tp", 2, program="eval")
     assert "as DP 2 x TP 2" in said

@@ -156,6 +156,12 @@ def test_a_default_layout_that_is_far_slower_is_told_so_but_a_chosen_one_is_left
     assert "the fastest" not in dry_run("qwen3-8b", *flags, "--parallel.pp", 2)
 
 
+def test_the_two_ends_of_a_pipeline_add_up_a_tied_embeddings_gradient(dry_run):
+    flags = ["--parallel.pp", 2, "--plan.gpus-per-node", 1, "--plan.network-speed", 0.01, "--train.batch-size", 1]
+    said = dry_run("qwen3-1.7b", *flags, program="sft", row_tokens=16)
+    assert step_seconds(said) == pytest.approx(151936 * 2048 * 4 / 1e7, rel=0.02)
+
+
 def test_no_time_is_claimed_for_a_cpu_or_for_an_evaluation(dry_run):
     said = dry_run("tiny")
     assert "verdict   fits" in said
