@@ -344,6 +344,8 @@ class Pretrained(Architecture):
         """
         digest = hashlib.sha256()
         weights: Mapping[str, torch.Tensor] = self.weights() if self.checkpoint is None else {}
+        if weights and self.merged_adapter is None and block_fp8.block_shape(self._quantization):
+            weights = StoredWeights.of_files(self.weight_files)  # since applying the scales would read every value
         for name in sorted(weights):
             values = weights[name].reshape(-1)
             sample = torch.cat([values[len(values) * part // 4 :][:256] for part in range(4)])

@@ -87,3 +87,13 @@ def test_missing_or_misshapen_scales_are_refused(checkpoint, tmp_path):
         weights[first]
     with pytest.raises(UsageError, match=r"scales of shape \(1, 1\)"):
         weights[second]
+
+
+def test_the_fingerprint_follows_the_scales_and_not_the_folder(checkpoint, tmp_path):
+    folder, _ = write_in_fp8(checkpoint("qwen3"), tmp_path / "fp8")
+    same, other = (shutil.copytree(folder, tmp_path / name) for name in ("same", "other"))
+    stored = load_file(folder / "model.safetensors")
+    stored["model.layers.1.mlp.up_proj.weight_scale_inv"] *= 2
+    save_file(stored, other / "model.safetensors", {"format": "pt"})
+    first, second, third = (find_model(ModelConfig(str(x))).weights_fingerprint for x in (folder, same, other))
+    assert first == second != third
