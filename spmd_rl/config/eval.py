@@ -119,9 +119,10 @@ class EvalConfig(Options):
 
     def problems(self) -> Iterator[str]:
         samples = self.rollout.samples_per_prompt
-        for flag in self.plan.flags_set("stage", "steps"):
-            yield f"{flag} is for a rehearsal, which an evaluation does not have"
-        if not (self.data.val or self.data.train):
+        for_rehearsal = self.plan.flags_set("stage", "steps")
+        if for_rehearsal:
+            yield f"{for_rehearsal[0]} is for a rehearsal, which an evaluation does not have"
+        elif not (self.data.val or self.data.train):
             yield "--data.val is not set: name a file, a Hub dataset or a built-in task"
         else:
             yield from self.as_validation().problems()
