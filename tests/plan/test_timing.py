@@ -59,13 +59,14 @@ def long_tail():
 @pytest.mark.parametrize(
     ("name", "shape", "settings", "measured"),
     [
-        ("A", "qwen3-1.7b", {}, 5.28),
+        ("A", "qwen3-1.7b", {}, 5.29),
         ("B", "qwen3-1.7b", {}, 3.40),
         ("C", "qwen3-1.7b", {}, 21.4),
-        ("A", "qwen3-4b", {"rollout.kv-dtype": "model"}, 14.3),
+        ("A", "qwen3-4b", {}, 12.6),
         ("A", "qwen3-4b", {"plan.card": "h200"}, 10.4),
-        ("A", "qwen3-8b", {"rollout.kv-dtype": "model"}, 21.9),
-        ("A", "qwen3-1.7b", BOTH_OPTIONS, 4.70),
+        ("A", "qwen3-8b", {}, 20.9),
+        ("A", "qwen3-1.7b", BOTH_OPTIONS, 5.13),
+        ("C", "qwen3-1.7b", BOTH_OPTIONS, 17.9),
         ("A", "qwen3-8b", BOTH_OPTIONS, 17.6),
     ],
 )
