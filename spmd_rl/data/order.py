@@ -61,6 +61,11 @@ class RowOrder:
         self._rows_left = self._count_rows_left()
         self._chosen: dict[int, int] = {}  # by place, the rows that a curriculum has put there
         self._is_resized = self._start.is_resized or self.rows_before != self._start.step * config.rows_per_step
+        self._swapped: dict[int, int] = {}
+        if config.rehearse:  # its untimed first step takes the longest row, to show the run's peak of memory
+            first = self._draws.row_at(0)
+            longest = int(np.argmax(rows.lengths))
+            self._swapped = {first: longest, longest: first}
 
     @classmethod
     def after(cls, checkpoint: Checkpoint | None, rows: Rows, config: RunConfig) -> "RowOrder":
@@ -126,10 +131,9 @@ class RowOrder:
         for slot in slots:
             if not attempt and self._first_slot <= slot < self._start.draw_count:
                 draws.append(self._waiting[slot - self._first_slot])
-            elif self._config.rehearse and slot == 0:  # its untimed step is to show the run's peak of memory
-                draws.append(Draw(slot, int(np.argmax(self._rows.lengths))))
             else:
-                draws.append(Draw(slot, self._draws.row_at(slot, attempt)))
+                row = self._draws.row_at(slot, attempt)
+                draws.append(Draw(slot, self._swapped.get(row, row)))
         return draws
 
     def choose(self, draws: list[Draw], attempt: int, choose_rows: Callable[[list[int]], list[int]]) -> list[Draw]:

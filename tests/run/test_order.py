@@ -145,3 +145,13 @@ def test_rows_that_would_only_fill_up_the_last_step_are_not_trained_before_it(se
     position = train_with_lag(make_order(rows, 5, seed, (), 1), 3, random, trained, share_ahead=1)
     train_with_lag(make_order(rows, 3, seed, (), 1, position), math.inf, random, trained)
     assert Counter(trained) == dict.fromkeys(range(16), 1)
+
+
+@given(st.integers(0, 100))
+def test_a_rehearsal_begins_with_the_longest_row_and_has_each_row_once(seed):
+    rows = make_rows([6])
+    rows.lengths = [3, 3, 3, 3, 9, 3]
+    order = RowOrder(rows, SFTConfig(seed=seed, rehearse=True, data={"train": "a.jsonl"}, train={"batch_size": 3}))
+    epoch = order.rows(1) + order.rows(2)
+    assert epoch[0] == 4
+    assert sorted(epoch) == list(range(6))
