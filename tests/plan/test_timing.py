@@ -59,15 +59,15 @@ def long_tail():
 @pytest.mark.parametrize(
     ("name", "shape", "settings", "measured"),
     [
-        ("A", "qwen3-1.7b", {}, 5.29),
-        ("B", "qwen3-1.7b", {}, 3.40),
-        ("C", "qwen3-1.7b", {}, 21.4),
-        ("A", "qwen3-4b", {}, 12.6),
+        ("A", "qwen3-1.7b", {}, 5.15),
+        ("B", "qwen3-1.7b", {}, 3.33),
+        ("C", "qwen3-1.7b", {}, 21.0),
+        ("A", "qwen3-4b", {}, 11.7),
         ("A", "qwen3-4b", {"plan.card": "h200"}, 10.4),
-        ("A", "qwen3-8b", {}, 20.9),
-        ("A", "qwen3-1.7b", BOTH_OPTIONS, 5.13),
-        ("C", "qwen3-1.7b", BOTH_OPTIONS, 17.9),
-        ("A", "qwen3-8b", BOTH_OPTIONS, 17.6),
+        ("A", "qwen3-8b", {}, 19.6),
+        ("A", "qwen3-1.7b", BOTH_OPTIONS, 4.58),
+        ("C", "qwen3-1.7b", BOTH_OPTIONS, 17.6),
+        ("A", "qwen3-8b", BOTH_OPTIONS, 16.4),
     ],
 )
 def test_the_estimate_is_within_30_percent_of_a_measured_step(dry_run, name, shape, settings, measured):
