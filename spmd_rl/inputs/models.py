@@ -66,14 +66,15 @@ def check_models(config: AlgorithmConfig) -> CheckedModels:
 
 
 def fetch_weights(config: AlgorithmConfig, models: CheckedModels, has_pictures: bool = False) -> None:
-    """Download the weights and check their files. This is the last of the checks, since it may take long."""
-    if config.dry_run:
-        return
-    models.policy.check_weights()
-    for extra in models.extras:
-        if extra.model is not models.policy:
-            extra.model.check_weights()
-    for model in (models.policy, *(extra.model for extra in models.extras)):
+    """Download the weights and check their files. This is the last of the checks, since it may take long.
+
+    A dry run downloads none, and checks those that are there.
+    """
+    others = [extra.model for extra in models.extras if extra.model is not models.policy]
+    for model in (models.policy, *others):
+        if config.dry_run and not model.has_weights_on_disk:
+            continue
+        model.check_weights()
         if has_pictures and not model.options.random_init:
             check_tower_weights(model)
 

@@ -27,26 +27,35 @@ def unpacked(stored: StoredWeights, block: tuple[int, int], source: str) -> Stor
     """Return the weights with their scales applied. `source` names the model in errors."""
 
     def unpack(name: str, values: Tensor) -> Tensor:
-        scales = _find_scales(stored, name, block, source)
+        scales = _find_scales(stored, name, values, block, source)
         return values if scales is None else _apply_scales(values, scales, block)
 
     return stored.chosen(lambda name: not name.endswith(_SCALES)).transformed(unpack)
 
 
 def check_scales(stored: StoredWeights, block: tuple[int, int], source: str) -> None:
-    """Refuse missing or misshapen scales. The files are mapped into memory, so no values are read."""
+    """Refuse missing, stray or misshapen scales. The files are mapped into memory, so no values are read."""
     for name in stored:
         if not name.endswith(_SCALES):
-            _find_scales(stored, name, block, source)
+            _find_scales(stored, name, stored[name], block, source)
+        elif name.removesuffix(_SCALES) not in stored:
+            raise UsageError(f"{source}: {name.removesuffix(_SCALES)} is missing, though its scales are there")
 
 
-def _find_scales(stored: StoredWeights, name: str, block: tuple[int, int], source: str) -> Tensor | None:
+def _find_scales(
+    stored: StoredWeights, name: str, values: Tensor, block: tuple[int, int], source: str
+) -> Tensor | None:
     """The blocks lie in the last two dimensions. Those at the edges may be cut short."""
-    values = stored[name]
+    is_fp8 = values.is_floating_point() and values.itemsize == 1
     if name + _SCALES not in stored:
-        if values.is_floating_point() and values.itemsize == 1:
+        if is_fp8:
             raise UsageError(f"{source}: {name} is in FP8, but {name}{_SCALES} is missing")
         return None
+    if not is_fp8 or values.ndim < 2:
+        raise UsageError(
+            f"{source}: {name} has scales, but is no matrix in FP8. "
+            f"If they have been applied already, remove the *{_SCALES} tensors from the files"
+        )
     scales = stored[name + _SCALES]
     *stack, rows, columns = values.shape
     block_rows, block_columns = block

@@ -206,8 +206,19 @@ class Pretrained(Architecture):
     @property
     def has_weights_on_disk(self) -> bool:
         """Whether reading its weights needs no download."""
-        has_files = any(any(self.folder.glob(pattern)) for pattern in _WEIGHT_FILES.values())
-        return has_files or self.checkpoint is not None
+        if self.checkpoint is not None:
+            return True
+        for single_file in _WEIGHT_FILES:
+            if all((self.folder / name).exists() for name in self._list_shards(single_file)):
+                return True
+        return False
+
+    def _list_shards(self, single_file: str) -> list[str]:
+        """Name the files that stand in the place of this one, or else itself."""
+        index = self.folder / f"{single_file}.index.json"
+        if (self.folder / single_file).exists() or not index.exists():
+            return [single_file]
+        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
 
     @cached_property
     def weight_files(self) -> list[Path]:
@@ -218,10 +229,7 @@ class Pretrained(Architecture):
             return sorted(self.checkpoint.state.glob("*.distcp"))
         for single_file, pattern in _WEIGHT_FILES.items():
             folder = self.folder
-            index = folder / f"{single_file}.index.json"
-            names = [single_file]
-            if not (folder / single_file).exists() and index.exists():
-                names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            names = self._list_shards(single_file)
             if not all((folder / name).exists() for name in names):
                 folder = local_folder(self.options.name, self.flag, pattern, self.commit)
             missing = [name for name in names if not (folder / name).exists()]

@@ -12,7 +12,7 @@ from spmd_rl.errors import UsageError
 from spmd_rl.model.families import find_model
 
 from support import oracle, runs, tiny
-from support.ranks import on_ranks
+from support.ranks import on_ranks, printed
 
 BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [32, 24]}
 
@@ -72,6 +72,33 @@ def test_a_tensor_that_only_passes_through_is_checked_before_any_training(checkp
     with pytest.raises(UsageError, match=r"mtp\.fc\.weight_scale_inv is missing"):
         on_ranks(1, runs.train, runs.flags(folder, tmp_path, "--steps", 1))
     assert not (tmp_path / "run" / "metrics.jsonl").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"mtp.up.weight": torch.ones(32, 24).bfloat16()}, "has scales, but is no matrix in FP8"),
+        ({"mtp.up.weight": torch.ones(24).to(torch.float8_e4m3fn)}, "has scales, but is no matrix in FP8"),
+        ({}, "is missing, though its scales are there"),
+    ],
+    ids=["converted", "vector", "lost"],
+)
+def test_scales_without_a_matrix_in_fp8_are_refused_even_by_a_dry_run(checkpoint, tmp_path, change, cause):
+    folder, _ = write_in_fp8(checkpoint("qwen3.5"), tmp_path / "fp8")
+    stored = load_file(folder / "model.safetensors") | {"mtp.up.weight_scale_inv": torch.ones(1, 1)}
+    save_file(stored | change, tmp_path / "damaged.safetensors")
+    (tmp_path / "damaged.safetensors").replace(folder / "model.safetensors")
+    with pytest.raises(UsageError, match=rf"mtp\.up\.weight {cause}"):
+        on_ranks(1, runs.train, runs.flags(folder, tmp_path, "--dry-run"))
+
+
+def test_a_dry_run_needs_none_of_the_weights_while_some_have_not_arrived(checkpoint, tmp_path):
+    folder, _ = write_in_fp8(checkpoint("qwen3"), tmp_path / "fp8")
+    (folder / "model.safetensors").rename(folder / "first.safetensors")
+    index = {"weight_map": {"a": "first.safetensors", "b": "second.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    on_ranks(1, runs.train, runs.flags(folder, tmp_path, "--dry-run"))
+    assert "verdict" in printed()
 
 
 def test_missing_or_misshapen_scales_are_refused(checkpoint, tmp_path):
