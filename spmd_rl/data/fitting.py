@@ -1,25 +1,13 @@
 """Rewrites a chat so that a template with the given capabilities shows all of it. No message is changed in place."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
-from spmd_rl.data.chat import (
-    PARTS,
-    REASONING_KEYS,
-    Message,
-    Messages,
-    ToolCall,
-    Tools,
-    Unusable,
-    thought_and_reply,
-    without_keys,
-)
+from spmd_rl.data.chat import PARTS, REASONING_KEYS, Message, Messages, Tools, thought_and_reply, without_keys
 from spmd_rl.data.schemas import with_definitions_inlined
 from spmd_rl.data.sectioned_calls import with_names_in_ids
 from spmd_rl.data.template_capabilities import CallSupport, Capabilities, SystemSupport
-from spmd_rl.data.toolcalls import with_call_ids, with_calls_spelled_out, with_tools_spelled_out
-
-_UNMATCHED = "whose tool results cannot be matched with their calls"
+from spmd_rl.data.tool_rounds import one_call_a_turn, order_results, split_into_rounds, with_call_ids
+from spmd_rl.data.toolcalls import with_calls_spelled_out, with_tools_spelled_out
 
 
 def is_plain(messages: Messages) -> bool:
@@ -45,12 +33,12 @@ def arrange_turns(messages: Messages, capabilities: Capabilities) -> Messages:
     if capabilities.has_results_within_turn:
         messages = _with_text_before_calls(messages)
     arranged: Messages = []
-    for tool_round in _split_into_rounds(messages):
+    for tool_round in split_into_rounds(messages):
         turns = tool_round.calling_turns
         following = tool_round.following
         calls = [call for turn in turns for call in turn["tool_calls"]]
         if len(calls) > 1 and capabilities.takes_one_call:
-            arranged += _one_call_a_turn(turns, following)
+            arranged += one_call_a_turn(turns, following)
         elif len(calls) > 1 and capabilities.calls in (CallSupport.IGNORED, CallSupport.PLAIN):
             arranged += [*turns, *order_results(calls, following)]
         else:
@@ -114,71 +102,6 @@ def _with_text_before_calls(messages: Messages) -> Messages:
         else:
             split.append(message)
     return split
-
-
-@dataclass
-class _Round:
-    calling_turns: Messages = field(default_factory=list)  # consecutive turns of the assistant with calls, if any
-    following: Messages = field(default_factory=list)  # all up to the assistant's next turn
-
-
-def _split_into_rounds(messages: Messages) -> list[_Round]:
-    rounds = [_Round()]
-    for message in messages:
-        is_calling = message["role"] == "assistant" and "tool_calls" in message
-        if message["role"] == "assistant" and (rounds[-1].following or not is_calling):
-            rounds.append(_Round())
-        if is_calling:
-            rounds[-1].calling_turns.append(message)
-        else:
-            rounds[-1].following.append(message)
-    return rounds
-
-
-def _one_call_a_turn(turns: Messages, following: Messages) -> Messages:
-    """Give each call a turn of its own, followed by its result. A turn's text and reasoning go with its first call."""
-    singles: Messages = []
-    for turn in turns:
-        first, *others = turn["tool_calls"]
-        singles.append(turn | {"tool_calls": [first]})
-        wordless = without_keys(turn, *REASONING_KEYS, PARTS)
-        singles += [wordless | {"content": "", "tool_calls": [call]} for call in others]
-    results = [message for message in following if message["role"] == "tool"]
-    answers = _match_results([single["tool_calls"][0] for single in singles], results)
-    if answers is None:
-        raise Unusable(_UNMATCHED)
-    arranged: Messages = []
-    for index, single in enumerate(singles):
-        arranged.append(single)
-        if index in answers:
-            arranged.append(answers[index])
-    return arranged + [message for message in following if message["role"] != "tool"]
-
-
-def order_results(calls: list[ToolCall], following: Messages) -> Messages:
-    """Put the results in the order of their calls. Without ids, only its place says which call a result answers."""
-    answers = _match_results(calls, [message for message in following if message["role"] == "tool"])
-    if answers is None:
-        return following
-    ordered = (answers[index] for index in sorted(answers))
-    return [next(ordered) if message["role"] == "tool" else message for message in following]
-
-
-def _match_results(calls: list[ToolCall], results: Messages) -> dict[int, Message] | None:
-    """Match results to the indices of calls: by id, else by name, else in order. None if that would be a guess."""
-    has_ids = any("id" in call for call in calls)
-    names = [call["function"]["name"] for call in calls]
-    answers: dict[int, Message] = {}
-    for result in sorted(results, key=lambda result: not result.get("tool_call_id")):  # those with ids choose first
-        candidates = [index for index in range(len(calls)) if index not in answers]
-        if has_ids and result.get("tool_call_id"):
-            candidates = [index for index in candidates if calls[index].get("id") == result["tool_call_id"]]
-        elif result.get("name") in names:
-            candidates = [index for index in candidates if names[index] == result["name"]]
-        if not candidates or (len(candidates) > 1 and len(results) != len(calls)):
-            return None
-        answers[candidates[0]] = result
-    return answers
 
 
 def _are_one_reply(first: Message, second: Message) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from spmd_rl.data.chat import Malformed, Message, Messages, Value
+from spmd_rl.data.chat import Malformed, Message, Messages, ToolCall, Value
 
 
 @dataclass(frozen=True)
@@ -64,21 +64,32 @@ def _read_calls(syntax: _Syntax, section: str) -> list[dict[str, Value]]:
 def with_names_in_ids(messages: Messages) -> Messages:
     """Give the calls Kimi's ids, `functions.NAME:NUMBER`, since its template names the tool in no other way.
 
-    Every call and result must have an id already. A result whose call is not among the messages keeps its own.
+    They must have those of `with_call_ids` already. A result whose call is not among the messages keeps its own.
     """
     new_ids: dict[str, str] = {}
-    count = 0
+    taken: set[str] = set()
     rewritten: list[Message] = []
     for message in messages:
         if message.get("tool_calls"):
             calls = []
             for call in message["tool_calls"]:
-                prefix = f"functions.{call['function']['name']}:"
-                new_ids[call["id"]] = call["id"] if call["id"].startswith(prefix) else f"{prefix}{count}"
-                calls.append(call | {"id": new_ids[call["id"]]})
-                count += 1
+                new_id = _choose_id(call, taken)
+                taken.add(new_id)
+                new_ids[call["id"]] = new_id
+                calls.append(call | {"id": new_id})
             message = message | {"tool_calls": calls}
         elif message["role"] == "tool":
             message = message | {"tool_call_id": new_ids.get(message["tool_call_id"], message["tool_call_id"])}
         rewritten.append(message)
     return rewritten
+
+
+def _choose_id(call: ToolCall, taken: set[str]) -> str:
+    """Keep an id that has Kimi's form, unless an earlier call has it. Else count on from the earlier calls."""
+    prefix = f"functions.{call['function']['name']}:"
+    if call["id"].startswith(prefix) and call["id"] not in taken:
+        return call["id"]
+    number = len(taken)
+    while f"{prefix}{number}" in taken:
+        number += 1
+    return f"{prefix}{number}"

@@ -1,6 +1,5 @@
 """Tool calls as text: finding them in a model's reply, and writing them for a chat template that cannot."""
 
-import hashlib
 import json
 import re
 
@@ -74,34 +73,6 @@ def with_calls_spelled_out(messages: Messages) -> Messages:
             rewritten.append(message)
         previous_role = message["role"]
     return rewritten
-
-
-def with_call_ids(messages: Messages, only_short: bool) -> Messages:
-    """Give every call an id, and every result the id of its call. A result without one answers the first open call."""
-    rewritten = []
-    open_ids: list[str] = []
-    for index, message in enumerate(messages):
-        if message.get("tool_calls"):
-            calls = []
-            for number, call in enumerate(message["tool_calls"]):
-                call_id = _usable_id(call.get("id"), f"{index} {number} {call['function']}", only_short)
-                calls.append(call | {"id": call_id})
-            open_ids = [call["id"] for call in calls]
-            message = message | {"tool_calls": calls}
-        elif message["role"] == "tool":
-            stated_id = message.get("tool_call_id") or next(iter(open_ids), None)
-            answered_id = _usable_id(stated_id, str(index), only_short)
-            open_ids = [call_id for call_id in open_ids if call_id != answered_id]
-            message = message | {"tool_call_id": answered_id}
-        rewritten.append(message)
-    return rewritten
-
-
-def _usable_id(call_id: object, place: str, only_short: bool) -> str:
-    """Return the id if the template takes it. Else derive one from it, or from `place` if there is none."""
-    if isinstance(call_id, str) and (not only_short or re.fullmatch(r"[A-Za-z0-9]{9}", call_id)):
-        return call_id
-    return hashlib.sha256(str(call_id or place).encode()).hexdigest()[:9]
 
 
 def _extract_calls(reply: str, tools: Tools) -> tuple[str, list[ToolCall]]:

@@ -13,11 +13,11 @@ import numpy as np
 
 from spmd_rl.batch import FIRST_PICTURE_ID, Completion, Ints, Request, concatenate_ids
 from spmd_rl.data.chat import Chat, Malformed, Message, Messages, thought_and_reply
-from spmd_rl.data.fitting import order_results
 from spmd_rl.data.picture_marks import files_in, readable
 from spmd_rl.data.readers import Row
 from spmd_rl.data.row_settings import switches_of
 from spmd_rl.data.tokenizer import Tokenizer
+from spmd_rl.data.tool_rounds import order_results
 from spmd_rl.data.toolcalls import parse_reply
 from spmd_rl.envs.agent_process import AT_A_LIMIT, OTHER_MODELS
 from spmd_rl.envs.chat_api import ChatCall, Refusal, Reply

@@ -1,5 +1,7 @@
 """DeepSeek's and Kimi's tool calls: read by vLLM's parsers, and written by templates with those families' habits."""
 
+import re
+
 import pytest
 
 from spmd_rl.config import ModelConfig
@@ -101,3 +103,48 @@ def test_a_rows_calls_are_written_so_that_they_can_be_read_back(checkpoint, tmp_
     ]
     text = tokenizer.render(Chat(messages, TOOLS))
     assert [part for part in wanted if part not in text] == []
+
+
+def calling(*calls):
+    calls = [tool_call(name, {}) | ({"id": call_id} if call_id else {}) for name, call_id in calls]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def result(text, **more):
+    return {"role": "tool", "content": text, **more}
+
+
+F_THEN_G = {"functions.f:0": "of f", "functions.g:1": "of g"}
+ROUNDS = {
+    "one id twice": (
+        [calling(("f", "a"), ("g", "a")), result("of f", tool_call_id="a"), result("of g", tool_call_id="a")],
+        F_THEN_G,
+    ),
+    "one id twice, with names": (
+        [calling(("f", "a"), ("g", "a")), *(result(f"of {x}", tool_call_id="a", name=x) for x in "gf")],
+        F_THEN_G,
+    ),
+    "by name": ([calling(("f", "a"), ("g", "b")), result("of g", name="g"), result("of f", name="f")], F_THEN_G),
+    "by id first": ([calling(("f", "a"), ("g", "b")), result("of g"), result("of f", tool_call_id="a")], F_THEN_G),
+    "in two turns": ([calling(("f", None)), calling(("g", None)), result("of f"), result("of g")], F_THEN_G),
+    "ids on the results alone": (
+        [calling(("f", None), ("g", None)), result("of f", tool_call_id="a"), result("of g", tool_call_id="b")],
+        F_THEN_G,
+    ),
+    "a reply in between": (
+        [calling(("f", None), ("g", None)), result("of f"), {"role": "assistant", "content": "Wait."}, result("of g")],
+        F_THEN_G,
+    ),
+    "a number that is taken": (
+        [calling(("f", "functions.f:1")), result("first"), calling(("f", "z")), result("second")],
+        {"functions.f:1": "first", "functions.f:2": "second"},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", ROUNDS)
+def test_each_call_has_an_id_of_its_own_which_its_result_repeats(folder_with, case):
+    messages, wanted = ROUNDS[case]
+    text = folder_with(KIMI)[1].render(Chat([{"role": "user", "content": "Go."}, *messages], TOOLS))
+    assert re.findall(r"<\|tool_call_begin\|>(.*?)<", text) == list(wanted)
+    assert dict(re.findall(r"From (\S+): (.*?)<", text)) == wanted
