@@ -15,7 +15,14 @@ from spmd_rl.data.channel_format import END_OF_CALLS, with_empty_thought
 from spmd_rl.data.chat import Chat, Malformed, Message, Messages, Tools, Unusable, Value, tool_call, without_keys
 from spmd_rl.data.fitting import arrange_turns, fit_plain, fit_roles, fit_tools, is_plain
 from spmd_rl.data.picture_marks import OPENER, PICTURE_MARK, split_at_marks
-from spmd_rl.data.template_capabilities import EXCHANGE, MARK, Capabilities, probe_capabilities, probe_tools
+from spmd_rl.data.template_capabilities import (
+    ENDS_IN_EMPTY_THOUGHT,
+    EXCHANGE,
+    MARK,
+    Capabilities,
+    probe_capabilities,
+    probe_tools,
+)
 from spmd_rl.data.template_omissions import EARLIER_REASONING, Shape, find_omissions, make_marked_messages, shape_of
 
 KEPT_CLOSER = "zq0CLOSER0qz"  # stands for a `</think>` that the template must not see, since it would cut there
@@ -192,7 +199,7 @@ class Template:
             if questions:
                 prompt = self._apply(messages[: questions[-1] + 1], tools, True, chat.switches)
                 text = with_empty_thought(text, prompt)
-        return text.replace(KEPT_CLOSER, "</think>")
+        return _with_kept_thought(text)
 
     def _try_render(self, messages: Messages, tools: Tools | None) -> str:
         """Return the template's text, or "" if it refuses these messages."""
@@ -233,6 +240,16 @@ class Template:
             raise jinja2.TemplateError(str(error)) from None
 
 
+def _with_kept_thought(text: str) -> str:
+    """Close the thought that was hidden from the template. It replaces an empty one that the template put before it."""
+    if KEPT_CLOSER not in text:
+        return text
+    before_closer, _, rest = text.partition(KEPT_CLOSER)
+    earlier, opener, thought = before_closer.rpartition("<think>")
+    earlier = ENDS_IN_EMPTY_THOUGHT.sub("", earlier)
+    return f"{earlier}{opener}{thought}</think>{rest.replace(KEPT_CLOSER, '</think>')}"
+
+
 def _as_key(switches: dict[str, Value]) -> str:
     return json.dumps(switches, default=str) if switches else "{}"
 
@@ -270,4 +287,7 @@ def _with_marks_moved(text: str, placeholder: str) -> str:
 
 def _make_call_for(result: Message) -> Message:
     """Make a turn that could have led to this result, with `MARK` as its last words."""
-    return {"role": "assistant", "content": "", "tool_calls": [tool_call(result.get("name") or "tool", {"a": MARK})]}
+    call = tool_call(result.get("name") or "tool", {"a": MARK})
+    if result.get("tool_call_id"):
+        call["id"] = result["tool_call_id"]
+    return {"role": "assistant", "content": "", "tool_calls": [call]}

@@ -1,5 +1,6 @@
 """What a chat template can show, as probed by rendering small chats with marks in them."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -10,6 +11,7 @@ from spmd_rl.data.chat import Message, Messages, Tools, tool_call
 type Render = Callable[[Messages, Tools | None], str]  # gives the template's text, or "" if it refuses
 
 MARK = "zq0MARK0qz"  # letters and digits pass through every filter of a template
+ENDS_IN_EMPTY_THOUGHT = re.compile(r"<think>\s*</think>\s*\Z")
 _OTHER_MARK = "zq0OTHER0qz"
 _TOOL = "zq0tool0qz"
 _RESULT = "zq0result0qz"
@@ -127,6 +129,10 @@ def _probe_thought_key(render: Callable[..., str]) -> str | None:
     if MARK in text and "<think>" not in text:
         return "thinking"
     if THOUGHT_OPENER + MARK in render(_USER, _make_calls(_SHORT_ID, "a") | {"reasoning_content": MARK}):
+        return "reasoning_content"
+    tagged = f"<think>{MARK}</think>a"
+    before, found, _ = render(_USER, _make_turn("assistant", tagged)).partition(tagged)
+    if found and ENDS_IN_EMPTY_THOUGHT.search(before):  # it takes tags for text, as Kimi-K2-Thinking's does
         return "reasoning_content"
     return None
 

@@ -30,7 +30,7 @@ from spmd_rl.data.encoding import Encoded
 from spmd_rl.data.portion import chat_of
 from spmd_rl.data.readers import Row
 from spmd_rl.data.template import KEPT_CLOSER
-from spmd_rl.data.template_capabilities import MARK
+from spmd_rl.data.template_capabilities import ENDS_IN_EMPTY_THOUGHT, MARK
 from spmd_rl.data.tokenizer import Tokenizer
 
 _TURN_ENDED_BEFORE_CALL = f"<turn|>\n{CALL_OPENER}"  # as Gemma 4's earlier templates write it
@@ -170,13 +170,26 @@ def _keep_last_reasoning(chat: Chat, tokenizer: Tokenizer) -> Chat:
     if prompt.rstrip().endswith("<think>") and before_reply.endswith("</think>"):
         bare["prefix"] = True  # DeepSeek-V3.1's template leaves the reasoning open only for such a turn
         before_reply = _text_before_reply(chat, bare, tokenizer)
-    if before_reply.endswith("</think>"):  # the template itself closes the reasoning, so this row is not to think
+    if ENDS_IN_EMPTY_THOUGHT.search(before_reply) and not prompt.rstrip().endswith("</think>"):
+        content = _with_tagged_thought(last)  # which takes the place of that empty one
+    elif before_reply.endswith("</think>"):  # the template itself closes the reasoning, so this row is not to think
         return chat
     if prompt.rstrip().endswith("<think>"):  # open the reasoning just as the model's prompts will
         content = content.split("<think>", 1)[-1].lstrip("\n")
         if not before_reply.endswith("<think>"):
             content = prompt[prompt.rindex("<think>") :] + content
     return replace(chat, messages=[*earlier, bare | {"content": content.replace("</think>", KEPT_CLOSER)}])
+
+
+def _with_tagged_thought(turn: Message) -> str:
+    """Return the turn's content, with its reasoning between both tags and no white space added."""
+    content = turn["content"]
+    if "</think>" not in content:
+        thought, _ = thought_and_reply(turn)
+        return f"<think>{thought}</think>{content}"
+    if "<think>" not in content:
+        return f"<think>{content}"
+    return content
 
 
 def _text_before_reply(chat: Chat, last: Message, tokenizer: Tokenizer) -> str:

@@ -20,7 +20,19 @@ from spmd_rl.model.families import find_model
 from spmd_rl.rewards.graders import gold_answer
 
 from support import tiny
-from support.templates import DEEPSEEK_V31, FAMILIES, GEMMA3, GEMMA4, GLM, HARMONY, MISTRAL, NEEDS_TOOLS, QWEN3, R1
+from support.templates import (
+    DEEPSEEK_V31,
+    FAMILIES,
+    GEMMA3,
+    GEMMA4,
+    GLM,
+    HARMONY,
+    KIMI_THINKING,
+    MISTRAL,
+    NEEDS_TOOLS,
+    QWEN3,
+    R1,
+)
 
 USER = {"role": "user", "content": "q"}
 TOOLS = [{"name": "add", "description": "sums"}]
@@ -82,7 +94,7 @@ def chats(draw):
     return {"messages": messages, "tools": draw(st.sampled_from([None, TOOLS]))}, words
 
 
-TEMPLATES = FAMILIES | {"gemma3": GEMMA3, "gemma4": GEMMA4}
+TEMPLATES = FAMILIES | {"gemma3": GEMMA3, "gemma4": GEMMA4, "kimi-thinking": KIMI_THINKING}
 
 
 @pytest.mark.parametrize("family", TEMPLATES)
@@ -148,6 +160,20 @@ def test_the_last_turns_reasoning_is_trained_though_the_template_cuts_it(load, t
     assert re.fullmatch(
         r"warning: in 1 of the 2 rows of .*, the chat template leaves out reasoning\n", capsys.readouterr().out
     )
+
+
+@pytest.mark.parametrize(
+    "turn", [reply("<think>hm</think>42"), reply("hm</think>42"), reply("42", reasoning_content="hm")]
+)
+def test_a_last_turns_reasoning_takes_the_place_of_the_templates_empty_thought(trained, turn):
+    row = {"messages": [USER, reply("<think>lost</think>1"), USER, turn]}
+    assert trained(row, KIMI_THINKING) == ["<think></think>1<|im_end|>", "<think>hm</think>42<|im_end|>"]
+
+
+@pytest.mark.parametrize("template", [KIMI_THINKING, QWEN3], ids=["kimi", "qwen3"])
+def test_a_prompt_that_goes_on_after_a_thought_has_no_empty_one_before_that(prompts, template):
+    (prompt,) = prompts([{"prompt": [USER, reply("<think>hm</think>It is")]}], template)
+    assert prompt.text.endswith("assistant\n<think>hm</think>It is")
 
 
 def test_a_rows_system_is_shown_once_before_the_chats_own(prompts):

@@ -42,6 +42,14 @@ DEEPSEEK_V31 = (
     "{{ m.content.split('</think>')[-1] }}{{ eos_token }}{% endif %}"
     "{% endfor %}{% if add_generation_prompt %}<Assistant>{{ '<think>' if thinking else '</think>' }}{% endif %}"
 )
+# It reads reasoning from its key alone, and only in calls after the last reply. Other turns get an empty thought.
+KIMI_THINKING = (
+    "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' %}<think>"
+    "{% if not messages[loop.index0:] | selectattr('role', 'eq', 'assistant') | rejectattr('tool_calls') | list %}"
+    "{{ m.reasoning_content }}{% endif %}</think>{% endif %}{{ m.content }}" + _CALLS + "<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 # It trims, quotes results as JSON, and writes one bare call in the place of the turn's text.
 LLAMA3 = (
     "{{ bos_token }}{% if tools %}<|im_start|>system\n\n{{ tools | tojson }}<|im_end|>{% endif %}"
