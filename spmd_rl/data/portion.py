@@ -35,7 +35,7 @@ def prepare_content(row: Row, content: Content, system_prompt: str | None, token
     if not tokenizer.has_chat_template:
         raise Malformed(
             "a chat or a system prompt needs a chat template, which the tokenizer lacks; "
-            "use plain text, or another --model.tokenizer"
+            "name one with --model.chat-template, or use plain text"
         )
 
     opening_messages = prompt or replies[0]

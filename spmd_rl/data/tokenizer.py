@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerBase
 from spmd_rl.batch import FIRST_PICTURE_ID, Ints, Picture
 from spmd_rl.data import channel_format
 from spmd_rl.data.chat import Chat, Malformed, Message, Messages, as_list
-from spmd_rl.data.encoding import BREAK, Encoded, encode_texts
+from spmd_rl.data.encoding import BREAK, Encoded, encode_texts, encode_with_own_code
 from spmd_rl.data.harmony import read_turn
 from spmd_rl.data.picture_encoding import PictureEncoder, decode_with_pictures
 from spmd_rl.data.picture_files import PictureFile
@@ -24,7 +24,6 @@ from spmd_rl.data.picture_marks import FILES, OPENER, PICTURE_MARK, escape_other
 from spmd_rl.data.template import KEPT_CLOSER, Template
 from spmd_rl.data.template_capabilities import MARK
 from spmd_rl.data.tokenizer_files import PROBE_TEXT, load_tokenizer
-from spmd_rl.errors import UsageError
 from spmd_rl.model.pretrained import Pretrained
 
 _MARKUP = re.compile(r"<[^{}]+>|\[\D.*\]")  # such as <think> and [INST]
@@ -150,8 +149,6 @@ class Tokenizer:
 
     def encode_with_ends(self, texts: list[str], rendered: list[bool]) -> list[Encoded]:
         """Return the ids that `encode` gives, with the character at which each token ends."""
-        if not self._hf.is_fast:
-            raise UsageError("finding the replies needs a tokenizer.json; name one with --model.tokenizer")
         return self._encode_with_bos(texts, rendered, with_ends=True)
 
     def far_exceeds(self, text: str, limit: int) -> int:
@@ -379,11 +376,7 @@ class Tokenizer:
     def _encode_plain(self, texts: list[str], with_ends: bool) -> list[Encoded]:
         if self._hf.is_fast and type(self._hf).__module__.startswith("transformers."):
             return encode_texts(self._hf.backend_tokenizer, texts, with_ends)
-        results = []
-        for text in texts:  # a tokenizer with its own code may do more than its backend does
-            output = self._hf(text, add_special_tokens=False, return_offsets_mapping=with_ends, verbose=False)
-            results.append(Encoded(output["input_ids"], [end for _, end in output.get("offset_mapping", ())]))
-        return results
+        return [encode_with_own_code(self._hf, text, with_ends) for text in texts]
 
 
 def _match_any(tokens: list[str]) -> re.Pattern[str]:
