@@ -189,7 +189,8 @@ class _Passes:
             seconds += self._exchange("reduce_scatter", ranks, grads, 1)
             seconds += self._exchange("all_gather", ranks, grads * self._model.dtype.itemsize / _FP32, 1)
         if parallel.pp > 1 and self._model.is_tied and self._model.adapter is None:  # each end has the table
-            ends = range(0, self._request.ranks, self._request.ranks - stage_ranks)[:2]
+            last_stage = self._request.ranks - stage_ranks  # its first rank
+            ends = range(0, last_stage + 1, last_stage)
             seconds += self._exchange("all_reduce", ends, self._counts.embedding / parallel.tp * _FP32, 1)
         return seconds
 

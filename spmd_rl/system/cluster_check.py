@@ -84,7 +84,9 @@ def check_same_inputs(mesh: Mesh, rows: dict[str, str], fingerprint_files: Calla
     Fingerprints are by their subject. Those of files take long, so only the first rank of each node makes them.
     """
     nodes = mesh.gather_objects(socket.gethostname())
-    for subject, ranks in _find_differences(dict(enumerate(mesh.gather_objects(rows))), nodes).items():
+    difference = _find_difference(dict(enumerate(mesh.gather_objects(rows))), nodes)
+    if difference is not None:
+        subject, ranks = difference
         raise UsageError(
             f"the ranks have different rows for {subject}: those of {ranks} are not the first one's. "
             "All must have the same, in the same order"
@@ -94,21 +96,22 @@ def check_same_inputs(mesh: Mesh, rows: dict[str, str], fingerprint_files: Calla
     if len(firsts) < 2:
         return
     files = mesh.gather_objects(fingerprint_files() if mesh.rank in firsts else {})
-    for subject, ranks in _find_differences({rank: files[rank] for rank in firsts}, nodes).items():
+    difference = _find_difference({rank: files[rank] for rank in firsts}, nodes)
+    if difference is not None:
+        subject, ranks = difference
         raise UsageError(
             f"the nodes differ in {subject}: {ranks} has not read the same as rank 0 on {nodes[0]}. "
             "Copy the files anew, or keep them on a file system that all nodes share"
         )
 
 
-def _find_differences(fingerprints: dict[int, dict[str, str]], nodes: list[str]) -> dict[str, str]:
-    """Return for each subject on which the ranks disagree, in words, those that are unlike the first."""
-    differences = {}
+def _find_difference(fingerprints: dict[int, dict[str, str]], nodes: list[str]) -> tuple[str, str] | None:
+    """Return the first subject on which the ranks disagree, and in words the ranks that are unlike rank 0."""
     for subject, first in fingerprints[0].items():
         unlike = {rank: nodes[rank] for rank, own in fingerprints.items() if own.get(subject) != first}
         if unlike:
-            differences[subject] = describe_by_node(unlike)
-    return differences
+            return subject, describe_by_node(unlike)
+    return None
 
 
 def _find_place(device: torch.device) -> Place:
