@@ -23,6 +23,7 @@ from spmd_rl.data.python_rows import PROMPTS_AS_ROWS, Source, copy_for_fingerpri
 from spmd_rl.data.tasks import TASKS
 from spmd_rl.data.text_files import BinaryFile, BrokenFile, Record, json_records, open_as_text
 from spmd_rl.errors import UsageError
+from spmd_rl.storage.lfs import refuse_lfs_pointer
 from spmd_rl.system.terminal import note, progress
 
 _JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
@@ -39,7 +40,6 @@ _TRAILING_SUFFIXES = re.compile(f"({'|'.join(re.escape(suffix) for suffix in _FI
 _GZIP = b"\x1f\x8b"
 _PARQUET = b"PAR1"
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-_GIT_LFS = b"version https://git-lfs"
 _JSON_START = re.compile(rb'[\s\[]*\{\s*"')
 _BOMS_AND_PADDING = b"\0\xef\xbb\xbf\xfe\xff"  # without these, UTF-16 and UTF-32 begin as ASCII does
 
@@ -250,8 +250,7 @@ def _open_records(
     """Choose a reader by the file's first bytes and its suffix. Returns whether it is Parquet, and its records."""
     head = file.peek(256)[:256]
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if head.startswith(_GIT_LFS):
-        raise UsageError(f"{path} is a Git LFS pointer, and not the file itself; run `git lfs pull`")
+    refuse_lfs_pointer(path)
     if head.startswith(_WORKBOOKS):
         raise UsageError(f"{path} is a workbook or a ZIP archive; save or unpack it as CSV")
     if head.startswith(_PARQUET) or suffix == ".parquet":

@@ -26,6 +26,7 @@ from spmd_rl.model.names import HEAD, SCORE, Names
 from spmd_rl.model.read import StoredWeights, cast
 from spmd_rl.model.vision import TRAINED_TOWER, Vision
 from spmd_rl.storage.checkpoints import QUANTIZERS, UNTRAINED, Checkpoint
+from spmd_rl.storage.lfs import is_lfs_pointer
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}  # by their names in the options
 FAMILIES: dict[str, type["Pretrained"]] = {}  # by their model type
@@ -205,12 +206,17 @@ class Pretrained(Architecture):
 
     @property
     def has_weights_on_disk(self) -> bool:
-        """Whether reading its weights needs no download."""
+        """Whether it has stored weights, and reading them needs no download."""
+        if self.options.random_init:
+            return False
         if self.checkpoint is not None:
             return True
         for single_file in _WEIGHT_FILES:
-            if all((self.folder / name).exists() for name in self._list_shards(single_file)):
+            files = [self.folder / name for name in self._list_shards(single_file)]
+            if all(file.exists() and not is_lfs_pointer(file) for file in files):
                 return True
+            if not Path(self.options.name).expanduser().is_dir():  # the Hub may have this form, which comes first
+                break
         return False
 
     def _list_shards(self, single_file: str) -> list[str]:
@@ -218,7 +224,10 @@ class Pretrained(Architecture):
         index = self.folder / f"{single_file}.index.json"
         if (self.folder / single_file).exists() or not index.exists():
             return [single_file]
-        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        try:
+            return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        except (ValueError, KeyError) as error:
+            raise UsageError(f"{self.flag}: {index} is damaged ({error!r})") from None
 
     @cached_property
     def weight_files(self) -> list[Path]:

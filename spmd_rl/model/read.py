@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.distributed import checkpoint as dcp
 
 from spmd_rl.errors import UsageError
+from spmd_rl.storage.lfs import refuse_lfs_pointer
 
 type Tensors = Iterable[tuple[str, Tensor]]
 
@@ -78,6 +79,7 @@ class StoredWeights(Mapping[str, Tensor]):
         readers: dict[str, Callable[[], Tensor]] = {}
         for file in files:
             try:
+                refuse_lfs_pointer(file)
                 if file.suffix == ".bin":
                     tensors = torch.load(file, map_location="cpu", mmap=True, weights_only=True)
                     readers |= {name: functools.partial(tensors.get, name) for name in tensors}

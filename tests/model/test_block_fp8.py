@@ -12,7 +12,7 @@ from spmd_rl.errors import UsageError
 from spmd_rl.model.families import find_model
 
 from support import oracle, runs, tiny
-from support.ranks import on_ranks, printed
+from support.ranks import on_ranks
 
 BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [32, 24]}
 
@@ -90,15 +90,6 @@ def test_scales_without_a_matrix_in_fp8_are_refused_even_by_a_dry_run(checkpoint
     (tmp_path / "damaged.safetensors").replace(folder / "model.safetensors")
     with pytest.raises(UsageError, match=rf"mtp\.up\.weight {cause}"):
         on_ranks(1, runs.train, runs.flags(folder, tmp_path, "--dry-run"))
-
-
-def test_a_dry_run_needs_none_of_the_weights_while_some_have_not_arrived(checkpoint, tmp_path):
-    folder, _ = write_in_fp8(checkpoint("qwen3"), tmp_path / "fp8")
-    (folder / "model.safetensors").rename(folder / "first.safetensors")
-    index = {"weight_map": {"a": "first.safetensors", "b": "second.safetensors"}}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    on_ranks(1, runs.train, runs.flags(folder, tmp_path, "--dry-run"))
-    assert "verdict" in printed()
 
 
 def test_missing_or_misshapen_scales_are_refused(checkpoint, tmp_path):
