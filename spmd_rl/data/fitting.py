@@ -37,9 +37,10 @@ def arrange_turns(messages: Messages, capabilities: Capabilities) -> Messages:
         turns = tool_round.calling_turns
         following = tool_round.following
         calls = [call for turn in turns for call in turn["tool_calls"]]
-        if len(calls) > 1 and capabilities.takes_one_call:
+        needs_results_between_turns = len(turns) > 1 and capabilities.has_results_within_turn
+        if len(calls) > 1 and (capabilities.takes_one_call or needs_results_between_turns):
             arranged += one_call_a_turn(turns, following)
-        elif len(calls) > 1 and capabilities.calls in (CallSupport.IGNORED, CallSupport.PLAIN):
+        elif len(calls) > 1 and not capabilities.shows_ids:
             arranged += [*turns, *order_results(calls, following)]
         else:
             arranged += [*turns, *following]

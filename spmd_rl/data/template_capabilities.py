@@ -60,6 +60,11 @@ class Capabilities:
     joins_replies: bool = False  # it does not show two turns of the assistant in a row
     refuses_user_after_result: bool = False  # it does not show a turn of the user right after a tool's result
 
+    @property
+    def shows_ids(self) -> bool:
+        """Whether the model can tell by an id which call a result answers."""
+        return self.calls not in (CallSupport.IGNORED, CallSupport.PLAIN) and not self.has_results_within_turn
+
 
 def probe_tools() -> Tools:
     parameters = {"type": "object", "properties": {}}

@@ -57,6 +57,20 @@ def order_results(calls: list[ToolCall], following: Messages) -> Messages:
     return [next(ordered) if message["role"] == "tool" else message for message in following]
 
 
+def with_ids_of(calls: list[ToolCall], following: Messages) -> Messages:
+    """Give each result that answers one of these calls the call's own id, if it has one."""
+    results = [message for message in following if message["role"] == "tool"]
+    candidates_by_result = iter(_find_candidates(calls, results))
+    with_ids = []
+    for message in following:
+        if message["role"] == "tool":
+            candidates = next(candidates_by_result)
+            if candidates and calls[candidates[0]].get("id"):
+                message = message | {"tool_call_id": calls[candidates[0]]["id"]}
+        with_ids.append(message)
+    return with_ids
+
+
 def with_call_ids(messages: Messages, only_short: bool) -> Messages:
     """Give every call an id that no other of its round has, and every result the id of its call."""
     rewritten: Messages = []
@@ -113,22 +127,31 @@ def _match_results(calls: list[ToolCall], results: Messages) -> dict[int, Messag
 
 
 def _find_candidates(calls: list[ToolCall], results: Messages) -> list[list[int]]:
-    """List for each result the calls that it may answer: by id, then by name, among those that no other has taken.
+    """List for each result the calls that it may answer, among those that no other has taken. It takes the first.
 
-    A result takes the first of its candidates. Those with ids choose first.
+    Results with the id of a call choose first, and then those with the name of one.
     """
-    has_ids = any("id" in call for call in calls)
-    untaken = list(range(len(calls)))
+    ids = [call.get("id") for call in calls]
     names = [call["function"]["name"] for call in calls]
+
+    def has_known_id(result: Message) -> bool:
+        return bool(result.get("tool_call_id")) and result["tool_call_id"] in ids
+
+    def precedence(number: int) -> tuple[bool, bool]:
+        return not has_known_id(results[number]), results[number].get("name") not in names
+
+    untaken = list(range(len(calls)))
     found: list[list[int]] = [[] for _ in results]
-    for number, result in sorted(enumerate(results), key=lambda pair: not pair[1].get("tool_call_id")):
-        candidates = list(untaken)
-        is_known_by_id = has_ids and bool(result.get("tool_call_id"))
-        if is_known_by_id:
-            candidates = [index for index in candidates if calls[index].get("id") == result["tool_call_id"]]
-        if result.get("name") in names and (len(candidates) > 1 or not is_known_by_id):
-            candidates = [index for index in candidates if names[index] == result["name"]]
-        if candidates:
-            untaken.remove(candidates[0])
-        found[number] = candidates
+    for number in sorted(range(len(results)), key=precedence):
+        result = results[number]
+        named = [index for index in untaken if names[index] == result.get("name")]
+        if has_known_id(result):
+            with_id = [index for index in untaken if ids[index] == result["tool_call_id"]]
+            found[number] = [index for index in with_id if index in named] or with_id
+        elif result.get("name") in names:
+            found[number] = named
+        elif not (result.get("tool_call_id") and any(ids)):  # or it answers some other call
+            found[number] = list(untaken)
+        if found[number]:
+            untaken.remove(found[number][0])
     return found

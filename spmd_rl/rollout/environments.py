@@ -13,6 +13,7 @@ from spmd_rl.data.picture_processor import RefusedShape
 from spmd_rl.data.portion import chat_of
 from spmd_rl.data.prompts import Prompt
 from spmd_rl.data.tokenizer import Tokenizer
+from spmd_rl.data.tool_rounds import order_results, with_ids_of
 from spmd_rl.data.toolcalls import parse_reply
 from spmd_rl.envs.pool import NO_REPLY, EpisodeProcess, Pool, ProcessLost, UserCodeError
 from spmd_rl.errors import RunError
@@ -98,7 +99,8 @@ class EnvironmentPlayer:
             if sample.turns == self.max_turns:
                 return Finish("max_turns", Interruption.LIMIT)
 
-            answers = _with_call_ids(messages[turn_index], messages[turn_index + 1 :])
+            calls = messages[turn_index].get("tool_calls", [])
+            answers = with_ids_of(calls, order_results(calls, messages[turn_index + 1 :]))
             ids = self.tokenizer.between_turns(replace(chat, messages=answers), room - 1, self._is_closed(completion))
             if ids is None:
                 return Finish("length", Interruption.LIMIT)
@@ -147,14 +149,3 @@ def _error_if_refused(answer: Message, tokenizer: Tokenizer) -> Message:
         except RefusedShape as error:
             return without_keys(answer, FILES) | {"content": f"Error: {error}"}
     return answer
-
-
-def _with_call_ids(turn: Message, answers: Messages) -> Messages:
-    """Give each tool's result the id that the model gave its call, if it gave any."""
-    call_ids = (call.get("id") for call in turn.get("tool_calls", ()))
-    with_ids = []
-    for answer in answers:
-        if answer["role"] == "tool":
-            answer = {"tool_call_id": next(call_ids, None)} | answer
-        with_ids.append(answer)
-    return with_ids

@@ -7,11 +7,13 @@ import pytest
 from spmd_rl.config import ModelConfig
 from spmd_rl.data.chat import Chat, Malformed, as_tools, tool_call
 from spmd_rl.data.tokenizer import Tokenizer
+from spmd_rl.data.tool_rounds import with_ids_of
 from spmd_rl.data.toolcalls import parse_reply
 from spmd_rl.model.families import find_model
 
 from support import tiny
 from support.ranks import on_ranks
+from support.templates import GEMMA4
 
 TOOLS = as_tools([{"name": name, "parameters": {"properties": {"n": {"type": "integer"}}}} for name in "fg"])
 CALLS = [("f", '{"n": 7}'), ("g", "{}")]
@@ -126,6 +128,11 @@ ROUNDS = {
     ),
     "by name": ([calling(("f", "a"), ("g", "b")), result("of g", name="g"), result("of f", name="f")], F_THEN_G),
     "by id first": ([calling(("f", "a"), ("g", "b")), result("of g"), result("of f", tool_call_id="a")], F_THEN_G),
+    "by name first": ([calling(("f", None), ("g", None)), result("of g"), result("of f", name="f")], F_THEN_G),
+    "by name, with other ids": (
+        [calling(("f", "a"), ("g", "b")), *(result(f"of {x}", tool_call_id=x, name=x) for x in "gf")],
+        F_THEN_G,
+    ),
     "in two turns": ([calling(("f", None)), calling(("g", None)), result("of f"), result("of g")], F_THEN_G),
     "ids on the results alone": (
         [calling(("f", None), ("g", None)), result("of f", tool_call_id="a"), result("of g", tool_call_id="b")],
@@ -148,3 +155,17 @@ def test_each_call_has_an_id_of_its_own_which_its_result_repeats(folder_with, ca
     text = folder_with(KIMI)[1].render(Chat([{"role": "user", "content": "Go."}, *messages], TOOLS))
     assert re.findall(r"<\|tool_call_begin\|>(.*?)<", text) == list(wanted)
     assert dict(re.findall(r"From (\S+): (.*?)<", text)) == wanted
+
+
+@pytest.mark.parametrize(
+    "case", ["one id twice, with names", "by name", "by id first", "by name first", "in two turns"]
+)
+def test_gemma_4_shows_no_ids_and_so_has_the_results_in_the_order_of_their_calls(folder_with, case):
+    text = folder_with(GEMMA4)[1].render(Chat([{"role": "user", "content": "Go."}, *ROUNDS[case][0]], TOOLS))
+    assert re.findall(r"response:(\w+)\{.*?(of \w)", text) == [("f", "of f"), ("g", "of g")]
+
+
+def test_an_environments_results_get_the_ids_of_the_calls_that_they_name():
+    calls = calling(("f", "functions.f:0"), ("g", "functions.g:1"))["tool_calls"]
+    answers = with_ids_of(calls, [result("of g", name="g"), result("of f")])
+    assert {answer["tool_call_id"]: answer["content"] for answer in answers} == F_THEN_G
