@@ -68,10 +68,22 @@ def _load_from(folder: Path, is_trusted: bool, config: PretrainedConfig | None) 
     if config is not None:
         keywords["config"] = config  # so that no code is run to read it again
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=is_trusted, mistral_format=False, **keywords)
+    if has_own_code:
+        _add_listed_tokens(tokenizer, folder)
+        return tokenizer
     file = folder / "tokenizer.json"
-    if has_own_code or not file.exists() or _agrees_with_file(tokenizer, file):
+    if not file.exists() or _agrees_with_file(tokenizer, file):
         return tokenizer
     return PreTrainedTokenizerFast.from_pretrained(folder, **tokenizer.special_tokens_map)
+
+
+def _add_listed_tokens(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    """Kimi's class may keep the added tokens to itself. Then none would be escaped, or saved with an export."""
+    listed = json.loads((folder / "tokenizer_config.json").read_bytes()).get("added_tokens_decoder", {})
+    known = tokenizer.added_tokens_decoder
+    for token_id, fields in listed.items():
+        if int(token_id) not in known and tokenizer.convert_tokens_to_ids(fields["content"]) == int(token_id):
+            tokenizer.add_tokens([tokenizers.AddedToken(**fields)])
 
 
 def _agrees_with_file(tokenizer: PreTrainedTokenizerBase, file: Path) -> bool:
