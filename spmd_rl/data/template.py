@@ -244,10 +244,11 @@ def _with_kept_thought(text: str) -> str:
     """Close the thought that was hidden from the template. It replaces an empty one that the template put before it."""
     if KEPT_CLOSER not in text:
         return text
-    before_closer, _, rest = text.partition(KEPT_CLOSER)
-    earlier, opener, thought = before_closer.rpartition("<think>")
-    earlier = ENDS_IN_EMPTY_THOUGHT.sub("", earlier)
-    return f"{earlier}{opener}{thought}</think>{rest.replace(KEPT_CLOSER, '</think>')}"
+    before, closer, after = text.partition(KEPT_CLOSER)[0].rpartition("</think>")  # the template's last
+    empty = ENDS_IN_EMPTY_THOUGHT.search(before + closer)
+    if empty and after.lstrip().startswith("<think>"):
+        text = text[: empty.start()] + text[empty.end() :].lstrip()
+    return text.replace(KEPT_CLOSER, "</think>")
 
 
 def _as_key(switches: dict[str, Value]) -> str:

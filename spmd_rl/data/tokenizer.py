@@ -14,21 +14,21 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from spmd_rl.batch import FIRST_PICTURE_ID, Ints, Picture
-from spmd_rl.data import channel_format
-from spmd_rl.data.chat import Chat, Malformed, Message, Messages, as_list
+from spmd_rl.data import channel_format, reasoning
+from spmd_rl.data.chat import Chat, Malformed, Message, Messages, Unusable, as_list, thought_and_reply
 from spmd_rl.data.encoding import BREAK, Encoded, encode_texts, encode_with_own_code
 from spmd_rl.data.harmony import read_turn
 from spmd_rl.data.picture_encoding import PictureEncoder, decode_with_pictures
 from spmd_rl.data.picture_files import PictureFile
 from spmd_rl.data.picture_marks import FILES, OPENER, PICTURE_MARK, escape_other_marks, files_in
 from spmd_rl.data.template import KEPT_CLOSER, Template
-from spmd_rl.data.template_capabilities import MARK
 from spmd_rl.data.tokenizer_files import PROBE_TEXT, load_tokenizer
 from spmd_rl.model.pretrained import Pretrained
 
 _MARKUP = re.compile(r"<[^{}]+>|\[\D.*\]")  # such as <think> and [INST]
 _THOUGHT_TAGS = {"[THINK]": "<think>", "[/THINK]": "</think>", "<think>": "<think>", "</think>": "</think>"}
 _THOUGHT_TAGS |= {token: token for token in (channel_format.CHANNEL, channel_format.THOUGHT_CLOSER)}  # renamed later
+_END_OF_PREFILL = "zq0END0qz"
 _CHARACTERS_PER_TOKEN = 8  # more than usual text has
 _TOKENS_AT_A_CUT = 64  # cutting a text may change this many of its last tokens
 
@@ -127,13 +127,34 @@ class Tokenizer:
         return text
 
     def _render_prefilled(self, chat: Chat) -> str:
+        """Render the last turn as a finished reply is rendered for training, and cut the text where that turn ends."""
         *earlier, last = chat.messages
-        prefill = last | {"content": last["content"].replace("</think>", KEPT_CLOSER) + MARK}
-        text, mark, _ = self.render(replace(chat, messages=[*earlier, prefill]), open_turn=False).rpartition(MARK)
+
+        def ending_in(content: str) -> Chat:
+            return replace(chat, messages=[*earlier, last | {"content": content}])
+
+        content = last["content"]
+        is_within_thought = content.lstrip().startswith("<think>") and "</think>" not in content
+        closer = "</think>" if is_within_thought else ""
+        if is_within_thought or thought_and_reply(last)[0].strip():
+            marked = self.keep_last_reasoning(self.restore_think_openers(ending_in(content + _END_OF_PREFILL + closer)))
+        else:  # an empty thought stays as it is, since it tells the model not to think
+            marked = ending_in(content.replace("</think>", KEPT_CLOSER) + _END_OF_PREFILL)
+        text, mark, _ = self.render(marked, open_turn=False).rpartition(_END_OF_PREFILL)
+        if is_within_thought and not mark:
+            raise Unusable("from which the chat template cuts the last turn's reasoning")
         if not mark:
             raise Malformed("the chat template leaves out the assistant's last turn, so that cannot be continued")
-        self.check_complete(chat, text)
+        self.check_complete(ending_in(content + closer), text)
         return text
+
+    def restore_think_openers(self, chat: Chat) -> Chat:
+        """Give a `<think>` to each reply that has only `</think>`, where the template would write none."""
+        return reasoning.restore_think_openers(chat, self._template)
+
+    def keep_last_reasoning(self, chat: Chat) -> Chat:
+        """Return the chat with its last turn rewritten, if the template would cut that turn's reasoning."""
+        return reasoning.keep_last_reasoning(chat, self._template, self.thinks_on_a_channel)
 
     def as_text(self, messages: Messages, keeps_markup: bool = False) -> Messages:
         """Escape what a tool or an environment wrote, so that none of it becomes one of the template's tokens.
@@ -337,7 +358,10 @@ class Tokenizer:
     def _markup_tokens(self) -> re.Pattern[str]:
         """Matches the special tokens, and the other added ones that look like markup."""
         added = self._hf.added_tokens_decoder.values()
-        return _match_any([token.content for token in added if token.special or _MARKUP.fullmatch(token.content)])
+        tokens = [token.content for token in added if token.special or _MARKUP.fullmatch(token.content)]
+        if not self._hf.is_fast:  # Kimi's also reads its reserved tokens, which it lists as ordinary ones
+            tokens += [token for token in self._hf.get_vocab() if token.startswith("<|reserved_")]
+        return _match_any(tokens)
 
     @cached_property
     def _is_lossless(self) -> bool:

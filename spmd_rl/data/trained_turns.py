@@ -14,23 +14,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spmd_rl.data import loss_masks
-from spmd_rl.data.channel_format import CALL_OPENER, THOUGHT_OPENER
+from spmd_rl.data.channel_format import CALL_OPENER
 from spmd_rl.data.chat import (
     PARTS,
-    REASONING_KEYS,
     Chat,
     Malformed,
-    Message,
     Messages,
     Unusable,
-    thought_and_reply,
     without_keys,
 )
 from spmd_rl.data.encoding import Encoded
 from spmd_rl.data.portion import chat_of
 from spmd_rl.data.readers import Row
 from spmd_rl.data.template import KEPT_CLOSER
-from spmd_rl.data.template_capabilities import ENDS_IN_EMPTY_THOUGHT, MARK
+from spmd_rl.data.template_capabilities import MARK
 from spmd_rl.data.tokenizer import Tokenizer
 
 _TURN_ENDED_BEFORE_CALL = f"<turn|>\n{CALL_OPENER}"  # as Gemma 4's earlier templates write it
@@ -67,12 +64,12 @@ def render_for_training(
     chat, turns = _arrange(original, turns, tokenizer)
     if tokenizer.end_of_turn is None and tokenizer.ends_turns:
         _check_replies_apart(chat, turns)
-    chat = _restore_think_openers(chat, tokenizer)
+    chat = tokenizer.restore_think_openers(chat)
     plain = chat
     chat = replace(chat, keeps_empty_thought=tokenizer.thinks_on_a_channel)
     closing = ""
     if len(chat.messages) - 1 in turns:
-        chat = _keep_last_reasoning(chat, tokenizer)
+        chat = tokenizer.keep_last_reasoning(chat)
         closing = tokenizer.closing("tool_calls" in chat.messages[-1])
     text = tokenizer.render(chat, open_turn=False)
     tokenizer.check_complete(original, text)
@@ -122,80 +119,6 @@ def _check_replies_apart(chat: Chat, turns: tuple[int, ...]) -> None:
     for index, message in enumerate(chat.messages):
         if message["role"] == "assistant" and index not in turns and index - 1 in turns:
             raise Unusable("in which the chat template does not part a trained turn from a masked one")
-
-
-def _restore_think_openers(chat: Chat, tokenizer: Tokenizer) -> Chat:
-    """A reply that was sampled after an open `<think>` has only `</think>`. Put the opener back if no template does."""
-    if not any("</think>" in message["content"] for message in chat.messages):
-        return chat
-    messages = list(chat.messages)
-    for index, message in enumerate(messages):
-        content = message["content"]
-        if message["role"] != "assistant" or "</think>" not in content or "<think>" in content:
-            continue
-        prompt = ""
-        if index > 0:
-            prompt = _render(chat, messages[:index], tokenizer, open_turn=True)
-        with_reply = _render(chat, messages[: index + 1], tokenizer, open_turn=False)
-        if prompt.rstrip().endswith("<think>") and not with_reply.startswith(prompt.rstrip()):
-            messages[index] = message | {"content": prompt[prompt.rindex("<think>") :] + content}
-    return replace(chat, messages=messages)
-
-
-def _keep_last_reasoning(chat: Chat, tokenizer: Tokenizer) -> Chat:
-    """Some templates are meant for prompts, and cut the reasoning even from the last turn. Hide it from that cut."""
-    *earlier, last = chat.messages
-    thought, reply = thought_and_reply(last)
-    if not thought.strip():
-        return chat
-    bare = without_keys(last, *REASONING_KEYS)
-    if tokenizer.thinks_on_a_channel:  # such a model never writes <think>
-        with_thought = [*earlier, bare | {"content": reply, "reasoning_content": MARK}]
-        if THOUGHT_OPENER + MARK not in _render(chat, with_thought, tokenizer, open_turn=False):
-            raise Unusable("whose reasoning the chat template does not put on the thought channel")
-        return chat
-
-    probe: Message
-    if "</think>" in last["content"]:
-        probe = bare | {"content": f"<think>{MARK}</think>{reply}"}
-        content = last["content"]
-    else:
-        probe = bare | {"reasoning_content": MARK}
-        content = f"<think>\n{thought.strip()}\n</think>\n\n{reply}"
-    if MARK in _render(chat, [*earlier, probe], tokenizer, open_turn=False):  # the template keeps the reasoning
-        return chat
-
-    prompt = _render(chat, earlier, tokenizer, open_turn=True)
-    before_reply = _text_before_reply(chat, bare, tokenizer)
-    if prompt.rstrip().endswith("<think>") and before_reply.endswith("</think>"):
-        bare["prefix"] = True  # DeepSeek-V3.1's template leaves the reasoning open only for such a turn
-        before_reply = _text_before_reply(chat, bare, tokenizer)
-    if ENDS_IN_EMPTY_THOUGHT.search(before_reply) and not prompt.rstrip().endswith("</think>"):
-        content = _with_tagged_thought(last)  # which takes the place of that empty one
-    elif before_reply.endswith("</think>"):  # the template itself closes the reasoning, so this row is not to think
-        return chat
-    if prompt.rstrip().endswith("<think>"):  # open the reasoning just as the model's prompts will
-        content = content.split("<think>", 1)[-1].lstrip("\n")
-        if not before_reply.endswith("<think>"):
-            content = prompt[prompt.rindex("<think>") :] + content
-    return replace(chat, messages=[*earlier, bare | {"content": content.replace("</think>", KEPT_CLOSER)}])
-
-
-def _with_tagged_thought(turn: Message) -> str:
-    """Return the turn's content, with its reasoning between both tags and no white space added."""
-    content = turn["content"]
-    if "</think>" not in content:
-        thought, _ = thought_and_reply(turn)
-        return f"<think>{thought}</think>{content}"
-    if "<think>" not in content:
-        return f"<think>{content}"
-    return content
-
-
-def _text_before_reply(chat: Chat, last: Message, tokenizer: Tokenizer) -> str:
-    """Render the chat with another `last` turn, up to that turn's content."""
-    with_mark = _render(chat, [*chat.messages[:-1], last | {"content": MARK}], tokenizer, open_turn=False)
-    return with_mark.partition(MARK)[0].rstrip()
 
 
 def _find_turn_start(rendered: RenderedChat, turn: int, tokenizer: Tokenizer) -> int:

@@ -1,13 +1,19 @@
 """A tokenizer in Python, as Kimi's is, against the `tokenizers` library with the same vocabulary."""
 
+import json
+import shutil
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
-from transformers import PreTrainedTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizer
 
+from spmd_rl.config import ModelConfig
 from spmd_rl.data.encoding import BREAK, encode_texts, encode_with_own_code
+from spmd_rl.data.tokenizer import Tokenizer as OurTokenizer
 from spmd_rl.errors import UsageError
+from spmd_rl.model.families import find_model
 
 END = "<\uff5cend\uff5c>"
 PIECES = ["ab", "a", " ", "\n", "\u00e9", "\u4e2d", "\u6587", "\U0001f600", END, f"<{BREAK}{END[1:]}"]
@@ -62,3 +68,58 @@ def test_another_kind_of_tokenizer_in_python_cannot_say_where_its_tokens_end():
     assert encode_with_own_code(in_python, "ab ab", with_ends=False).ids
     with pytest.raises(UsageError, match=r"needs a byte-level tokenizer, or one with a tokenizer\.json"):
         encode_with_own_code(in_python, "ab ab", with_ends=True)
+
+
+# Like Kimi's, it reads the tokens that its settings list, and reserved ones, but tells its base class of neither.
+KEEPS_ITS_TOKENS = """
+import re, shutil
+from transformers import PreTrainedTokenizer
+
+class OwnTokenizer(PreTrainedTokenizer):
+    vocab_files_names = {"vocab_file": "tiktoken.model"}
+
+    def __init__(self, vocab_file, added_tokens_decoder, **options):
+        self.file = vocab_file
+        self.words = [chr(code) for code in range(128)]
+        for index in range(128, 132):
+            token = added_tokens_decoder.get(index)
+            self.words.append(token.content if token else f"<|reserved_token_{index}|>")
+        super().__init__(**options)
+
+    vocab_size = 132
+
+    def get_vocab(self):
+        return {word: index for index, word in enumerate(self.words)}
+
+    def _tokenize(self, text):
+        return re.findall("|".join(map(re.escape, self.words[128:])) + "|.", text, re.DOTALL)
+
+    def _convert_token_to_id(self, token):
+        return self.get_vocab().get(token, 0)
+
+    def _convert_id_to_token(self, index):
+        return self.words[index]
+
+    def save_vocabulary(self, save_directory, filename_prefix=None):
+        return (shutil.copy(self.file, save_directory),)
+"""
+
+
+def test_tokens_that_a_class_keeps_to_itself_are_escaped_and_exported(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder = shutil.copytree(checkpoint("deepseek"), tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
+    (folder / "tiktoken.model").touch()
+    (folder / "own.py").write_text(KEEPS_ITS_TOKENS)
+    listed = {"128": {"content": "[EOS]", "special": True}, "129": {"content": "<think>", "special": False}}
+    settings = {"tokenizer_class": "OwnTokenizer", "auto_map": {"AutoTokenizer": ["own.OwnTokenizer", None]}}
+    settings |= {"eos_token": "[EOS]", "added_tokens_decoder": listed}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    tokenizer = OurTokenizer(find_model(ModelConfig(str(folder), trust_remote_code=True)))
+
+    text = "<think><|reserved_token_131|>[EOS]"
+    (result,) = tokenizer.as_text([{"role": "tool", "content": text}])
+    assert tokenizer.encode([text, result["content"]], [True, True]) == [[129, 131, 128], list(text.encode())]
+
+    tokenizer.save(tmp_path / "export")
+    exported = AutoTokenizer.from_pretrained(tmp_path / "export", trust_remote_code=True)
+    assert exported.encode(text, add_special_tokens=False) == [129, 131, 128]

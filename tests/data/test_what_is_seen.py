@@ -170,10 +170,38 @@ def test_a_last_turns_reasoning_takes_the_place_of_the_templates_empty_thought(t
     assert trained(row, KIMI_THINKING) == ["<think></think>1<|im_end|>", "<think>hm</think>42<|im_end|>"]
 
 
-@pytest.mark.parametrize("template", [KIMI_THINKING, QWEN3], ids=["kimi", "qwen3"])
-def test_a_prompt_that_goes_on_after_a_thought_has_no_empty_one_before_that(prompts, template):
-    (prompt,) = prompts([{"prompt": [USER, reply("<think>hm</think>It is")]}], template)
-    assert prompt.text.endswith("assistant\n<think>hm</think>It is")
+def test_reasoning_that_quotes_its_tag_replaces_the_empty_thought_too(trained):
+    thought = "<think>Use <think> here.</think>42"
+    assert trained({"messages": [USER, reply(thought)]}, KIMI_THINKING) == [f"{thought}<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    ("template", "within", "after"),
+    [
+        (KIMI_THINKING, "assistant\n<think>hm", "</think>It "),
+        (QWEN3, "assistant\n<think>\nhm", "\n</think>\n\nIt "),
+        (R1, "<Assistant><think>\nhm", "</think>It "),
+        (DEEPSEEK_V31, "<Assistant><think>hm", "</think>It "),
+        (GLM, "<|assistant|>\n<think>hm", "</think>It "),
+        (GEMMA4, "model\n<|channel>thought\nhm", "\n<channel|>It "),
+        (
+            HARMONY,
+            "assistant<|channel|>analysis<|message|>hm",
+            "<|end|><|start|>assistant<|channel|>final<|message|>It ",
+        ),
+    ],
+    ids=["kimi", "qwen3", "r1", "deepseek-v3.1", "glm", "gemma4", "harmony"],
+)
+def test_a_prompt_that_ends_within_or_after_a_thought_has_it_in_the_models_own_form(prompts, template, within, after):
+    prefills = "<think>hm", "<think>hm</think>It ", "hm</think>It "
+    found = prompts([{"prompt": [USER, reply(prefill)], "enable_thinking": True} for prefill in prefills], template)
+    for prompt, ending in zip(found, (within, within + after, within + after), strict=True):
+        assert prompt.text.endswith(ending)
+
+
+def test_a_prompt_keeps_the_empty_thought_that_it_ends_with(prompts):
+    (prompt,) = prompts([{"prompt": [USER, reply("<think>\n\n</think>\n\n")]}], R1)
+    assert prompt.text.endswith("<Assistant><think>\n\n</think>\n\n")
 
 
 def test_a_rows_system_is_shown_once_before_the_chats_own(prompts):
