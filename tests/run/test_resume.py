@@ -83,7 +83,7 @@ def test_a_signal_to_one_rank_saves_at_the_end_of_the_step_and_the_rates_go_on(f
 
 def test_a_run_short_of_time_takes_one_step_and_saves(flags, tmp_path):
     with pytest.raises(Stopped) as stopped:
-        on_ranks(1, runs.train, flags(tmp_path, "--checkpoint.time-limit", 1))
+        on_ranks(1, runs.train, flags(tmp_path, "--checkpoint.time-limit", 0.001))
     assert (stopped.value.folder, stopped.value.step) == (tmp_path / "run", 1)
     assert not (tmp_path / "run" / "failure.json").exists()
     assert steps_saved(tmp_path) == [1]
