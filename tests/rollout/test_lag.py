@@ -6,9 +6,11 @@ import shutil
 import signal
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch.distributed as dist
 
 from spmd_rl.errors import RunError, UsageError
 
@@ -208,6 +210,40 @@ def test_what_cannot_go_with_lag_is_refused(flags, tmp_path, program, more, mess
         runs.train(flags(tmp_path, *more.split()), program)
 
 
+def make_engines_equally_fast():
+    """Each poll and each rest takes one tick of a clock that the ranks share, for one rollout.
+
+    On a busy host one engine could else be the faster, and would rightly take on most of the work.
+    """
+    from spmd_rl.generator.engine import Engine
+    from spmd_rl.rollout.work_stealing import SingleTurns
+
+    poll = Engine.poll
+    lead = SingleTurns._lead  # noqa: SLF001
+
+    def advance(ticks, rank):
+        return dist.distributed_c10d._get_default_store().add(f"ticks/{rank}", ticks)  # noqa: SLF001
+
+    def tick():
+        now = advance(1, dist.get_rank())
+        while any(advance(0, rank) < now for rank in range(dist.get_world_size())):
+            time.sleep(0.001)
+
+    def poll_on_a_tick(engine):
+        tick()
+        return poll(engine)
+
+    def lead_on_the_clock(turns, engine):
+        rest_for_a_tick = SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: tick())
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Engine, "poll", poll_on_a_tick)
+            patch.setattr("spmd_rl.rollout.work_stealing.time", rest_for_a_tick)
+            lead(turns, engine)
+        advance(10**9, dist.get_rank())  # so that no engine waits for one that has left
+
+    SingleTurns._lead = lead_on_the_clock  # noqa: SLF001
+
+
 def train_unevenly(flags):
     """Only the first prompt's samples are long. Returns the times at which this engine ran, and whether any queued."""
     from spmd_rl.generator.lean_decode import LeanScheduler
@@ -232,6 +268,7 @@ def train_unevenly(flags):
 
     Rollouts.start_samples = uneven
     LeanScheduler.schedule = recording
+    make_engines_equally_fast()
     runs.train(flags)
     return np.array(steps)
 
